@@ -1,0 +1,1 @@
+//! Domain types, their defaults and their validation.

@@ -1,0 +1,1 @@
+//! Every request, with its reply, its permission and where it is served.
