@@ -1,0 +1,67 @@
+//! Go's ways of writing values in JSON, for `#[serde(with = "...")]`.
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// An absent id or address is `""`.
+pub mod empty_if_none {
+    use std::fmt::Display;
+    use std::str::FromStr;
+
+    use super::*;
+
+    pub fn serialize<T: Serialize, S: Serializer>(
+        value: &Option<T>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        match value {
+            Some(value) => value.serialize(serializer),
+            None => serializer.serialize_str(""),
+        }
+    }
+
+    pub fn deserialize<'de, T: FromStr<Err: Display>, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<T>, D::Error> {
+        let text = Option::<String>::deserialize(deserializer)?.filter(|text| !text.is_empty());
+        text.map(|text| text.parse().map_err(de::Error::custom)).transpose()
+    }
+}
+
+/// An empty list or map is `null`.
+pub mod null_if_empty {
+    use super::*;
+
+    pub fn serialize<T, S>(value: &T, serializer: S) -> Result<S::Ok, S::Error>
+    where
+        T: Serialize,
+        for<'a> &'a T: IntoIterator,
+        S: Serializer,
+    {
+        value.into_iter().next().map(|_| value).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+    }
+}
+
+/// A moment is RFC 3339 text, and `null` when there is none.
+pub mod rfc3339 {
+    use super::*;
+    use crate::Timestamp;
+
+    pub fn serialize<S: Serializer>(
+        time: &Option<Timestamp>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        time.map(Timestamp::to_jiff).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Timestamp>, D::Error> {
+        Ok(Option::deserialize(deserializer)?.and_then(Timestamp::from_jiff))
+    }
+}

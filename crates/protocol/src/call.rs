@@ -1,0 +1,127 @@
+//! Requests and replies with their types erased, and the one interface that takes them.
+
+use std::borrow::Cow;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use waggon_model::{AllocId, NodeId, Region, Secret};
+
+use crate::{Error, Frames, Items, Message, Payload, Request, Streaming, items};
+
+/// Whatever answers calls: a server, a client, an agent, or a connection to one.
+pub trait Service: Send + Sync {
+    /// Dropping the future cancels the call.
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>>;
+}
+
+impl dyn Service + '_ {
+    /// Sends a request with default options.
+    pub async fn ask<R: Request>(&self, request: R) -> Result<R::Reply, Error> {
+        self.call(Call::new(request, Options::default())).await?.body.take()
+    }
+
+    /// Sends a request whose reply is followed by a stream.
+    pub async fn open<R: Streaming>(
+        &self,
+        request: R,
+        options: Options,
+    ) -> Result<(R::Reply, Items<R::Item>), Error> {
+        let answer = self.call(Call::new(request, options)).await?;
+        let output = answer.output.ok_or_else(|| Error::internal("the reply has no stream"))?;
+        Ok((answer.body.take()?, items(output)))
+    }
+}
+
+/// Who serves a request. It travels beside the body, so that relays need not decode that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Served {
+    /// The leader. It may change something, so it is never repeated once it may have arrived.
+    Leader,
+    /// The leader, or any server of the region when the caller accepts a stale answer.
+    Reader,
+    /// The first server of the region that it reaches.
+    Server,
+    /// The client that has this allocation.
+    Alloc(AllocId),
+    /// This client.
+    Node(NodeId),
+    /// The agent that was asked.
+    Agent,
+}
+
+/// What a caller may say about any request.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    /// None is the region of the agent that is asked.
+    pub region: Option<Region>,
+    pub token: Option<Secret>,
+    pub stale: bool,
+    /// A read blocks until its result has a higher index than this, for at most `wait`.
+    pub min_index: u64,
+    pub wait: Option<Duration>,
+}
+
+/// Where a call came from. The receiving end of a connection sets it; it is never sent.
+#[derive(Clone, Default)]
+pub enum Caller {
+    #[default]
+    Local,
+    /// Over the RPC port. `back` reaches that client over the same connection.
+    Client { addr: SocketAddr, back: Arc<dyn Service> },
+    /// From a server: over the peer port, or as a call back to a client.
+    Server,
+}
+
+pub struct Call {
+    pub name: Cow<'static, str>,
+    pub served: Served,
+    pub options: Options,
+    pub body: Payload,
+    pub input: Option<Frames>,
+    pub caller: Caller,
+}
+
+impl Call {
+    pub fn new<R: Request>(request: R, options: Options) -> Self {
+        let (name, served) = (R::NAME.into(), request.served());
+        let body = Payload::new(request);
+        Self { name, served, options, body, input: None, caller: Caller::Local }
+    }
+
+    /// A copy for another attempt. A call with an input stream has only one.
+    pub fn try_clone(&self) -> Option<Self> {
+        self.input.is_none().then(|| Self {
+            name: self.name.clone(),
+            served: self.served,
+            options: self.options.clone(),
+            body: self.body.clone(),
+            input: None,
+            caller: self.caller.clone(),
+        })
+    }
+}
+
+/// How fresh the answer to a read is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meta {
+    pub index: u64,
+    pub known_leader: bool,
+    pub last_contact: Duration,
+}
+
+pub struct Answer {
+    /// Present for reads of the replicated state.
+    pub meta: Option<Meta>,
+    pub body: Payload,
+    pub output: Option<Frames>,
+}
+
+impl Answer {
+    pub fn new(reply: impl Message) -> Self {
+        Self { meta: None, body: Payload::new(reply), output: None }
+    }
+}

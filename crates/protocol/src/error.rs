@@ -1,0 +1,64 @@
+//! Why a call failed, in a form that crosses the wire.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+/// Callers match on the kind. The message is for people, and for tools that search it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ErrorKind {
+    /// The caller's mistake.
+    Invalid,
+    NotFound,
+    Denied,
+    /// A condition of the request does not hold.
+    Conflict,
+    TooLarge,
+    /// This agent has no such request.
+    Unsupported,
+    /// Nothing was done: no leader, no route, or no room in a queue. A retry is safe.
+    Unavailable,
+    /// The call may or may not have taken effect.
+    Interrupted,
+    /// Also what a kind from a newer release reads as.
+    #[serde(other)]
+    Internal,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub fn invalid(message: impl Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// Tools search for the phrase, as in `job not found`.
+    pub fn not_found(noun: &str) -> Self {
+        Self::new(ErrorKind::NotFound, format!("{noun} not found"))
+    }
+
+    pub fn denied() -> Self {
+        Self::new(ErrorKind::Denied, "Permission denied")
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub fn interrupted(message: impl Display) -> Self {
+        Self::new(ErrorKind::Interrupted, message)
+    }
+
+    pub fn internal(message: impl Display) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+}

@@ -1,0 +1,41 @@
+//! What every request declares.
+
+use crate::{Message, Need, Served};
+
+pub trait Request: Message {
+    /// Its name on the wire, which never changes.
+    const NAME: &'static str;
+    type Reply: Message;
+
+    fn served(&self) -> Served;
+
+    /// There is no default: an open request says [`Need::Nothing`].
+    fn needs(&self) -> Need<'_>;
+}
+
+/// A request whose reply is followed by a stream.
+pub trait Streaming: Request {
+    type Item: Message;
+}
+
+/// Declares a request: `request!(Type -> Reply, |it| served, need);`. Its wire name is the type's.
+#[macro_export]
+macro_rules! request {
+    ($name:ident -> $reply:ty, |$it:pat_param| $served:expr, $need:expr) => {
+        #[allow(unused_variables, reason = "only one of the two may look at the request")]
+        impl $crate::Request for $name {
+            const NAME: &'static str = stringify!($name);
+            type Reply = $reply;
+
+            fn served(&self) -> $crate::Served {
+                let $it = self;
+                $served
+            }
+
+            fn needs(&self) -> $crate::Need<'_> {
+                let $it = self;
+                $need
+            }
+        }
+    };
+}
