@@ -1,0 +1,226 @@
+//! The node's part of the cgroup tree, on v1 or v2.
+//!
+//! ```text
+//! PARENT/supervisors    the spawner and every supervisor, outside the agent's own cgroup
+//! PARENT/shared/RUN     tasks that share the cores which nobody has reserved
+//! PARENT/reserved/RUN   tasks with cores of their own
+//! ```
+//!
+//! Invariant: the tree is the only record of which cores are reserved, so a crash loses nothing.
+
+mod task;
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use task::TaskCgroup;
+
+const SUPERVISORS: &str = "supervisors";
+const SHARED: &str = "shared";
+const RESERVED: &str = "reserved";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CgroupVersion {
+    V1,
+    V2,
+}
+
+/// The parent's directory in each hierarchy. On v2 they are all the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cgroups {
+    version: CgroupVersion,
+    memory: PathBuf,
+    cpu: PathBuf,
+    cpuacct: PathBuf,
+    cpuset: PathBuf,
+    freezer: PathBuf,
+    /// Beside v1, the hierarchies by which systemd finds the processes to kill with the agent.
+    #[serde(default)]
+    tracking: Vec<PathBuf>,
+}
+
+impl Cgroups {
+    /// Makes `parent` below the cgroup file system mounted at `root`.
+    pub fn prepare(root: &Path, parent: &str) -> io::Result<Self> {
+        let parent = Path::new(parent.trim_matches('/'));
+        let cgroups = if root.join("cgroup.controllers").exists() {
+            Self::prepare_v2(root, parent)?
+        } else {
+            Self::prepare_v1(root, parent)?
+        };
+        for dir in cgroups.supervisor_dirs() {
+            make_dir(&dir)?;
+        }
+        Ok(cgroups)
+    }
+
+    fn prepare_v2(root: &Path, parent: &Path) -> io::Result<Self> {
+        let dir = root.join(parent);
+        let mut levels: Vec<PathBuf> = parent.ancestors().map(|above| root.join(above)).collect();
+        levels.reverse();
+        levels.extend([dir.join(SHARED), dir.join(RESERVED)]);
+        for level in levels {
+            make_dir(&level)?;
+            write(&level, "cgroup.subtree_control", "+cpu +cpuset +memory")?;
+        }
+        Ok(Self {
+            version: CgroupVersion::V2,
+            memory: dir.clone(),
+            cpu: dir.clone(),
+            cpuacct: dir.clone(),
+            cpuset: dir.clone(),
+            freezer: dir,
+            tracking: Vec::new(),
+        })
+    }
+
+    fn prepare_v1(root: &Path, parent: &Path) -> io::Result<Self> {
+        // Controllers that are mounted together are links to one directory.
+        let hierarchy = |name: &str| {
+            let mount = root.join(name);
+            read(&mount, "cgroup.clone_children")?;
+            io::Result::Ok(mount.canonicalize()?.join(parent))
+        };
+        let tracking = ["systemd", "unified"].map(|name| root.join(name));
+        let tracking = tracking.iter().filter(|mount| mount.join("cgroup.procs").exists());
+        let cgroups = Self {
+            version: CgroupVersion::V1,
+            memory: hierarchy("memory")?,
+            cpu: hierarchy("cpu")?,
+            cpuacct: hierarchy("cpuacct")?,
+            cpuset: hierarchy("cpuset")?,
+            freezer: hierarchy("freezer")?,
+            tracking: tracking.map(|mount| mount.join(parent)).collect(),
+        };
+        for pool in [SHARED, RESERVED] {
+            for dir in [&cgroups.memory, &cgroups.cpu, &cgroups.cpuacct, &cgroups.freezer] {
+                make_dir(&dir.join(pool))?;
+            }
+            make_v1_cpuset(&cgroups.cpuset.join(pool))?;
+        }
+        Ok(cgroups)
+    }
+
+    pub fn version(&self) -> CgroupVersion {
+        self.version
+    }
+
+    /// The cores that tasks here may use.
+    pub fn cores(&self) -> io::Result<BTreeSet<u16>> {
+        let file = match self.version {
+            CgroupVersion::V1 => "cpuset.cpus",
+            CgroupVersion::V2 => "cpuset.cpus.effective",
+        };
+        Ok(parse_cpu_list(&read(&self.cpuset, file)?))
+    }
+
+    /// Removes the directories that nothing uses. Another agent may share the parent.
+    pub fn remove_if_unused(&self) {
+        let controllers = [&self.memory, &self.cpu, &self.cpuacct, &self.cpuset, &self.freezer];
+        if fs::remove_dir(self.memory.join(SUPERVISORS)).is_ok() {
+            for dir in controllers.into_iter().chain(&self.tracking) {
+                for name in [SUPERVISORS, SHARED, RESERVED, ""] {
+                    let _ = fs::remove_dir(dir.join(name));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn supervisor_dirs(&self) -> BTreeSet<PathBuf> {
+        let dirs = [&self.memory, &self.cpu].into_iter().chain(&self.tracking);
+        dirs.map(|dir| dir.join(SUPERVISORS)).collect()
+    }
+
+    /// Gives the shared pool every core that no task has reserved.
+    fn share_free_cores(&self) -> io::Result<()> {
+        // Supervisors do this side by side; without the lock, an older view could be written last.
+        let lock = fs::File::open(&self.cpuset)?;
+        lock.lock()?;
+        let all = self.cores()?;
+        let mut free = all.clone();
+        for task in fs::read_dir(self.cpuset.join(RESERVED))?.flatten() {
+            let taken = parse_cpu_list(&read(&task.path(), "cpuset.cpus").unwrap_or_default());
+            free.retain(|core| !taken.contains(core));
+        }
+        // The kernel refuses an empty set for a cgroup that has processes.
+        let cores = if free.is_empty() { all } else { free };
+        write(&self.cpuset.join(SHARED), "cpuset.cpus", &format_cpu_list(cores))
+    }
+}
+
+/// Moves the calling process, which has one thread, into the cgroup at `dir`.
+pub(crate) fn join(dir: &Path) -> io::Result<()> {
+    // Moving one's own thread, which only v1 offers, skips a lock that waits milliseconds for RCU.
+    write(dir, if dir.join("tasks").exists() { "tasks" } else { "cgroup.procs" }, "0")
+}
+
+/// A v1 cpuset starts with no cores and no memory nodes, and takes no process until it has both.
+fn make_v1_cpuset(dir: &Path) -> io::Result<()> {
+    let above = dir.parent().ok_or(io::ErrorKind::NotFound)?;
+    if !above.exists() {
+        make_v1_cpuset(above)?;
+    }
+    make_dir(dir)?;
+    for file in ["cpuset.cpus", "cpuset.mems"] {
+        if read(above, file)?.trim().is_empty() {
+            make_v1_cpuset(above)?;
+        }
+        if read(dir, file)?.trim().is_empty() {
+            write(dir, file, &read(above, file)?)?;
+        }
+    }
+    Ok(())
+}
+
+fn named(path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn make_dir(dir: &Path) -> io::Result<()> {
+    fs::create_dir_all(dir).map_err(|error| named(dir, error))
+}
+
+fn read(dir: &Path, file: &str) -> io::Result<String> {
+    let path = dir.join(file);
+    fs::read_to_string(&path).map_err(|error| named(&path, error))
+}
+
+fn write(dir: &Path, file: &str, value: &str) -> io::Result<()> {
+    let path = dir.join(file);
+    fs::write(&path, value).map_err(|error| named(&path, error))
+}
+
+/// Reads the kernel's list format, such as `0-3,8`.
+pub fn parse_cpu_list(text: &str) -> BTreeSet<u16> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+    };
+    text.trim().split(',').filter_map(range).flatten().collect()
+}
+
+/// Writes the kernel's list format, with ranges where cores are adjacent.
+pub fn format_cpu_list(cores: impl IntoIterator<Item = u16>) -> String {
+    let sorted: Vec<u16> = cores.into_iter().collect::<BTreeSet<_>>().into_iter().collect();
+    let runs = sorted.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_lists_round_trip() {
+        let cores = parse_cpu_list("0-2,5,7-8\n");
+        assert_eq!(Vec::from_iter(cores.clone()), [0, 1, 2, 5, 7, 8]);
+        assert_eq!(format_cpu_list(cores), "0-2,5,7-8");
+        assert!(parse_cpu_list("\n").is_empty());
+    }
+}

@@ -1,0 +1,217 @@
+//! What the client asks of every driver.
+//!
+//! Promise: a run is named before it starts, so after a crash at any point `recover` says whether
+//! it never began, is running, or has ended.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+use std::{fmt, io};
+
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+use crate::Signal;
+
+pub trait Driver: Send + Sync {
+    fn name(&self) -> &'static str;
+
+    fn status(&self) -> BoxFuture<'_, DriverStatus>;
+
+    fn isolation(&self) -> Isolation;
+
+    /// The user of a task that names none. `None` is the agent's own user, or the image's.
+    fn default_user(&self) -> Option<&'static str>;
+
+    fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>>;
+
+    fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>>;
+
+    /// Drops what is kept about a run that has ended. Call it once the end is stored elsewhere.
+    fn forget(&self, run: &RunId);
+}
+
+/// One run of a task. Dropping the handle leaves the task running.
+pub trait Handle: Send + Sync {
+    fn started_at(&self) -> SystemTime;
+
+    /// Resolves once every process of the task is gone and its output is in the log files.
+    fn wait(&self) -> BoxFuture<'_, Exit>;
+
+    /// Signals the task's main process. Does nothing if it has ended.
+    fn signal(&self, signal: Signal) -> BoxFuture<'_, ()>;
+
+    fn usage(&self) -> BoxFuture<'_, io::Result<Usage>>;
+
+    /// Runs a command as the task would, to its end. Dropping the future kills the command.
+    fn exec(&self, argv: Vec<String>, io: ExecIo) -> BoxFuture<'_, io::Result<Exit>>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DriverStatus {
+    pub detected: bool,
+    pub healthy: bool,
+    pub description: String,
+    /// Whole attribute names, such as `driver.java.version`.
+    pub attributes: BTreeMap<String, String>,
+}
+
+impl DriverStatus {
+    pub(crate) fn healthy(driver: &str) -> Self {
+        let attributes = BTreeMap::from([(format!("driver.{driver}"), "1".to_owned())]);
+        Self { detected: true, healthy: true, description: "Healthy".to_owned(), attributes }
+    }
+
+    pub(crate) fn absent(why: impl Into<String>) -> Self {
+        Self { description: why.into(), ..Self::default() }
+    }
+}
+
+/// What a task sees as its file system, which decides the paths in its environment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    /// The host's.
+    None,
+    /// The task's directory is its root.
+    Root,
+}
+
+/// Names one run of one task, in file names and cgroups. It is never reused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunId(String);
+
+impl RunId {
+    pub fn new(alloc: impl fmt::Display, unique: u32) -> Self {
+        Self(format!("{alloc}.{unique:08x}"))
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A task with every string resolved.
+#[derive(Debug)]
+pub struct TaskSpec {
+    pub run: RunId,
+    /// The job's `config` block.
+    pub config: BTreeMap<String, serde_json::Value>,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<crate::User>,
+    pub task_dir: PathBuf,
+    /// The directory that the allocation's tasks share.
+    pub shared_dir: PathBuf,
+    pub log_dir: OwnedFd,
+    /// `None` discards the output.
+    pub logs: Option<Logs>,
+    pub limits: Limits,
+    pub mounts: Vec<Mount>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Logs {
+    /// Files are named `TASK.stdout.N` and `TASK.stderr.N`.
+    pub task: String,
+    pub max_files: u64,
+    pub max_file_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Limits {
+    pub cpu_shares: u64,
+    /// Cores that the task has to itself. Empty means those that no task has reserved.
+    pub cores: Vec<u16>,
+    /// Where the task is killed.
+    pub memory_max_bytes: Option<u64>,
+    /// What the task keeps when the host is short of memory, if that is less than its maximum.
+    pub memory_reserved_bytes: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub task_path: PathBuf,
+    pub read_only: bool,
+    pub propagation: Propagation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Propagation {
+    Private,
+    HostToTask,
+}
+
+pub struct ExecIo {
+    pub stdin: OwnedFd,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+    /// `stdin` is a terminal, and becomes the command's controlling one.
+    pub tty: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Exit {
+    /// As a shell reports it: 128 plus the number for a process that a signal ended.
+    pub code: i32,
+    #[serde(default)]
+    pub signal: i32,
+    #[serde(default)]
+    pub oom_killed: bool,
+    /// Why the true exit code is unknown.
+    #[serde(default)]
+    pub lost: Option<String>,
+    pub at: SystemTime,
+}
+
+impl Exit {
+    pub fn lost(why: impl Into<String>) -> Self {
+        let at = SystemTime::now();
+        Self { code: -1, signal: 0, oom_killed: false, lost: Some(why.into()), at }
+    }
+
+    pub fn is_success(&self) -> bool {
+        self.code == 0
+    }
+}
+
+pub enum Found {
+    NeverStarted,
+    Running(Arc<dyn Handle>),
+    Ended {
+        started_at: SystemTime,
+        exit: Exit,
+    },
+    /// The host went down while the task ran.
+    Rebooted,
+}
+
+/// Totals since the task started, and memory now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub cpu_user: Duration,
+    pub cpu_system: Duration,
+    pub throttled_periods: u64,
+    pub throttled: Duration,
+    pub rss_bytes: u64,
+    pub cache_bytes: u64,
+    pub swap_bytes: u64,
+    pub total_bytes: u64,
+    pub peak_bytes: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    /// The job asks for what this driver never does.
+    #[error("{0}")]
+    Config(String),
+    /// The program could not be run. Trying again would not help.
+    #[error("{0}")]
+    Launch(String),
+    /// The node is in trouble, which may pass.
+    #[error("cannot start a supervisor: {0}")]
+    Supervisor(#[from] io::Error),
+}

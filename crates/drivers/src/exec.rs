@@ -1,0 +1,180 @@
+//! The `exec` driver: a process in its own namespaces, whose root is the task's directory.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use rustix::thread::CapabilitySet;
+
+use crate::keys::Keys;
+use crate::supervisor::wire::{Jail, Launch};
+use crate::{
+    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, RunId, StartError, Supervisors,
+    TaskSpec, capabilities,
+};
+
+const NAME: &str = "exec";
+const DEFAULT_USER: &str = "nobody";
+/// `mount_setattr`, which makes a whole tree of mounts read-only, came with this release.
+const OLDEST_KERNEL: (u32, u32) = (5, 12);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum NamespaceMode {
+    #[default]
+    Private,
+    Host,
+}
+
+impl FromStr for NamespaceMode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "private" => Ok(Self::Private),
+            "host" => Ok(Self::Host),
+            _ => Err(format!("must be \"private\" or \"host\", not {text:?}")),
+        }
+    }
+}
+
+/// The `config` of `plugin "exec"` or `plugin "java"`.
+#[derive(Clone, Debug)]
+pub struct ExecOptions {
+    pub default_pid_mode: NamespaceMode,
+    pub default_ipc_mode: NamespaceMode,
+    pub allow_caps: Vec<String>,
+    pub denied_ids: DeniedIds,
+}
+
+impl Default for ExecOptions {
+    fn default() -> Self {
+        Self {
+            default_pid_mode: NamespaceMode::Private,
+            default_ipc_mode: NamespaceMode::Private,
+            allow_caps: capabilities::DEFAULT.map(String::from).into(),
+            denied_ids: DeniedIds::default(),
+        }
+    }
+}
+
+/// Host paths and where tasks see them, for a client that sets no `chroot_env`.
+pub fn default_chroot_env() -> BTreeMap<PathBuf, PathBuf> {
+    let system = ["/bin", "/etc", "/lib", "/lib32", "/lib64", "/sbin", "/usr"];
+    // `/etc/resolv.conf` is a link into one of these on many distributions.
+    let resolvers = ["/run/resolvconf", "/run/systemd/resolve"];
+    system.into_iter().chain(resolvers).map(|path| (path.into(), path.into())).collect()
+}
+
+pub struct Exec {
+    pub options: ExecOptions,
+    pub chroot_env: BTreeMap<PathBuf, PathBuf>,
+    pub supervisors: Arc<Supervisors>,
+}
+
+impl Exec {
+    /// Why this node cannot isolate tasks.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+        if !rustix::process::geteuid().is_root() {
+            Some("the agent does not run as root".to_owned())
+        } else if self.supervisors.cgroups().is_none() {
+            Some("cgroups are not available".to_owned())
+        } else if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL {
+            let (major, minor) = OLDEST_KERNEL;
+            Some(format!("it needs Linux {major}.{minor}, and this is {release}"))
+        } else {
+            None
+        }
+    }
+
+    /// Reads the keys that isolated drivers share, and refuses any that is then left.
+    pub(crate) fn isolate(&self, task: &TaskSpec, keys: &mut Keys) -> Result<Launch, StartError> {
+        let mut is_private = |key, default| {
+            let mode = keys.text(key)?.map_or(Ok(default), |text| text.parse());
+            mode.map(|mode| mode == NamespaceMode::Private).map_err(|why| keys.refuse(key, why))
+        };
+        let private_pids = is_private("pid_mode", self.options.default_pid_mode)?;
+        let private_ipc = is_private("ipc_mode", self.options.default_ipc_mode)?;
+        let (bounding, ambient) = self.capabilities(keys)?;
+        let work_dir = keys.absolute_path("work_dir")?.unwrap_or_else(|| "/".into());
+        keys.finish()?;
+        if let Some(why) = self.obstacle() {
+            return Err(StartError::Config(format!("this node cannot isolate tasks: {why}")));
+        }
+        self.options.denied_ids.check(task.user.as_ref())?;
+        let jail = Some(Jail {
+            root: task.task_dir.clone(),
+            shared_dir: task.shared_dir.clone(),
+            chroot_env: self.chroot_env.clone().into_iter().collect(),
+            mounts: task.mounts.clone(),
+            private_pids,
+            private_ipc,
+            bounding_capabilities: bounding.bits(),
+            ambient_capabilities: ambient.bits(),
+        });
+        let plain = self.supervisors.plain_launch(task, Vec::new());
+        Ok(Launch { jail, task_dir: "/".into(), work_dir, ..plain })
+    }
+
+    /// What root holds, and what another user holds: low ports, and what the job adds by name.
+    fn capabilities(&self, keys: &mut Keys) -> Result<(CapabilitySet, CapabilitySet), StartError> {
+        let available = capabilities::available();
+        let of_plugin = |why| StartError::Config(format!("this node's allow_caps {why}"));
+        let allowed =
+            capabilities::parse(&self.options.allow_caps, available).map_err(of_plugin)?;
+        let default = capabilities::parse(&capabilities::DEFAULT, available).map_err(of_plugin)?;
+        let mut read = |key| {
+            capabilities::parse(&keys.list(key)?, available).map_err(|why| keys.refuse(key, why))
+        };
+        let (added, dropped) = (read("cap_add")?, read("cap_drop")?);
+        let forbidden = added - (allowed & available);
+        if !forbidden.is_empty() {
+            let names = capabilities::names(forbidden);
+            return Err(keys.refuse("cap_add", format!("asks for {names}, beyond allow_caps")));
+        }
+        let kept = (default & allowed & available) - dropped;
+        Ok((kept | added, (kept & CapabilitySet::NET_BIND_SERVICE) | added))
+    }
+}
+
+impl Driver for Exec {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn status(&self) -> BoxFuture<'_, DriverStatus> {
+        let status = self.obstacle().map_or(DriverStatus::healthy(NAME), DriverStatus::absent);
+        Box::pin(std::future::ready(status))
+    }
+
+    fn isolation(&self) -> Isolation {
+        Isolation::Root
+    }
+
+    fn default_user(&self) -> Option<&'static str> {
+        Some(DEFAULT_USER)
+    }
+
+    fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>> {
+        Box::pin(async move {
+            let mut keys = Keys::new(NAME, task.config.clone());
+            let (command, args) = (keys.text("command")?, keys.list("args")?);
+            let launch = self.isolate(&task, &mut keys)?;
+            let command = command.ok_or_else(|| keys.refuse("command", "is required"))?;
+            let argv = [vec![command], args].concat();
+            self.supervisors.launch(&task, Launch { argv, ..launch }).await
+        })
+    }
+
+    fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
+        Box::pin(self.supervisors.recover(run))
+    }
+
+    fn forget(&self, run: &RunId) {
+        self.supervisors.forget(run);
+    }
+}

@@ -1,0 +1,32 @@
+//! Runs tasks, and finds them again after the agent restarts.
+//!
+//! Promise: a task does not depend on the agent's life, and no process outlives its task.
+//! Restart policies, templates and events are absent on purpose: they belong to the client.
+
+mod capabilities;
+mod cgroups;
+mod driver;
+mod exec;
+mod java;
+mod keys;
+mod process;
+mod raw_exec;
+mod signals;
+mod supervised;
+mod supervisor;
+mod sys;
+mod users;
+
+pub use cgroups::{CgroupVersion, Cgroups, format_cpu_list, parse_cpu_list};
+pub use driver::{
+    Driver, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs, Mount, Propagation,
+    RunId, StartError, TaskSpec, Usage,
+};
+pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
+pub use java::Java;
+pub use raw_exec::{RawExec, RawExecOptions};
+pub use signals::Signal;
+pub use supervised::Supervisors;
+pub use supervisor::logs::log_file_indexes;
+pub use supervisor::supervise_if_asked;
+pub use users::{DeniedIds, User};

@@ -1,0 +1,290 @@
+//! The namespaces and the root of an isolated task.
+//!
+//! A small init process builds them and holds them. The task is its sibling, not PID 1, so it gets
+//! signals as any process does.
+//!
+//! Promise: every mount lives in the task's own namespace and ends with it. Paths below the root
+//! are resolved inside it, so no link that the task left there leads out.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, OsStr};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{
+    self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+use rustix::process::{self, DumpableBehavior, PidfdFlags, Signal};
+use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
+
+use super::launch::{Outcome, step};
+use super::wire::Jail;
+use crate::Propagation;
+use crate::sys::{self, SingleThreaded};
+
+/// No mount lets a device node work, so `mknod` gives a task that runs as root nothing.
+const WRITABLE: u64 = MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID;
+const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
+const PRIVATE: u64 = MountPropagationFlags::PRIVATE.bits() as u64;
+const FOLLOWS_HOST: u64 = MountPropagationFlags::DOWNSTREAM.bits() as u64;
+const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+
+/// Name, major number and minor number.
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("null", 1, 3),
+    ("zero", 1, 5),
+    ("full", 1, 7),
+    ("random", 1, 8),
+    ("urandom", 1, 9),
+    ("tty", 5, 0),
+];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+/// Parts of `/proc` through which root changes the host without any capability.
+const KERNEL_CONTROLS: [&str; 5] = ["sys", "sysrq-trigger", "irq", "bus", "fs"];
+
+pub(super) struct Init {
+    process: OwnedFd,
+    namespaces: ThreadNameSpaceType,
+}
+
+impl Init {
+    /// With private PIDs, every later child of the caller is born in the new namespace too.
+    pub(super) fn start(alone: SingleThreaded, jail: &Jail) -> io::Result<Self> {
+        if jail.private_pids {
+            step("make a PID namespace", alone.unshare(UnshareFlags::NEWPID))?;
+        }
+        // Inherited by each child until it runs its program: tasks cannot look into them.
+        process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        let outcome = Outcome::new()?;
+        let Some(pid) = step("fork", alone.fork())? else {
+            if let Err(error) = build(alone, jail) {
+                outcome.fail(&error);
+            }
+            sys::ignore_children();
+            alone.close_all_files();
+            loop {
+                rustix::event::pause();
+            }
+        };
+        outcome.wait()?;
+        let mut namespaces = ThreadNameSpaceType::MOUNT;
+        namespaces.set(ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION, jail.private_ipc);
+        Ok(Self { process: process::pidfd_open(pid, PidfdFlags::empty())?, namespaces })
+    }
+
+    pub(super) fn enter(&self) -> rustix::io::Result<()> {
+        rustix::thread::move_into_thread_name_spaces(self.process.as_fd(), self.namespaces)
+    }
+
+    pub(super) fn kill(self) {
+        let _ = process::pidfd_send_signal(&self.process, Signal::KILL);
+    }
+}
+
+fn build(alone: SingleThreaded, jail: &Jail) -> io::Result<()> {
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    process::umask(Mode::empty());
+    let mut namespaces = UnshareFlags::NEWNS;
+    namespaces.set(UnshareFlags::NEWIPC, jail.private_ipc);
+    step("make a mount namespace", alone.unshare(namespaces))?;
+    let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
+    step("keep mounts from the host", mount::mount_change("/", one_way))?;
+
+    let root = step("open the task's directory", open(&jail.root))?;
+    bind(root.as_fd(), &jail.root, WRITABLE, PRIVATE)?;
+    let (host_root, root) = (open(Path::new("/"))?, open(&jail.root)?);
+    let sources = Sources::open(jail)?;
+
+    change_root(&root)?;
+    sources.mount(jail)?;
+    change_root(&host_root)?;
+
+    // Root can leave a `chroot`. It cannot leave a namespace that holds nothing else.
+    process::fchdir(&root)?;
+    step("change the root", process::pivot_root(".", "."))?;
+    step("let go of the host's root", mount::unmount(".", UnmountFlags::DETACH))?;
+    std::env::set_current_dir("/")
+}
+
+fn open(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+fn change_root(dir: &OwnedFd) -> io::Result<()> {
+    process::fchdir(dir)?;
+    Ok(process::chroot(".")?)
+}
+
+/// What the task gets from the host, opened while host paths still mean the host's.
+struct Sources<'a> {
+    system: Vec<(OwnedFd, &'a Path)>,
+    volumes: Vec<OwnedFd>,
+    shared: OwnedFd,
+    sys: OwnedFd,
+}
+
+impl<'a> Sources<'a> {
+    fn open(jail: &'a Jail) -> io::Result<Self> {
+        let required = |path: &Path| step(format!("open {}", path.display()), open(path));
+        // The default `chroot_env` lists directories that only some distributions have.
+        let present = jail.chroot_env.iter().filter(|(source, _)| source.exists());
+        let system = present.map(|(source, target)| Ok((required(source)?, target.as_path())));
+        let volumes = jail.mounts.iter().map(|volume| required(&volume.host_path));
+        Ok(Self {
+            system: system.collect::<io::Result<_>>()?,
+            volumes: volumes.collect::<io::Result<_>>()?,
+            shared: required(&jail.shared_dir)?,
+            sys: required(Path::new("/sys"))?,
+        })
+    }
+
+    fn mount(mut self, jail: &Jail) -> io::Result<()> {
+        for dir in ["/alloc", "/dev", "/proc", "/sys"].map(Path::new) {
+            // A link here would let the task choose where these land.
+            let _ = fs::remove_file(dir);
+            make_mount_point(dir, true)?;
+        }
+        bind(self.shared.as_fd(), Path::new("/alloc"), WRITABLE, PRIVATE)?;
+        step("fill /dev", mount_devices())?;
+
+        let mut volumes: Vec<_> = jail.mounts.iter().zip(&self.volumes).collect();
+        volumes.sort_by_key(|(volume, _)| &volume.task_path);
+        let mut covered = BTreeSet::new();
+        for (volume, source) in volumes {
+            let target = Path::new("/").join(&volume.task_path);
+            let made = make_mount_point(&target, kind_of(source.as_fd())?.is_dir());
+            step(format!("make {} for a volume", target.display()), made)?;
+            let access = if volume.read_only { READ_ONLY } else { WRITABLE };
+            let propagation = match volume.propagation {
+                Propagation::Private => PRIVATE,
+                Propagation::HostToTask => FOLLOWS_HOST,
+            };
+            bind(source.as_fd(), &target, access, propagation)?;
+            covered.insert(target);
+        }
+
+        // Deepest first: a directory that holds a deeper mount is then filled round it.
+        self.system.sort_by(|a, b| b.1.cmp(a.1));
+        for (source, target) in &self.system {
+            let target = Path::new("/").join(target);
+            let filled = cover(source.as_fd(), &target, &mut covered);
+            step(format!("provide {} from chroot_env", target.display()), filled)?;
+        }
+        bind(self.sys.as_fd(), Path::new("/sys"), READ_ONLY, PRIVATE)?;
+        // Last, because links in `/proc/self/fd` lead to the host while this process holds it open.
+        step("mount /proc", mount_proc())
+    }
+}
+
+/// Shows the host's `source` at `target`, except where the job has put something of its own.
+fn cover(source: BorrowedFd<'_>, target: &Path, covered: &mut BTreeSet<PathBuf>) -> io::Result<()> {
+    if target.ancestors().any(|path| covered.contains(path)) {
+        return Ok(());
+    }
+    let (kind, existing) = (kind_of(source)?, fs::symlink_metadata(target).ok());
+    if kind.is_symlink() {
+        let destination = rustix::fs::readlinkat(source, c"", Vec::new())?;
+        let destination = OsStr::from_bytes(destination.as_bytes());
+        return if existing.is_none() { symlink(destination, target) } else { Ok(()) };
+    }
+    match existing {
+        Some(own) if own.is_dir() && kind.is_dir() => {
+            if fs::read_dir(target)?.next().is_some() {
+                return cover_each_entry(source, target, covered);
+            }
+        }
+        // An empty file with no permissions is the mount point of an earlier run.
+        Some(own) if own.is_file() && !kind.is_dir() && own.permissions().mode() & 0o777 == 0 => {}
+        Some(_) => return Ok(()),
+        None => make_mount_point(target, kind.is_dir())?,
+    }
+    covered.insert(target.to_owned());
+    bind(source, target, READ_ONLY, PRIVATE)
+}
+
+fn cover_each_entry(
+    source: BorrowedFd<'_>,
+    target: &Path,
+    covered: &mut BTreeSet<PathBuf>,
+) -> io::Result<()> {
+    let dir = rustix::fs::openat(source, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    for entry in rustix::fs::Dir::new(dir)? {
+        let entry = entry?;
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        if name != "." && name != ".." {
+            // The host may delete a file meanwhile.
+            let Ok(below) = rustix::fs::openat(source, name, flags, Mode::empty()) else {
+                continue;
+            };
+            cover(below.as_fd(), &target.join(name), covered)?;
+        }
+    }
+    Ok(())
+}
+
+fn kind_of(fd: BorrowedFd<'_>) -> io::Result<FileType> {
+    Ok(FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode))
+}
+
+fn make_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
+    let dir = if is_dir { path } else { path.parent().unwrap_or(path) };
+    std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o755)
+        .create(dir)?;
+    if !path.exists() {
+        File::options().write(true).create_new(true).mode(0o000).open(path)?;
+    }
+    Ok(())
+}
+
+fn bind(source: BorrowedFd<'_>, target: &Path, access: u64, propagation: u64) -> io::Result<()> {
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let copy = copy | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE;
+    let attach = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    let mounted = || {
+        let tree = mount::open_tree(source, c"", copy)?;
+        sys::restrict_mounts(tree.as_fd(), access, propagation)?;
+        io::Result::Ok(mount::move_mount(&tree, c"", CWD, target, attach)?)
+    };
+    step(format!("mount {}", target.display()), mounted())
+}
+
+fn mount_devices() -> io::Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
+    mount::mount("tmpfs", "/dev", "tmpfs", flags, c"mode=755,size=64k")?;
+    let dev = Path::new("/dev");
+    for (name, major, minor) in DEVICES {
+        let (kind, number) = (FileType::CharacterDevice, rustix::fs::makedev(major, minor));
+        rustix::fs::mknodat(CWD, dev.join(name), kind, Mode::from(0o666), number)?;
+    }
+    for (name, destination) in DEVICE_LINKS {
+        symlink(destination, dev.join(name))?;
+    }
+    fs::create_dir("/dev/pts")?;
+    mount::mount("devpts", "/dev/pts", "devpts", flags, c"newinstance,ptmxmode=666,mode=620")?;
+    fs::create_dir("/dev/shm")?;
+    mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777,size=65536k")?;
+    Ok(mount::mount_remount("/dev", flags | MountFlags::BIND | MountFlags::RDONLY, "")?)
+}
+
+fn mount_proc() -> io::Result<()> {
+    mount::mount("proc", "/proc", "proc", PLAIN, None::<&CStr>)?;
+    for path in KERNEL_CONTROLS.map(|name| Path::new("/proc").join(name)) {
+        if let Ok(control) = open(&path) {
+            bind(control.as_fd(), &path, READ_ONLY, PRIVATE)?;
+        }
+    }
+    Ok(())
+}

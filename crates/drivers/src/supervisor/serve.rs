@@ -1,0 +1,289 @@
+//! The life of one supervisor: start the task, copy its output, obey the agent, record the end.
+//!
+//! Promise: when the record has an exit, every process of the task is gone, its cgroup is removed
+//! and all of its output is in the log files.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::SystemTime;
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::pipe::PipeFlags;
+use rustix::process::{Pid, WaitOptions, WaitStatus};
+
+use super::jail::Init;
+use super::launch::Launcher;
+use super::logs::Rotator;
+use super::record::Record;
+use super::wire::{self, Answer, Ask, Launch, VERSION};
+use crate::process::{self, ProcessId};
+use crate::sys::{self, SingleThreaded};
+use crate::{Exit, Signal};
+
+/// Only the pages that output has filled are ever resident, so a quiet task does not pay for it.
+const COPY_BYTES: usize = 32 * 1024;
+/// A pipe holds 1 MiB at most. More means a writer outside the task, who is not waited for.
+const LAST_COPIES: usize = 1024 * 1024 / COPY_BYTES + 1;
+
+pub(super) fn supervise(alone: SingleThreaded, fds: [OwnedFd; 3]) -> io::Result<()> {
+    let [listener, record, log_dir] = fds;
+    let (listener, record) = (UnixListener::from(listener), File::from(record));
+    // The spawner's socket must close when the spawner ends.
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+    let children = sys::block_signals_and_watch_children()?;
+    rustix::process::setsid()?;
+    let own_pid = rustix::process::getpid();
+    rustix::process::set_child_subreaper(Some(own_pid))?;
+
+    let mut agent = Connection::new(listener.accept()?.0);
+    let launch = agent.read_launch()?;
+    let (supervisor, cgroup) = (Some(ProcessId::of(own_pid)?), launch.cgroup.clone());
+    Record { format: Some(VERSION), supervisor, cgroup, ..Record::default() }.append_to(&record)?;
+
+    let mut run = Run {
+        launcher: Launcher { alone, launch: &launch, init: None },
+        listener,
+        children,
+        connections: vec![agent],
+        outputs: Vec::new(),
+    };
+    let end = match run.start(&log_dir, &record) {
+        Ok(task) => {
+            let status = run.serve_until_end_of(task);
+            Record { exit: Some(run.finish(Some(status))), ..Record::default() }
+        }
+        Err(error) => {
+            run.finish(None);
+            Record { launch_error: Some(error.to_string()), ..Record::default() }
+        }
+    };
+    end.append_to(&record)?;
+    // With no agent to pass the end on, this file is its only copy.
+    if run.connections.is_empty() { record.sync_data() } else { Ok(()) }
+}
+
+struct Run<'a> {
+    launcher: Launcher<'a>,
+    listener: UnixListener,
+    children: OwnedFd,
+    connections: Vec<Connection>,
+    outputs: Vec<Output<'a>>,
+}
+
+impl<'a> Run<'a> {
+    fn start(&mut self, log_dir: &'a OwnedFd, record: &File) -> io::Result<Pid> {
+        let launch = self.launcher.launch;
+        if let Some(cgroup) = &launch.cgroup {
+            cgroup.create(&launch.limits)?;
+        }
+        if let Some(jail) = &launch.jail {
+            self.launcher.init = Some(Init::start(self.launcher.alone, jail)?);
+        }
+        let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+        let mut output = |stream| {
+            let Some(logs) = &launch.logs else { return null() };
+            let rotator = Rotator::open(log_dir.as_fd(), logs, stream)
+                .map_err(|error| io::Error::other(format!("cannot open the log file: {error}")))?;
+            let (pipe, writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+            rustix::io::ioctl_fionbio(&pipe, true)?;
+            self.outputs.push(Output { pipe, rotator });
+            Ok(writer)
+        };
+        let stdio = [null()?, output("stdout")?, output("stderr")?];
+        let started_at = Some(SystemTime::now());
+        let pid = self.launcher.spawn(&launch.argv, stdio, false)?;
+        Record { task: Some(ProcessId::of(pid)?), started_at, ..Record::default() }
+            .append_to(record)?;
+        self.connections[0].answer(&Answer::Running);
+        Ok(pid)
+    }
+
+    fn serve_until_end_of(&mut self, task: Pid) -> WaitStatus {
+        loop {
+            let mut ready = self.wait_for_input().into_iter();
+            let mut is_ready = || ready.next() == Some(true);
+            let (child_ended, agent_waits) = (is_ready(), is_ready());
+            self.outputs.retain_mut(|output| !is_ready() || output.copy() != Copied::End);
+            let launcher = &self.launcher;
+            self.connections.retain_mut(|agent| !is_ready() || agent.serve(launcher, task));
+            if agent_waits && let Ok((socket, _)) = self.listener.accept() {
+                self.connections.push(Connection::new(socket));
+            }
+            if child_ended && let Some(status) = self.reap(task) {
+                return status;
+            }
+        }
+    }
+
+    fn wait_for_input(&self) -> Vec<bool> {
+        let fds = [self.children.as_fd(), self.listener.as_fd()]
+            .into_iter()
+            .chain(self.outputs.iter().map(|output| output.pipe.as_fd()))
+            .chain(self.connections.iter().map(|connection| connection.socket.as_fd()));
+        let mut polled: Vec<_> =
+            fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        // After an interruption nothing is marked ready, and the caller comes straight back.
+        let _ = rustix::event::poll(&mut polled, None);
+        polled.iter().map(|fd| !fd.revents().is_empty()).collect()
+    }
+
+    /// Collects every child that has ended, and returns the task's status if it is among them.
+    fn reap(&mut self, task: Pid) -> Option<WaitStatus> {
+        const SIGNAL_INFO_BYTES: usize = 128;
+        let _ = rustix::io::read(&self.children, &mut [0; SIGNAL_INFO_BYTES]);
+        let mut ended = None;
+        while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
+            if pid == task {
+                ended = Some(status);
+            }
+            for connection in &mut self.connections {
+                if connection.command.take_if(|command| *command == pid).is_some() {
+                    connection.answer(&Answer::ExecEnded(exit_of(status)));
+                }
+            }
+        }
+        ended
+    }
+
+    fn finish(&mut self, status: Option<WaitStatus>) -> Exit {
+        let cgroup = self.launcher.launch.cgroup.as_ref();
+        if let Some(init) = self.launcher.init.take() {
+            init.kill();
+            // The kernel ends the namespace only once the children that were forked into it are
+            // reaped, so this cannot wait for `init` alone.
+            let _ = rustix::process::wait(WaitOptions::empty());
+        }
+        // Orphans come to this process, so having no child means that nothing is left.
+        while let Ok(ended) = rustix::process::wait(WaitOptions::NOHANG) {
+            if ended.is_none() {
+                cgroup.inspect(|cgroup| cgroup.kill());
+                if !process::kill_own_descendants() {
+                    break;
+                }
+                let _ = rustix::process::wait(WaitOptions::empty());
+            }
+        }
+        for output in &mut self.outputs {
+            (0..LAST_COPIES).take_while(|_| output.copy() == Copied::Some).for_each(drop);
+        }
+        let mut exit = status.map_or_else(|| Exit::lost("the task did not start"), exit_of);
+        if let Some(cgroup) = cgroup {
+            exit.oom_killed = !exit.is_success() && cgroup.saw_oom_kill();
+            // The agent tries again, and waits for what others may have put in it.
+            let _ = cgroup.remove();
+        }
+        exit
+    }
+}
+
+fn exit_of(status: WaitStatus) -> Exit {
+    let signal = status.terminating_signal().unwrap_or(0);
+    let code = status.exit_status().unwrap_or(128 + signal);
+    Exit { code, signal, oom_killed: false, lost: None, at: SystemTime::now() }
+}
+
+struct Output<'a> {
+    pipe: OwnedFd,
+    rotator: Rotator<'a>,
+}
+
+#[derive(PartialEq)]
+enum Copied {
+    Some,
+    Nothing,
+    End,
+}
+
+impl Output<'_> {
+    /// Kept out of line, so that the buffer's stack pages stay untouched until there is output.
+    #[inline(never)]
+    fn copy(&mut self) -> Copied {
+        let mut buffer = [MaybeUninit::uninit(); COPY_BYTES];
+        match rustix::io::read(&self.pipe, &mut buffer) {
+            Ok(([], _)) => Copied::End,
+            Ok((bytes, _)) => {
+                let _ = self.rotator.write(bytes);
+                Copied::Some
+            }
+            Err(_) => Copied::Nothing,
+        }
+    }
+}
+
+struct Connection {
+    socket: UnixStream,
+    unread: Vec<u8>,
+    fds: Vec<OwnedFd>,
+    /// The command that this connection asked for, while it runs.
+    command: Option<Pid>,
+}
+
+impl Connection {
+    fn new(socket: UnixStream) -> Self {
+        Self { socket, unread: Vec::new(), fds: Vec::new(), command: None }
+    }
+
+    fn fill(&mut self) -> io::Result<()> {
+        let mut bytes = [0; 4096];
+        let count = wire::receive(self.socket.as_fd(), &mut bytes, &mut self.fds)?;
+        self.unread.extend_from_slice(&bytes[..count]);
+        if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+    }
+
+    fn next_ask(&mut self) -> Option<serde_json::Result<Ask>> {
+        let end = self.unread.iter().position(|&byte| byte == b'\n')?;
+        let rest = self.unread.split_off(end + 1);
+        Some(serde_json::from_slice(&std::mem::replace(&mut self.unread, rest)))
+    }
+
+    fn read_launch(&mut self) -> io::Result<Box<Launch>> {
+        while !self.unread.ends_with(b"\n") {
+            self.fill()?;
+        }
+        match self.next_ask() {
+            Some(Ok(Ask::Start(launch))) => Ok(launch),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Returns whether the connection stays open.
+    fn serve(&mut self, launcher: &Launcher<'_>, task: Pid) -> bool {
+        if self.fill().is_err() {
+            if let Some(command) = self.command {
+                let _ = rustix::process::kill_process_group(command, rustix::process::Signal::KILL);
+            }
+            return false;
+        }
+        while let Some(ask) = self.next_ask() {
+            match ask {
+                Ok(Ask::Watch) => self.answer(&Answer::Running),
+                Ok(Ask::Signal(signal)) => signal_task(launcher.launch, task, signal),
+                Ok(Ask::Exec { argv, tty }) => {
+                    let Ok(stdio) = std::mem::take(&mut self.fds).try_into() else { return false };
+                    match launcher.spawn(&argv, stdio, tty) {
+                        Ok(pid) => self.command = Some(pid),
+                        Err(error) => self.answer(&Answer::ExecFailed(error.to_string())),
+                    }
+                }
+                Ok(Ask::Start(_)) | Err(_) => return false,
+            }
+        }
+        true
+    }
+
+    fn answer(&mut self, answer: &Answer) {
+        // An agent that has gone reads the record when it is back.
+        let _ = wire::line(answer).and_then(|line| self.socket.write_all(&line));
+    }
+}
+
+fn signal_task(launch: &Launch, task: Pid, signal: Signal) {
+    let _ = sys::kill(task, signal);
+    // A process in a frozen v1 cgroup dies only once that is thawed, which `kill` does.
+    if let (Signal::KILL, Some(cgroup)) = (signal, &launch.cgroup) {
+        cgroup.kill();
+    }
+}

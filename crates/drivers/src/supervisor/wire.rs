@@ -1,0 +1,111 @@
+//! What the agent and a supervisor say to each other: one JSON value a line, on a Unix socket.
+//!
+//! Promise: a supervisor outlives upgrades of the agent, so every later agent speaks version 1.
+//! An agent that knows more reads the supervisor's version from its record, and speaks that.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroups::TaskCgroup;
+use crate::{Exit, Limits, Logs, Mount, Signal, User};
+
+/// The version of these messages and of the record.
+pub(crate) const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Ask {
+    /// Opens the first connection, which then watches. It is never stored: it holds secrets.
+    Start(Box<Launch>),
+    /// Keeps the connection open until the task's end is in the record.
+    Watch,
+    Signal(Signal),
+    /// Comes with stdin, stdout and stderr. Closing the connection kills the command.
+    Exec {
+        argv: Vec<String>,
+        tty: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Answer {
+    /// The record says that the task has started.
+    Running,
+    ExecEnded(Exit),
+    ExecFailed(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// As the task sees it. Relative programs are looked for here.
+    pub task_dir: PathBuf,
+    pub work_dir: PathBuf,
+    pub user: Option<User>,
+    pub logs: Option<Logs>,
+    pub oom_score_adj: u16,
+    pub limits: Limits,
+    pub cgroup: Option<TaskCgroup>,
+    /// Existing cgroups to join, which the operator manages.
+    pub foreign_cgroups: Vec<PathBuf>,
+    pub jail: Option<Jail>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Jail {
+    pub root: PathBuf,
+    pub shared_dir: PathBuf,
+    /// Pairs of host path and task path.
+    pub chroot_env: Vec<(PathBuf, PathBuf)>,
+    pub mounts: Vec<Mount>,
+    pub private_pids: bool,
+    pub private_ipc: bool,
+    /// The most that the task can ever hold, which is what root holds.
+    pub bounding_capabilities: u64,
+    /// What a user other than root holds.
+    pub ambient_capabilities: u64,
+}
+
+pub(crate) fn line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+/// Sends some of `bytes`, with all of `fds`.
+pub(crate) fn send(
+    socket: BorrowedFd<'_>,
+    bytes: &[u8],
+    fds: &[BorrowedFd<'_>; 3],
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(fds));
+    Ok(rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
+}
+
+pub(crate) fn receive(
+    socket: BorrowedFd<'_>,
+    bytes: &mut [u8],
+    fds: &mut Vec<OwnedFd>,
+) -> io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let into = &mut [IoSliceMut::new(bytes)];
+    let received = rustix::net::recvmsg(socket, into, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            fds.extend(rights);
+        }
+    }
+    Ok(received.bytes)
+}

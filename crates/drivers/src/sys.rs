@@ -1,0 +1,159 @@
+//! The system calls that `rustix` leaves out or marks unsafe. All of this crate's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, CString, c_char};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::{io, mem, ptr};
+
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+use crate::{Signal, User};
+
+/// Proof that this process has one thread, so that the child of a fork may do anything.
+#[derive(Clone, Copy)]
+pub(crate) struct SingleThreaded(());
+
+impl SingleThreaded {
+    /// The caller must start no thread afterwards.
+    pub(crate) fn check() -> Option<Self> {
+        let threads = std::fs::read_dir("/proc/self/task").ok()?.count();
+        (threads == 1).then_some(Self(()))
+    }
+
+    /// Returns the child's PID in the parent, and `None` in the child.
+    pub(crate) fn fork(self) -> io::Result<Option<Pid>> {
+        // SAFETY: there is no other thread whose locks the child could inherit.
+        let pid = unsafe { libc::fork() };
+        Ok(Pid::from_raw(checked(pid.into())? as i32))
+    }
+
+    /// Forks straight into a v2 cgroup (Linux 5.7). Moving there later waits milliseconds for RCU.
+    pub(crate) fn fork_into(self, cgroup: BorrowedFd<'_>) -> io::Result<Option<Pid>> {
+        const CLONE_INTO_CGROUP: u64 = 1 << 33;
+        // `struct clone_args`: flags first, the exit signal fifth, the cgroup last.
+        let mut args = [0u64; 11];
+        (args[0], args[4]) = (CLONE_INTO_CGROUP, libc::SIGCHLD as u64);
+        args[10] = cgroup.as_raw_fd() as u64;
+        // SAFETY: as in `fork`; with no stack given, the child runs on its copy of this one.
+        let pid = unsafe { libc::syscall(libc::SYS_clone3, args.as_ptr(), size_of_val(&args)) };
+        Ok(Pid::from_raw(checked(pid)? as i32))
+    }
+
+    /// Closes every descriptor above stderr. The caller must never use or drop one again.
+    pub(crate) fn close_all_files(self) {
+        // SAFETY: no memory is touched, and no other thread holds a descriptor.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    }
+
+    pub(crate) fn unshare(self, namespaces: UnshareFlags) -> io::Result<()> {
+        // SAFETY: the hazard is a descriptor table that other threads share, and there are none.
+        Ok(unsafe { rustix::thread::unshare_unsafe(namespaces) }?)
+    }
+}
+
+fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Ends a forked process without running its parent's exit handlers.
+pub(crate) fn exit(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+pub(crate) fn kill(pid: Pid, signal: Signal) -> io::Result<()> {
+    // SAFETY: `kill` takes plain numbers.
+    checked(unsafe { libc::kill(pid.as_raw_pid(), signal.number()) }.into()).map(drop)
+}
+
+/// Has the kernel reap this process's children.
+pub(crate) fn ignore_children() {
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Blocks every signal, and returns a descriptor that is readable when a child has ended.
+pub(crate) fn block_signals_and_watch_children() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before it is read, and the new descriptor has no other owner.
+    unsafe {
+        let mut set = mem::zeroed();
+        libc::sigfillset(&mut set);
+        libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        let fd = libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+        checked(fd.into())?;
+        Ok(OwnedFd::from_raw_fd(fd))
+    }
+}
+
+/// Ignored and blocked signals survive `exec`, and would make a task deaf to its stop signal.
+pub(crate) fn reset_signals() {
+    // SAFETY: only default dispositions are set, and the set is initialised before it is read.
+    unsafe {
+        for signal in 1..=libc::SIGRTMAX() {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        let mut set = mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
+    }
+}
+
+pub(crate) fn execute(program: &CStr, argv: &[CString], env: &[CString]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<*const c_char> {
+        strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect()
+    };
+    let (argv, env) = (pointers(argv), pointers(env));
+    // SAFETY: both arrays end in null and point to strings that outlive the call.
+    unsafe { libc::execve(program.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+    io::Error::last_os_error()
+}
+
+/// Sets `MOUNT_ATTR_*` flags and an `MS_*` propagation on a mount and all below it (Linux 5.12).
+pub(crate) fn restrict_mounts(tree: BorrowedFd<'_>, set: u64, propagation: u64) -> io::Result<()> {
+    // `struct mount_attr`: flags to set, flags to clear, propagation, user namespace.
+    let attr = [set, 0, propagation, 0];
+    let (fd, flags) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
+    // SAFETY: the path and the attributes outlive the call, and the size is theirs.
+    checked(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &attr, size_of_val(&attr))
+    })
+    .map(drop)
+}
+
+/// Asks the system's user database, which may be a directory service, by name and then by number.
+pub(crate) fn find_user(name: &str) -> io::Result<Option<User>> {
+    /// Far more than any entry of the user database holds.
+    const ENTRY_BYTES: usize = 16 * 1024;
+    /// The kernel's `NGROUPS_MAX`.
+    const MAX_GROUPS: usize = 65_536;
+
+    let c_name = CString::new(name)?;
+    let mut strings = vec![0 as c_char; ENTRY_BYTES];
+    let (buffer, size) = (strings.as_mut_ptr(), strings.len());
+    // SAFETY: each buffer is passed with its length, and `entry` points into `strings`, which
+    // outlives its last use.
+    unsafe {
+        let (mut entry, mut found) = (mem::zeroed::<libc::passwd>(), ptr::null_mut());
+        let mut code = libc::getpwnam_r(c_name.as_ptr(), &mut entry, buffer, size, &mut found);
+        if let (true, Ok(uid)) = (found.is_null(), name.parse()) {
+            code = libc::getpwuid_r(uid, &mut entry, buffer, size, &mut found);
+        }
+        if found.is_null() {
+            return if code == 0 { Ok(None) } else { Err(io::Error::from_raw_os_error(code)) };
+        }
+        let (mut groups, mut count) = (vec![0; MAX_GROUPS], MAX_GROUPS as i32);
+        libc::getgrouplist(entry.pw_name, entry.pw_gid, groups.as_mut_ptr(), &mut count);
+        let text = |field| CStr::from_ptr(field).to_string_lossy().into_owned();
+        Ok(Some(User {
+            name: text(entry.pw_name),
+            home: text(entry.pw_dir),
+            uid: entry.pw_uid,
+            gid: entry.pw_gid,
+            groups: groups[..MAX_GROUPS.min(count as usize)].to_vec(),
+        }))
+    }
+}

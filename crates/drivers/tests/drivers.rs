@@ -1,0 +1,242 @@
+//! Real tasks under real supervisors. Cases that need root say so and pass without it.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use waggon_drivers::*;
+
+/// The spawner is this test program, which has no `main` of its own to call the entry from.
+#[allow(unsafe_code)]
+#[unsafe(link_section = ".init_array")]
+#[used]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn entry() {
+        supervise_if_asked();
+    }
+    entry
+};
+
+struct Node {
+    temp: tempfile::TempDir,
+    /// Deep enough that a socket's whole path would not fit.
+    runs: PathBuf,
+    supervisors: Arc<Supervisors>,
+}
+
+impl Node {
+    fn new() -> Self {
+        Self::with(|_| None)
+    }
+
+    fn as_root() -> Option<Self> {
+        if !rustix::process::geteuid().is_root() {
+            eprintln!("left out: needs root");
+            return None;
+        }
+        Some(Self::with(|name| Some(Cgroups::prepare(Path::new("/sys/fs/cgroup"), name).unwrap())))
+    }
+
+    fn with(cgroups: impl Fn(&str) -> Option<Cgroups>) -> Self {
+        let temp = tempfile::Builder::new().prefix("waggon-test-").tempdir().unwrap();
+        let runs = temp.path().join("long".repeat(30));
+        for dir in [&runs, &temp.path().join("task/local"), &temp.path().join("alloc/logs")] {
+            fs::create_dir_all(dir).unwrap();
+            fs::set_permissions(dir, fs::Permissions::from_mode(0o777)).unwrap();
+        }
+        let cgroups = cgroups(temp.path().file_name().unwrap().to_str().unwrap());
+        Self { supervisors: Supervisors::start(&runs, cgroups).unwrap(), runs, temp }
+    }
+
+    fn raw_exec(&self) -> RawExec {
+        let options = RawExecOptions { enabled: true, ..RawExecOptions::default() };
+        RawExec { options, supervisors: self.supervisors.clone() }
+    }
+
+    fn exec(&self) -> Exec {
+        let (options, chroot_env) = (ExecOptions::default(), default_chroot_env());
+        Exec { options, chroot_env, supervisors: self.supervisors.clone() }
+    }
+
+    fn task(&self, run: u32, config: Value) -> TaskSpec {
+        TaskSpec {
+            run: RunId::new("alloc", run),
+            config: serde_json::from_value(config).unwrap(),
+            env: BTreeMap::from([("GREETING".into(), "hello".into())]),
+            user: None,
+            task_dir: self.path("task"),
+            shared_dir: self.path("alloc"),
+            log_dir: File::open(self.path("alloc/logs")).unwrap().into(),
+            logs: Some(Logs { task: "t".into(), max_files: 2, max_file_bytes: 1 << 20 }),
+            limits: Limits { memory_max_bytes: Some(32 << 20), ..Limits::default() },
+            mounts: Vec::new(),
+        }
+    }
+
+    fn script(&self, script: &str) -> TaskSpec {
+        self.task(1, json!({"command": "sh", "args": ["-c", script]}))
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.temp.path().join(path)
+    }
+
+    fn stdout(&self) -> String {
+        fs::read_to_string(self.path("alloc/logs/t.stdout.0")).unwrap()
+    }
+
+    async fn first_line(&self) -> String {
+        until(|| self.stdout().contains('\n')).await;
+        self.stdout().lines().next().unwrap().to_owned()
+    }
+
+    async fn stop(self) {
+        self.supervisors.stop_spawner().await;
+        let parent = self.temp.path().file_name().unwrap();
+        let [v2, v1] =
+            ["/sys/fs/cgroup", "/sys/fs/cgroup/memory"].map(|d| Path::new(d).join(parent));
+        until(|| {
+            self.supervisors.cgroups().inspect(|cgroups| cgroups.remove_if_unused());
+            !v2.exists() && !v1.exists()
+        })
+        .await;
+    }
+}
+
+async fn until(mut condition: impl FnMut() -> bool) {
+    let mut ticks = tokio::time::interval(Duration::from_millis(2));
+    let met = async {
+        while !condition() {
+            ticks.tick().await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(20), met).await.expect("the condition never held");
+}
+
+fn is_alive(pid: &str) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+#[tokio::test]
+async fn a_task_gives_its_output_and_exit_code() {
+    let node = Node::new();
+    let task = node.script("echo $GREETING ${PWD##*/}; echo oops >&2; exit 7");
+    let exit = node.raw_exec().start(task).await.unwrap().wait().await;
+    assert_eq!((exit.code, node.stdout().as_str()), (7, "hello task\n"));
+    assert_eq!(fs::read_to_string(node.path("alloc/logs/t.stderr.0")).unwrap(), "oops\n");
+    node.raw_exec().forget(&RunId::new("alloc", 1));
+    assert_eq!(fs::read_dir(&node.runs).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn mistakes_in_the_config_are_named() {
+    let node = Node::new();
+    let cases = [
+        (json!({"comand": "true"}), "`comand` in the raw_exec config is unknown"),
+        (json!({}), "`command` in the raw_exec config is required"),
+        (json!({"command": "true", "args": "x"}), "`args` in the raw_exec config must be a list"),
+        (json!({"command": "/no/such/tool"}), "cannot find the program \"/no/such/tool\""),
+        (json!({"command": "true", "work_dir": "/none"}), "cannot enter /none"),
+    ];
+    for (run, (config, expected)) in (0..).zip(cases) {
+        let error = node.raw_exec().start(node.task(run, config)).await.err().unwrap().to_string();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_daemon_does_not_outlive_its_task_even_without_cgroups() {
+    let node = Node::new();
+    let task = node.script("(setsid sleep 600 & echo $!); exec sleep 600");
+    let handle = node.raw_exec().start(task).await.unwrap();
+    let daemon = node.first_line().await;
+    assert!(handle.usage().await.unwrap().rss_bytes > 0);
+    handle.signal("term".parse().unwrap()).await;
+    let exit = handle.wait().await;
+    assert_eq!((exit.code, exit.signal, is_alive(&daemon)), (143, 15, false));
+}
+
+#[tokio::test]
+async fn another_agent_finds_the_task_and_later_its_exit() {
+    let mut node = Node::new();
+    let task = node.script("trap 'echo bye; exit 9' INT; echo up; sleep 600 & wait");
+    let run = task.run.clone();
+    drop(node.raw_exec().start(task).await.unwrap());
+    node.first_line().await;
+    node.supervisors.stop_spawner().await;
+    node.supervisors = Supervisors::start(&node.runs, None).unwrap();
+
+    let driver = node.raw_exec();
+    let Found::Running(handle) = driver.recover(&run).await.unwrap() else { panic!("not running") };
+    handle.signal(Signal::INT).await;
+    handle.wait().await;
+    let Found::Ended { exit, .. } = driver.recover(&run).await.unwrap() else { panic!("no end") };
+    assert_eq!((exit.code, node.stdout().as_str()), (9, "up\nbye\n"));
+    assert!(matches!(driver.recover(&RunId::new("alloc", 2)).await, Ok(Found::NeverStarted)));
+}
+
+#[tokio::test]
+async fn a_task_whose_supervisor_dies_is_stopped_and_fails() {
+    let node = Node::new();
+    let task = node.script("sleep 600 & echo $PPID $!; wait");
+    let handle = node.raw_exec().start(task).await.unwrap();
+    let line = node.first_line().await;
+    let (supervisor, child) = line.split_once(' ').unwrap();
+    let supervisor = rustix::process::Pid::from_raw(supervisor.parse().unwrap()).unwrap();
+    rustix::process::kill_process(supervisor, rustix::process::Signal::KILL).unwrap();
+    assert_eq!(handle.wait().await.lost.unwrap(), "the task's supervisor died");
+    until(|| !is_alive(child)).await;
+}
+
+#[tokio::test]
+async fn an_isolated_task_sees_its_own_files_among_the_hosts() {
+    let Some(node) = Node::as_root() else { return };
+    fs::create_dir(node.path("task/etc")).unwrap();
+    fs::write(node.path("task/etc/app.conf"), "own\n").unwrap();
+    let script = "id -u; echo $$; cat /etc/app.conf; head -c5 /etc/passwd; echo >/dev/stdout
+        grep CapEff /proc/self/status; touch /alloc/logs/a /local/a && echo writable";
+    for run in 1..=2 {
+        let user = Some(User::find("nobody").unwrap());
+        let task = TaskSpec { user, run: RunId::new("alloc", run), ..node.script(script) };
+        node.exec().start(task).await.unwrap().wait().await;
+    }
+    assert_eq!(
+        node.stdout(),
+        "65534\n2\nown\nroot:\nCapEff:\t0000000000000400\nwritable\n".repeat(2)
+    );
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn the_hosts_files_are_read_only_even_for_root_and_its_commands() {
+    let Some(node) = Node::as_root() else { return };
+    let handle = node.exec().start(node.script("exec sleep 600")).await.unwrap();
+    let null = || File::options().read(true).write(true).open("/dev/null").unwrap().into();
+    let hidden = format!("test -e {}", node.runs.display());
+    for (script, code) in [("test -w /local", 0), ("test -w /usr", 1), (&hidden, 1)] {
+        let io = ExecIo { stdin: null(), stdout: null(), stderr: null(), tty: false };
+        let exit = handle.exec(["sh", "-c", script].map(String::from).into(), io).await.unwrap();
+        assert_eq!(exit.code, code, "{script}");
+    }
+    handle.signal(Signal::INT).await;
+    assert_eq!(handle.wait().await.signal, 2);
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn limits_hold_and_an_oom_kill_is_reported_as_one() {
+    let Some(node) = Node::as_root() else { return };
+    let core = node.supervisors.cgroups().unwrap().cores().unwrap().pop_last().unwrap();
+    let mut task = node.script(
+        "grep Cpus_allowed_list /proc/self/status; exec dd if=/dev/zero of=/dev/null bs=200M count=1",
+    );
+    task.limits.cores = vec![core];
+    let exit = node.exec().start(task).await.unwrap().wait().await;
+    assert_eq!((exit.code, exit.oom_killed), (137, true));
+    assert_eq!(node.stdout(), format!("Cpus_allowed_list:\t{core}\n"));
+    node.stop().await;
+}
