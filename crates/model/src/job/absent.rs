@@ -1,0 +1,171 @@
+//! The features that a job can ask for and waggon lacks.
+//!
+//! Such a job still parses and is stored, but nothing is ignored in silence: this one table says
+//! what is missing and where. Whoever builds a feature deletes its line.
+
+use std::fmt;
+
+use super::*;
+use crate::GroupName;
+use crate::schema::{Key, Path};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AbsentFeature {
+    pub feature: &'static str,
+    pub path: Path,
+    /// The group that uses it, or none if the whole job does.
+    pub group: Option<GroupName>,
+    /// Whether running without it would be wrong, so that the group must not be placed.
+    pub blocks_placement: bool,
+}
+
+impl AbsentFeature {
+    pub fn blocks(&self, group: &GroupName) -> bool {
+        self.blocks_placement && self.group.as_ref().is_none_or(|own| own == group)
+    }
+}
+
+impl From<AbsentFeature> for Problem {
+    fn from(absent: AbsentFeature) -> Self {
+        let outcome = match (absent.blocks_placement, absent.group) {
+            (false, _) => "this has no effect",
+            (true, Some(_)) => "the group will not be placed",
+            (true, None) => "the job will not be placed",
+        };
+        let message = format!("waggon does not support {}, so {outcome}", absent.feature);
+        Problem { path: absent.path, message }
+    }
+}
+
+impl fmt::Display for AbsentFeature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Problem::from(self.clone()).fmt(f)
+    }
+}
+
+#[derive(PartialEq)]
+enum Effect {
+    Blocks,
+    Ignored,
+}
+use Effect::{Blocks, Ignored};
+
+/// The key, the feature's name, what its absence means, and whether a block uses it.
+type Row<T> = (&'static Key, &'static str, Effect, fn(&T) -> bool);
+
+#[rustfmt::skip]
+const IN_JOB: &[Row<Job>] = &[
+    (Job::KIND, "system and sysbatch jobs", Blocks, |job| job.kind.is_system()),
+    (Job::PERIODIC, "periodic jobs", Blocks, |job| job.periodic.is_some()),
+    (Job::PARAMETERIZED, "parameterized jobs", Blocks, |job| job.parameterized.is_some()),
+    (Job::MULTIREGION, "multiregion jobs", Blocks, |job| job.multiregion.is_some()),
+    (Job::SECRETS, "secret blocks", Blocks, |job| !job.secrets.is_empty()),
+    (Job::AFFINITIES, "affinities", Ignored, |job| !job.affinities.is_empty()),
+    (Job::SPREADS, "spread", Ignored, |job| !job.spreads.is_empty()),
+];
+
+#[rustfmt::skip]
+const IN_GROUP: &[Row<Group>] = &[
+    (Group::AFFINITIES, "affinities", Ignored, |group| !group.affinities.is_empty()),
+    (Group::SPREADS, "spread", Ignored, |group| !group.spreads.is_empty()),
+    (Group::UPDATE, "rolling updates", Ignored, |group| is_tuned(&group.update)),
+    (Group::MIGRATE, "migration from a draining node", Ignored, |group| is_tuned(&group.migrate)),
+    (Group::EPHEMERAL_DISK, "sticky or migrating disks", Ignored, |group| group.ephemeral_disk.sticky || group.ephemeral_disk.migrate),
+    (Group::VOLUMES, "host volumes", Blocks, |group| has_volume(group, VolumeType::Host)),
+    (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
+    (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
+    (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),
+    (Group::SHUTDOWN_DELAY, "shutdown_delay", Ignored, |group| group.shutdown_delay.is_some_and(|delay| !delay.is_zero())),
+    (Group::STOP_AFTER_CLIENT_DISCONNECT, "stop_after_client_disconnect", Ignored, |group| group.stop_after_client_disconnect.is_some()),
+    (Group::MAX_CLIENT_DISCONNECT, "max_client_disconnect", Ignored, |group| group.max_client_disconnect.is_some()),
+    (Group::PREVENT_RESCHEDULE_ON_LOST, "prevent_reschedule_on_lost", Blocks, |group| group.prevent_reschedule_on_lost),
+    (Group::DISCONNECT, "the disconnect block", Ignored, |group| group.disconnect.is_some()),
+    (Group::SCALING, "scaling policies", Ignored, |group| group.scaling.is_some()),
+    (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
+    (Group::SECRETS, "secret blocks", Blocks, |group| !group.secrets.is_empty()),
+    (Group::MAX_RUN_DURATION, "max_run_duration", Blocks, |group| group.max_run_duration.is_some()),
+];
+
+#[rustfmt::skip]
+const IN_TASK: &[Row<Task>] = &[
+    (Task::AFFINITIES, "affinities", Ignored, |task| !task.affinities.is_empty()),
+    (Task::LIFECYCLE, "lifecycle hooks", Blocks, |task| task.lifecycle.is_some()),
+    (Task::LEADER, "leader tasks", Blocks, |task| task.leader),
+    (Task::ARTIFACTS, "artifacts", Blocks, |task| !task.artifacts.is_empty()),
+    (Task::TEMPLATES, "templates", Blocks, |task| !task.templates.is_empty()),
+    (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
+    (Task::DISPATCH_PAYLOAD, "dispatch payloads", Blocks, |task| task.dispatch_payload.is_some()),
+    (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
+    (Task::SHUTDOWN_DELAY, "shutdown_delay", Ignored, |task| !task.shutdown_delay.is_zero()),
+    (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
+    (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
+    (Task::IDENTITIES, "workload identities", Blocks, |task| !task.identities.is_empty()),
+    (Task::ACTIONS, "actions", Ignored, |task| !task.actions.is_empty()),
+    (Task::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |task| is_tuned(&task.consul)),
+    (Task::SCHEDULE, "task schedules", Blocks, |task| task.schedule.is_some()),
+    (Task::SECRETS, "secret blocks", Blocks, |task| !task.secrets.is_empty()),
+];
+
+#[rustfmt::skip]
+const IN_RESOURCES: &[Row<Resources>] = &[
+    (Resources::CORES, "reserved cores", Blocks, |resources| resources.cores > 0),
+    (Resources::MEMORY_MAX, "memory oversubscription", Ignored, |resources| resources.memory_max != MemoryMax::Unset),
+    (Resources::DEVICES, "devices", Blocks, |resources| !resources.devices.is_empty()),
+    (Resources::NUMA, "NUMA placement", Ignored, |resources| is_tuned(&resources.numa)),
+    (Resources::SECRETS, "a size for secrets/", Ignored, |resources| resources.secrets.0 > 0),
+];
+
+#[rustfmt::skip]
+const IN_SERVICE: &[Row<Service>] = &[
+    (Service::NAME, "services", Ignored, |_| true),
+    (Service::CONNECT, "the service mesh", Blocks, |service| has_connect(service, |connect| connect.sidecar_service.is_some())),
+    (Service::CONNECT, "native Connect", Blocks, |service| has_connect(service, |connect| connect.native)),
+    (Service::CONNECT, "gateways", Blocks, |service| has_connect(service, |connect| connect.gateway.is_some())),
+];
+
+fn is_tuned<T: Default + PartialEq>(block: &Option<T>) -> bool {
+    block.as_ref().is_some_and(|block| *block != T::default())
+}
+
+fn has_volume(group: &Group, kind: VolumeType) -> bool {
+    group.volumes.values().any(|volume| volume.kind == kind)
+}
+
+fn has_connect(service: &Service, test: fn(&Connect) -> bool) -> bool {
+    service.connect.as_deref().is_some_and(test)
+}
+
+impl Job {
+    /// Each use of a feature that waggon lacks.
+    pub fn absent_features(&self) -> Vec<AbsentFeature> {
+        let top = Path::default();
+        let mut found: Vec<_> = uses(IN_JOB, self, &top, None).collect();
+        for (at, group) in top.each(Job::GROUPS, &self.groups) {
+            let name = Some(&group.name);
+            found.extend(uses(IN_GROUP, group, &at, name));
+            for (at, service) in at.each(Group::SERVICES, &group.services) {
+                found.extend(uses(IN_SERVICE, service, &at, name));
+            }
+            for (at, task) in at.each(Group::TASKS, &group.tasks) {
+                found.extend(uses(IN_TASK, task, &at, name));
+                found.extend(uses(IN_RESOURCES, &task.resources, &at.key(Task::RESOURCES), name));
+                for (at, service) in at.each(Task::SERVICES, &task.services) {
+                    found.extend(uses(IN_SERVICE, service, &at, name));
+                }
+            }
+        }
+        found
+    }
+}
+
+fn uses<T>(
+    rows: &[Row<T>],
+    block: &T,
+    at: &Path,
+    group: Option<&GroupName>,
+) -> impl Iterator<Item = AbsentFeature> {
+    rows.iter().filter(|(.., is_used)| is_used(block)).map(move |(key, feature, effect, _)| {
+        let (path, group) = (at.key(key), group.cloned());
+        AbsentFeature { feature, path, group, blocks_placement: *effect == Blocks }
+    })
+}

@@ -1,0 +1,161 @@
+//! A group: the tasks that are placed together, and what they share.
+
+use std::collections::BTreeMap;
+
+use waggon_derive::block;
+
+use super::{
+    Affinity, Constraint, Disconnect, MigrateStrategy, Network, NetworkMode, Port,
+    ReschedulePolicy, RestartPolicy, Secret, Service, Spread, Task, TextMap, UpdateStrategy, Vault,
+};
+use crate::duration::Duration;
+use crate::interpolation::Literal;
+use crate::schema::FreeForm;
+use crate::units::DiskMb;
+use crate::{GroupName, words};
+
+#[block]
+pub struct Group {
+    #[key(label)]
+    pub name: GroupName,
+    #[key(default = 1)]
+    pub count: u32,
+    #[key(hcl = "constraint")]
+    pub constraints: Vec<Constraint>,
+    #[key(hcl = "affinity")]
+    pub affinities: Vec<Affinity>,
+    #[key(hcl = "spread")]
+    pub spreads: Vec<Spread>,
+    #[key(hcl = "task")]
+    pub tasks: Vec<Task>,
+    #[key(hcl = "volume")]
+    pub volumes: BTreeMap<String, Volume>,
+    /// Already merged into each task's own, which is the one to act on.
+    #[key(json = "RestartPolicy")]
+    pub restart: RestartPolicy,
+    /// System and sysbatch jobs have none.
+    #[key(json = "ReschedulePolicy")]
+    pub reschedule: Option<ReschedulePolicy>,
+    pub ephemeral_disk: EphemeralDisk,
+    pub update: Option<UpdateStrategy>,
+    /// Only service jobs have one.
+    pub migrate: Option<MigrateStrategy>,
+    /// One at most.
+    #[key(hcl = "network")]
+    pub networks: Vec<Network>,
+    pub meta: TextMap,
+    #[key(hcl = "service")]
+    pub services: Vec<Service>,
+    pub shutdown_delay: Option<Duration>,
+    pub stop_after_client_disconnect: Option<Duration>,
+    pub max_client_disconnect: Option<Duration>,
+    pub scaling: Option<Scaling>,
+    #[key(default = Some(Consul::default()))]
+    pub consul: Option<Consul>,
+    #[key(since = "1.7")]
+    pub prevent_reschedule_on_lost: bool,
+    #[key(since = "1.8")]
+    pub disconnect: Option<Disconnect>,
+    #[key(hcl = "secret", since = "1.11")]
+    pub secrets: Vec<Secret>,
+    #[key(since = "2.0")]
+    pub max_run_duration: Option<Duration>,
+    #[key(shorthand)]
+    pub vault: Vault,
+}
+
+impl Group {
+    pub fn task(&self, name: &str) -> Option<&Task> {
+        self.tasks.iter().find(|task| task.name.as_str() == name)
+    }
+
+    pub fn network_mode(&self) -> &NetworkMode {
+        self.networks.first().map_or(&NetworkMode::Host, |network| &network.mode)
+    }
+
+    /// The group's own ports, without those of the older `resources { network {} }` in its tasks.
+    pub fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.networks.iter().flat_map(Network::ports)
+    }
+}
+
+#[block]
+pub struct EphemeralDisk {
+    pub sticky: bool,
+    pub migrate: bool,
+    #[key(json = "SizeMB", default = DiskMb(300))]
+    pub size: DiskMb,
+}
+
+#[block(zeroed)]
+pub struct Volume {
+    #[key(label)]
+    pub name: String,
+    #[key(hcl = "type", json = "Type")]
+    pub kind: VolumeType,
+    pub source: String,
+    pub read_only: bool,
+    pub access_mode: AccessMode,
+    pub attachment_mode: AttachmentMode,
+    pub mount_options: Option<MountOptions>,
+    pub per_alloc: bool,
+    #[key(since = "1.10")]
+    pub sticky: bool,
+}
+
+words!(VolumeType { Host = "host", Csi = "csi" });
+
+words!(AccessMode {
+    Unset = "",
+    SingleNodeReaderOnly = "single-node-reader-only",
+    SingleNodeWriter = "single-node-writer",
+    SingleNodeSingleWriter = "single-node-single-writer",
+    SingleNodeMultiWriter = "single-node-multi-writer",
+    MultiNodeReaderOnly = "multi-node-reader-only",
+    MultiNodeSingleWriter = "multi-node-single-writer",
+    MultiNodeMultiWriter = "multi-node-multi-writer",
+});
+
+words!(AttachmentMode { Unset = "", FileSystem = "file-system", BlockDevice = "block-device" });
+
+#[block(zeroed)]
+pub struct MountOptions {
+    #[key(json = "FSType")]
+    pub fs_type: String,
+    pub mount_flags: Vec<String>,
+}
+
+/// The bounds of a group's count, or of a task's resources, and the policy for an autoscaler.
+#[block(zeroed)]
+pub struct Scaling {
+    #[key(nullable)]
+    pub min: u32,
+    #[key(nullable)]
+    pub max: u32,
+    pub policy: FreeForm,
+    #[key(nullable, default = true)]
+    pub enabled: bool,
+    #[key(hcl = "type", json = "Type")]
+    pub kind: ScalingType,
+    #[key(json_only)]
+    pub target: BTreeMap<String, Literal>,
+    #[key(submitted, json_only, json = "ID")]
+    pub id: String,
+    #[key(submitted, json_only)]
+    pub namespace: String,
+    #[key(submitted, json_only)]
+    pub create_index: u64,
+    #[key(submitted, json_only)]
+    pub modify_index: u64,
+}
+
+words!(ScalingType { Horizontal = "horizontal", Cpu = "vertical_cpu", Memory = "vertical_mem" });
+
+#[block(zeroed)]
+pub struct Consul {
+    pub namespace: String,
+    #[key(since = "1.7")]
+    pub cluster: String,
+    #[key(since = "1.7")]
+    pub partition: String,
+}

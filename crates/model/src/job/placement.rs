@@ -1,0 +1,97 @@
+//! Where a job must run, and where it would rather run.
+
+use waggon_derive::block;
+
+use crate::words;
+
+#[block(zeroed)]
+pub struct Constraint {
+    #[key(json = "LTarget")]
+    pub attribute: String,
+    #[key(json = "RTarget")]
+    pub value: String,
+    #[key(json = "Operand")]
+    pub operator: Operator,
+
+    // Each of these names an operator and gives its operand.
+    #[key(shorthand)]
+    pub distinct_hosts: bool,
+    #[key(shorthand)]
+    pub distinct_property: String,
+    #[key(shorthand)]
+    pub regexp: String,
+    #[key(shorthand)]
+    pub version: String,
+    #[key(shorthand)]
+    pub semver: String,
+    #[key(shorthand)]
+    pub set_contains: String,
+    #[key(shorthand)]
+    pub set_contains_all: String,
+    #[key(shorthand)]
+    pub set_contains_any: String,
+    #[key(shorthand)]
+    pub is_set: String,
+    #[key(shorthand)]
+    pub is_not_set: String,
+}
+
+#[block(zeroed)]
+pub struct Affinity {
+    #[key(json = "LTarget")]
+    pub attribute: String,
+    #[key(json = "RTarget")]
+    pub value: String,
+    #[key(json = "Operand")]
+    pub operator: Operator,
+    /// From -100 to 100, and not zero.
+    #[key(nullable, default = 50)]
+    pub weight: i32,
+
+    #[key(shorthand)]
+    pub regexp: String,
+    #[key(shorthand)]
+    pub version: String,
+    #[key(shorthand)]
+    pub semver: String,
+    #[key(shorthand)]
+    pub set_contains: String,
+    #[key(shorthand)]
+    pub set_contains_all: String,
+    #[key(shorthand)]
+    pub set_contains_any: String,
+}
+
+words!(Operator {
+    Equal = "=" | "==" | "is",
+    NotEqual = "!=" | "not",
+    Less = "<",
+    LessOrEqual = "<=",
+    Greater = ">",
+    GreaterOrEqual = ">=",
+    Regexp = "regexp",
+    Version = "version",
+    Semver = "semver",
+    SetContains = "set_contains" | "set_contains_all",
+    SetContainsAny = "set_contains_any",
+    IsSet = "is_set",
+    IsNotSet = "is_not_set",
+    DistinctHosts = "distinct_hosts",
+    DistinctProperty = "distinct_property",
+});
+
+#[block(zeroed)]
+pub struct Spread {
+    pub attribute: String,
+    #[key(nullable, default = 50)]
+    pub weight: i32,
+    #[key(hcl = "target", json = "SpreadTarget")]
+    pub targets: Vec<SpreadTarget>,
+}
+
+#[block(zeroed)]
+pub struct SpreadTarget {
+    #[key(label)]
+    pub value: String,
+    pub percent: u32,
+}

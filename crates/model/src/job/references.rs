@@ -1,0 +1,148 @@
+//! Warns of a reference that is in one of our families and can never resolve.
+//!
+//! Any other unknown name may be meant for the task's shell, and is left alone.
+
+use std::collections::BTreeSet;
+
+use super::{Group, Job, Problems, suggestion};
+use crate::interpolation::{Interpolate, references};
+use crate::schema::{Path, Step};
+
+const NODE_NAMES: &[&str] = &[
+    "node.unique.id",
+    "node.unique.name",
+    "node.datacenter",
+    "node.region",
+    "node.class",
+    "node.pool",
+];
+
+const TASK_VARIABLES: &[&str] = &[
+    "NOMAD_ALLOC_DIR",
+    "NOMAD_TASK_DIR",
+    "NOMAD_SECRETS_DIR",
+    "NOMAD_MEMORY_LIMIT",
+    "NOMAD_MEMORY_MAX_LIMIT",
+    "NOMAD_CPU_LIMIT",
+    "NOMAD_CPU_CORES",
+    "NOMAD_ALLOC_ID",
+    "NOMAD_SHORT_ALLOC_ID",
+    "NOMAD_ALLOC_NAME",
+    "NOMAD_ALLOC_INDEX",
+    "NOMAD_TASK_NAME",
+    "NOMAD_GROUP_NAME",
+    "NOMAD_JOB_ID",
+    "NOMAD_JOB_NAME",
+    "NOMAD_JOB_PARENT_ID",
+    "NOMAD_DC",
+    "NOMAD_PARENT_CGROUP",
+    "NOMAD_NAMESPACE",
+    "NOMAD_REGION",
+    "NOMAD_UNIX_ADDR",
+    "NOMAD_TOKEN",
+];
+
+/// Each is followed by the label of a port.
+const PORT_PREFIXES: &[&str] = &[
+    "NOMAD_PORT_",
+    "NOMAD_IP_",
+    "NOMAD_IPv6_",
+    "NOMAD_ADDR_",
+    "NOMAD_HOST_PORT_",
+    "NOMAD_HOST_IP_",
+    "NOMAD_HOST_ADDR_",
+    "NOMAD_ALLOC_PORT_",
+    "NOMAD_ALLOC_IP_",
+    "NOMAD_ALLOC_ADDR_",
+    "NOMAD_ALLOC_INTERFACE_",
+];
+
+/// What follows these is known only once the allocation runs.
+const OPEN_PREFIXES: &[&str] = &["NOMAD_UPSTREAM_", "NOMAD_ENVOY_", "NOMAD_TOKEN_"];
+
+pub(super) fn warn_of_hopeless(job: &Job, problems: &mut Problems) {
+    let mut names: Vec<Option<Names>> = job.groups.iter().map(|_| None).collect();
+    job.clone().each_text(&mut |path, text| {
+        for (_, name) in references(text) {
+            let known = match group_index(path) {
+                _ if name.starts_with("node.") => is_among(&name, NODE_NAMES.iter().copied()),
+                Some(index) if name.starts_with("NOMAD_") => names[index]
+                    .get_or_insert_with(|| Names::of(job, &job.groups[index]))
+                    .find(&name),
+                _ => Ok(()),
+            };
+            if let Err(hint) = known {
+                let message = format!("${{{name}}} can never resolve, and will stay as text{hint}");
+                problems.warn(path.clone(), message);
+            }
+        }
+    });
+}
+
+fn group_index(path: &Path) -> Option<usize> {
+    match path.steps() {
+        [Step::Key(key), Step::Item(index, _), ..] if *key == Job::GROUPS => Some(*index),
+        _ => None,
+    }
+}
+
+/// The error is a hint to append to the warning.
+fn is_among<'a>(name: &str, known: impl Iterator<Item = &'a str> + Clone) -> Result<(), String> {
+    // Each miss is compared with every candidate, so a huge job gets hints from these only.
+    const MOST_CANDIDATES: usize = 500;
+    if known.clone().any(|known| known == name) {
+        return Ok(());
+    }
+    Err(suggestion(name, known.take(MOST_CANDIDATES)))
+}
+
+/// The `NOMAD_` variables that some task of a group will have.
+struct Names {
+    known: BTreeSet<String>,
+    /// A template with `env = true` can set any variable.
+    open: bool,
+}
+
+impl Names {
+    fn of(job: &Job, group: &Group) -> Self {
+        let mut labels: Vec<_> = group.ports().map(|port| port.label.clone()).collect();
+        let mut meta: Vec<_> = job.meta.keys().chain(group.meta.keys()).collect();
+        let mut known: BTreeSet<_> = TASK_VARIABLES.iter().map(|&name| name.to_owned()).collect();
+        if let Some(parameters) = &job.parameterized {
+            meta.extend(parameters.meta_required.iter().chain(&parameters.meta_optional));
+        }
+        for service in group.services.iter().filter(|service| service.connect.is_some()) {
+            labels.push(format!("connect-proxy-{}", service.name));
+        }
+        for task in &group.tasks {
+            for port in task.resources.networks.iter().flat_map(|network| network.ports()) {
+                labels.extend([port.label.clone(), format!("{}_{}", task.name, port.label)]);
+            }
+            meta.extend(task.meta.keys());
+            known.extend(task.env.keys().cloned());
+        }
+        for label in labels {
+            known.extend(PORT_PREFIXES.iter().map(|prefix| cleaned(&format!("{prefix}{label}"))));
+        }
+        for name in meta {
+            let spellings = [name.clone(), name.to_uppercase()];
+            known.extend(spellings.map(|name| cleaned(&format!("NOMAD_META_{name}"))));
+        }
+        let mut templates = group.tasks.iter().flat_map(|task| &task.templates);
+        Self { known, open: templates.any(|template| template.env) }
+    }
+
+    fn find(&self, name: &str) -> Result<(), String> {
+        let is_ours = PORT_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        let is_open = OPEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        if is_open || (self.open && !is_ours) || self.known.contains(&cleaned(name)) {
+            return Ok(());
+        }
+        is_among(name, self.known.iter().map(String::as_str))
+    }
+}
+
+/// A name as the task's environment spells it.
+fn cleaned(name: &str) -> String {
+    name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_")
+}

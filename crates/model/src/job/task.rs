@@ -1,0 +1,223 @@
+//! A task: one process or container, and what it is given before it starts.
+
+use waggon_derive::block;
+
+use super::{
+    Affinity, Constraint, Consul, Resources, RestartPolicy, Scaling, Service, Template, TextMap,
+};
+use crate::duration::Duration;
+use crate::interpolation::Literal;
+use crate::schema::FreeForm;
+use crate::{TaskName, words};
+
+pub(super) const DEFAULT_KILL_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[block(zeroed)]
+pub struct Task {
+    #[key(label)]
+    pub name: TaskName,
+    pub driver: String,
+    pub user: String,
+    pub lifecycle: Option<Lifecycle>,
+    /// The driver's own settings. A nested block is a list of one map.
+    pub config: FreeForm,
+    #[key(hcl = "constraint")]
+    pub constraints: Vec<Constraint>,
+    #[key(hcl = "affinity")]
+    pub affinities: Vec<Affinity>,
+    pub env: TextMap,
+    #[key(hcl = "service")]
+    pub services: Vec<Service>,
+    pub resources: Resources,
+    #[key(json = "RestartPolicy")]
+    pub restart: RestartPolicy,
+    pub meta: TextMap,
+    #[key(nullable, default = DEFAULT_KILL_TIMEOUT)]
+    pub kill_timeout: Duration,
+    #[key(json = "LogConfig")]
+    pub logs: LogConfig,
+    #[key(hcl = "artifact")]
+    pub artifacts: Vec<Artifact>,
+    pub vault: Option<Vault>,
+    #[key(hcl = "template")]
+    pub templates: Vec<Template>,
+    pub dispatch_payload: Option<DispatchPayload>,
+    #[key(hcl = "volume_mount")]
+    pub volume_mounts: Vec<VolumeMount>,
+    #[key(json = "CSIPluginConfig")]
+    pub csi_plugin: Option<CsiPlugin>,
+    pub leader: bool,
+    pub shutdown_delay: Duration,
+    /// Empty for the driver's own choice.
+    pub kill_signal: String,
+    /// Marks a task that serves the mesh, as in `connect-proxy:web`.
+    pub kind: String,
+    #[key(hcl = "scaling")]
+    pub scaling_policies: Vec<Scaling>,
+    /// The identity that has no name of its own. A file's named `identity` blocks go to the next key.
+    #[key(json_only)]
+    pub identity: Option<Identity>,
+    #[key(hcl = "identity")]
+    pub identities: Vec<Identity>,
+    #[key(hcl = "action", since = "1.7")]
+    pub actions: Vec<Action>,
+    #[key(since = "1.7")]
+    pub consul: Option<Consul>,
+    #[key(since = "1.8")]
+    pub schedule: Option<Schedule>,
+    #[key(hcl = "secret", since = "1.11")]
+    pub secrets: Vec<Secret>,
+}
+
+#[block(zeroed)]
+pub struct Lifecycle {
+    pub hook: LifecycleHook,
+    pub sidecar: bool,
+}
+
+words!(LifecycleHook { Prestart = "prestart", Poststart = "poststart", Poststop = "poststop" });
+
+#[block]
+pub struct LogConfig {
+    #[key(default = 10)]
+    pub max_files: u32,
+    /// In mebibytes.
+    #[key(json = "MaxFileSizeMB", default = 10)]
+    pub max_file_size: u32,
+    pub disabled: bool,
+    /// The opposite of `disabled`, which replaced it.
+    #[key(submitted)]
+    pub enabled: bool,
+}
+
+#[block]
+pub struct Artifact {
+    #[key(json = "GetterSource")]
+    pub source: String,
+    #[key(json = "GetterOptions")]
+    pub options: TextMap,
+    #[key(json = "GetterHeaders")]
+    pub headers: TextMap,
+    #[key(json = "GetterMode")]
+    pub mode: ArtifactMode,
+    #[key(json = "RelativeDest")]
+    pub destination: String,
+    #[key(json = "GetterInsecure", since = "1.8")]
+    pub insecure: bool,
+    #[key(since = "1.9")]
+    pub chown: bool,
+}
+
+words!(ArtifactMode { Any = "any", File = "file", Dir = "dir" });
+
+#[block]
+pub struct Vault {
+    pub policies: Vec<String>,
+    pub namespace: String,
+    #[key(default = true)]
+    pub env: bool,
+    pub disable_file: bool,
+    pub change_mode: super::ChangeMode,
+    #[key(default = "SIGHUP".into())]
+    pub change_signal: String,
+    #[key(since = "1.7")]
+    pub role: String,
+    #[key(since = "1.7")]
+    pub cluster: String,
+    #[key(since = "1.7")]
+    pub allow_token_expiration: bool,
+}
+
+#[block(zeroed)]
+pub struct DispatchPayload {
+    pub file: String,
+}
+
+#[block]
+pub struct VolumeMount {
+    pub volume: String,
+    pub destination: String,
+    pub read_only: bool,
+    pub propagation_mode: PropagationMode,
+    #[key(json = "SELinuxLabel", since = "1.8")]
+    pub selinux_label: String,
+}
+
+words!(PropagationMode {
+    Private = "private",
+    HostToTask = "host-to-task",
+    Bidirectional = "bidirectional",
+});
+
+#[block(zeroed)]
+pub struct CsiPlugin {
+    #[key(json = "ID")]
+    pub id: String,
+    #[key(hcl = "type", json = "Type")]
+    pub kind: CsiPluginType,
+    #[key(default = "/csi".into())]
+    pub mount_dir: String,
+    #[key(default = "/local/csi".into())]
+    pub stage_publish_base_dir: String,
+    #[key(default = Duration::from_secs(30))]
+    pub health_timeout: Duration,
+}
+
+words!(CsiPluginType { Monolith = "monolith", Node = "node", Controller = "controller" });
+
+/// A signed token that says which workload holds it.
+#[block(zeroed)]
+pub struct Identity {
+    pub env: bool,
+    pub file: bool,
+    #[key(since = "1.7")]
+    pub name: String,
+    #[key(hcl = "aud", since = "1.7")]
+    pub audience: Vec<String>,
+    #[key(json = "TTL", since = "1.7")]
+    pub ttl: Duration,
+    #[key(since = "1.7")]
+    pub change_mode: IdentityChangeMode,
+    #[key(since = "1.7")]
+    pub change_signal: String,
+    #[key(since = "1.7")]
+    pub service_name: String,
+    #[key(since = "1.9")]
+    pub filepath: String,
+    #[key(since = "2.0")]
+    pub extra_claims: TextMap,
+}
+
+words!(IdentityChangeMode { Noop = "" | "noop", Restart = "restart", Signal = "signal" });
+
+/// A command that an operator can run in the task by its name.
+#[block(zeroed)]
+pub struct Action {
+    #[key(label)]
+    pub name: Literal,
+    pub command: String,
+    pub args: Vec<String>,
+}
+
+#[block]
+pub struct Schedule {
+    pub cron: Option<ScheduleCron>,
+}
+
+#[block(zeroed)]
+pub struct ScheduleCron {
+    pub start: String,
+    pub end: String,
+    pub timezone: String,
+}
+
+/// Values that a task reads as `${secret.NAME.KEY}`.
+#[block(zeroed)]
+pub struct Secret {
+    #[key(label)]
+    pub name: Literal,
+    pub provider: String,
+    pub path: String,
+    pub config: FreeForm,
+    pub env: TextMap,
+}
