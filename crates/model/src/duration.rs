@@ -90,7 +90,10 @@ impl Duration {
                 "m" => MINUTE,
                 "h" => HOUR,
                 _ => {
-                    return Err(DurationError::UnknownUnit { text: text.into(), unit: unit.into() });
+                    return Err(DurationError::UnknownUnit {
+                        text: text.into(),
+                        unit: unit.into(),
+                    });
                 }
             };
             let whole: u64 = format!("0{whole}").parse().map_err(|_| too_long())?;

@@ -7,23 +7,45 @@
 extern crate self as waggon_model;
 
 mod address;
+mod alloc;
+mod capacity;
+mod deployment;
 pub mod duration;
+mod eval;
+mod failure;
+mod host_network;
 mod id;
 pub mod interpolation;
 pub mod job;
+mod job_record;
 mod name;
+mod node;
+mod ports;
+mod scheduler_config;
 pub mod schema;
 mod secret;
 pub mod serde_forms;
+mod task_state;
 mod time;
 pub mod units;
 
 pub use address::{HttpAddr, PeerAddr, RpcAddr};
+pub use alloc::*;
+pub use capacity::*;
+pub use deployment::*;
 pub use duration::Duration;
+pub use eval::*;
+pub use failure::*;
+pub use host_network::*;
 pub use id::{
     AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, ServerId,
 };
+pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};
+pub use node::*;
+pub use ports::*;
+pub use scheduler_config::*;
 pub use secret::Secret;
+pub use task_state::*;
 pub use time::Timestamp;
 pub use units::{CpuMhz, DiskMb, MemoryMb};

@@ -7,6 +7,7 @@
 mod call;
 pub mod encoding;
 mod error;
+pub mod node_link;
 mod payload;
 mod permission;
 mod request;

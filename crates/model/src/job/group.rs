@@ -69,6 +69,16 @@ impl Group {
         self.tasks.iter().find(|task| task.name.as_str() == name)
     }
 
+    /// The `disconnect` block, or what its older spellings say.
+    pub fn disconnect_policy(&self) -> Disconnect {
+        self.disconnect.clone().unwrap_or_else(|| Disconnect {
+            lost_after: self.max_client_disconnect.unwrap_or_default(),
+            replace: !self.prevent_reschedule_on_lost,
+            stop_on_client_after: self.stop_after_client_disconnect,
+            ..Disconnect::default()
+        })
+    }
+
     pub fn network_mode(&self) -> &NetworkMode {
         self.networks.first().map_or(&NetworkMode::Host, |network| &network.mode)
     }

@@ -41,7 +41,7 @@ pub use self::task::*;
 pub use self::template::*;
 use crate::interpolation::Literal;
 use crate::schema::{Kind, Typed};
-use crate::{JobId, Namespace, Region, not_interpolated, words};
+use crate::{JobId, JobKey, Namespace, Region, not_interpolated, words};
 
 /// Names and values, as in `meta` and `env`.
 pub type TextMap = BTreeMap<String, String>;
@@ -137,6 +137,16 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn key(&self) -> JobKey {
+        JobKey::new(self.namespace.clone(), self.id.clone())
+    }
+
+    /// The job that launched this one.
+    pub fn parent_key(&self) -> Option<JobKey> {
+        let has_parent = !self.parent_id.as_str().is_empty();
+        has_parent.then(|| JobKey::new(self.namespace.clone(), self.parent_id.clone()))
+    }
+
     pub fn group(&self, name: &str) -> Option<&Group> {
         self.groups.iter().find(|group| group.name.as_str() == name)
     }

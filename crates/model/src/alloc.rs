@@ -1,0 +1,255 @@
+//! An allocation: one copy of a group on one node.
+//!
+//! It refers to a revision of its job and holds only what is its own. The servers write what they
+//! want of it, its client writes the [`Report`], and neither overwrites the other.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::Not;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{
+    AllocId, Binding, Capacity, DeploymentId, EvalId, GroupName, JobKey, NodeId, TaskName,
+    TaskState, Timestamp,
+};
+
+/// Names one immutable body of a job. It is never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct RevisionId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Alloc {
+    pub id: AllocId,
+    pub job: JobKey,
+    pub revision: RevisionId,
+    pub job_version: u64,
+    pub group: GroupName,
+    /// Its number among the group's allocations: `NOMAD_ALLOC_INDEX`.
+    pub index: u32,
+    pub node: NodeId,
+    /// The evaluation that placed it or last updated it.
+    pub eval: EvalId,
+    pub held: Held,
+    #[serde(default)]
+    pub search: Search,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<StopReason>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<DeploymentId>,
+    /// A canary that is not yet promoted.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub canary: bool,
+    /// It took over from one on a draining node. Outside a deployment, its client judges its health
+    /// by the group's `migrate` block.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub migrated: bool,
+    /// Kept from its client until the allocation that it replaces has exited on another node.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub held_back: bool,
+    /// Its tasks are signalled without their `shutdown_delay`.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub no_shutdown_delay: bool,
+    /// The allocation that it replaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<AllocId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next: Option<AllocId>,
+    /// Allocations on its node whose resources it took. It starts once they have exited.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub awaits: Vec<AllocId>,
+    /// The failures that led to it, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reschedules: Vec<Reschedule>,
+    /// The evaluation that will replace it once its reschedule delay has passed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub followup: Option<EvalId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub report: Option<Arc<Report>>,
+    /// An operator's verdict, which outranks its client's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Box<Health>>,
+    /// Set while its node is down.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub absence: Option<Absence>,
+    pub create_index: u64,
+    pub modify_index: u64,
+    /// When the servers last changed it. A client's own reports do not move this.
+    pub assign_index: u64,
+    pub create_time: Timestamp,
+    pub modify_time: Timestamp,
+}
+
+/// What an allocation keeps from others, until its client reports its end.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    pub capacity: Capacity,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<Binding>,
+    /// Whole cores, for the tasks that ask for `cores`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub cores: BTreeMap<TaskName, Vec<u16>>,
+    /// Whether its tasks' `memory_max` counts: the scheduler allowed oversubscription.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub may_burst: bool,
+}
+
+/// How many nodes the scheduler looked at for a placement, and the winner's score.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Search {
+    pub evaluated: u32,
+    pub score: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reschedule {
+    pub time: Timestamp,
+    pub alloc: AllocId,
+    pub node: NodeId,
+    pub delay: crate::Duration,
+}
+
+/// Why the servers no longer want an allocation to run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StopReason {
+    JobStopped,
+    /// Its group is gone or smaller.
+    NotNeeded,
+    Updated,
+    NodeLost,
+    Rescheduled,
+    /// `alloc stop`.
+    Requested,
+    /// Its node is draining.
+    Drained,
+    /// Its node no longer suits a job that runs on every node that does.
+    NodeUnfit,
+    /// A canary whose deployment failed or was superseded.
+    CanaryWithdrawn,
+    /// It came back from a disconnected node, or replaced one that did, and the other is kept.
+    Reconnected,
+    PreemptedBy(AllocId),
+}
+
+/// What the servers assume about an allocation whose node is down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Absence {
+    /// It may still run, and is given up at `until`.
+    Unknown {
+        until: Timestamp,
+    },
+    Lost,
+}
+
+impl StopReason {
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::JobStopped => "alloc not needed as job is stopped",
+            Self::NotNeeded => "alloc not needed due to job update",
+            Self::Updated => "alloc is being updated due to job update",
+            Self::NodeLost => "alloc is lost since its node is down",
+            Self::Rescheduled => "alloc was rescheduled because it failed",
+            Self::Requested => "alloc was stopped by request",
+            Self::Drained => "alloc is being migrated",
+            Self::NodeUnfit => "alloc not needed as node no longer suits the job",
+            Self::CanaryWithdrawn => "canary not needed as its deployment has ended",
+            Self::Reconnected => "alloc not needed due to disconnected client reconnect",
+            Self::PreemptedBy(_) => "alloc was preempted by one of a higher priority",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientStatus {
+    #[default]
+    Pending,
+    Running,
+    Complete,
+    Failed,
+    /// Only the servers say this and `Unknown`.
+    Lost,
+    Unknown,
+}
+
+impl ClientStatus {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Complete | Self::Failed | Self::Lost)
+    }
+}
+
+/// All that a client says about an allocation. A new report replaces the last.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub status: ClientStatus,
+    pub description: SmolStr,
+    pub tasks: BTreeMap<TaskName, TaskState>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<Health>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkStatus>,
+}
+
+/// A client's verdict on an allocation for one deployment. It counts for no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    /// None for the verdict on a migration.
+    pub deployment: Option<DeploymentId>,
+    pub healthy: bool,
+    pub time: Timestamp,
+}
+
+/// The inside of an allocation's own network namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetworkStatus {
+    pub interface: SmolStr,
+    pub address: IpAddr,
+}
+
+impl Alloc {
+    /// As in `shop.web[2]`.
+    pub fn name(&self) -> String {
+        format!("{}.{}[{}]", self.job.id, self.group, self.index)
+    }
+
+    pub fn status(&self) -> ClientStatus {
+        let reported = self.report.as_ref().map(|report| report.status).unwrap_or_default();
+        match self.absence {
+            Some(Absence::Lost) if !reported.has_ended() => ClientStatus::Lost,
+            Some(Absence::Unknown { .. }) if !reported.has_ended() => ClientStatus::Unknown,
+            _ => reported,
+        }
+    }
+
+    /// Whether it still holds its resources.
+    pub fn is_holding(&self) -> bool {
+        !self.status().has_ended()
+    }
+
+    /// Whether its node is in touch and has not reported its end.
+    pub fn is_present(&self) -> bool {
+        matches!(self.status(), ClientStatus::Pending | ClientStatus::Running)
+    }
+
+    /// Whether it is wanted and has not ended.
+    pub fn is_live(&self) -> bool {
+        self.stop.is_none() && self.is_holding()
+    }
+
+    /// The verdict for the deployment that it is part of now.
+    pub fn health(&self) -> Option<Health> {
+        let reported = self.report.as_ref().and_then(|report| report.health);
+        let mut verdicts = self.verdict.as_deref().copied().into_iter().chain(reported);
+        verdicts.find(|health| health.deployment == self.deployment)
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.health().is_some_and(|health| health.healthy)
+    }
+}

@@ -1,0 +1,156 @@
+//! What the servers keep beside a job's immutable bodies: its versions, status and summary.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Alloc, ClientStatus, EvalId, GroupName, JobKey, RevisionId, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub key: JobKey,
+    pub current: Arc<JobVersion>,
+    /// Newest first.
+    #[serde(default)]
+    pub earlier: Vec<Arc<JobVersion>>,
+    pub status: JobStatus,
+    /// When a periodic job next launches.
+    #[serde(default)]
+    pub next_launch: Option<Timestamp>,
+    /// The newest few of each group, newest first.
+    #[serde(default)]
+    pub scaling_events: Arc<BTreeMap<GroupName, Vec<ScalingEvent>>>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+impl JobRecord {
+    /// Newest first.
+    pub fn versions(&self) -> impl Iterator<Item = &Arc<JobVersion>> {
+        std::iter::once(&self.current).chain(&self.earlier)
+    }
+
+    /// Whether an allocation runs the current version, and not one of a purged job of this name.
+    pub fn is_current(&self, alloc: &Alloc) -> bool {
+        (alloc.job_version, alloc.revision) == (self.current.number, self.current.revision)
+    }
+
+    pub fn version(&self, number: u64) -> Option<&Arc<JobVersion>> {
+        self.versions().find(|version| version.number == number)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobVersion {
+    pub number: u64,
+    pub revision: RevisionId,
+    pub stop: bool,
+    /// Its deployment succeeded.
+    pub stable: bool,
+    pub submit_time: Timestamp,
+    /// `JobModifyIndex`.
+    pub index: u64,
+    #[serde(default)]
+    pub submission: Option<Arc<Submission>>,
+    /// A tagged version is kept for as long as its tag.
+    #[serde(default)]
+    pub tag: Option<VersionTag>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct VersionTag {
+    pub name: String,
+    pub description: String,
+    pub tagged_time: Timestamp,
+}
+
+/// The file and the variables that a version came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Submission {
+    pub source: String,
+    pub format: String,
+    pub variable_flags: BTreeMap<String, String>,
+    pub variables: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobStatus {
+    Pending,
+    Running,
+    Dead,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ScalingEvent {
+    pub time: Timestamp,
+    pub count: Option<u32>,
+    pub previous_count: u32,
+    pub message: String,
+    pub error: bool,
+    pub meta: serde_json::Value,
+    #[serde(rename = "EvalID")]
+    pub eval: Option<EvalId>,
+    pub create_index: u64,
+}
+
+/// Counts of a job's allocations. Those that have ended stay counted after they are collected.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct JobSummary {
+    #[serde(flatten)]
+    pub job: JobKey,
+    #[serde(rename = "Summary")]
+    pub groups: BTreeMap<GroupName, GroupSummary>,
+    pub children: Children,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct GroupSummary {
+    pub queued: u32,
+    pub starting: u32,
+    pub running: u32,
+    pub complete: u32,
+    pub failed: u32,
+    pub lost: u32,
+    pub unknown: u32,
+}
+
+impl GroupSummary {
+    pub fn count_mut(&mut self, status: ClientStatus) -> &mut u32 {
+        match status {
+            ClientStatus::Pending => &mut self.starting,
+            ClientStatus::Running => &mut self.running,
+            ClientStatus::Complete => &mut self.complete,
+            ClientStatus::Failed => &mut self.failed,
+            ClientStatus::Lost => &mut self.lost,
+            ClientStatus::Unknown => &mut self.unknown,
+        }
+    }
+}
+
+/// The jobs that a periodic or parameterized job has launched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Children {
+    pub pending: u32,
+    pub running: u32,
+    pub dead: u32,
+}
+
+impl Children {
+    pub fn count_mut(&mut self, status: JobStatus) -> &mut u32 {
+        match status {
+            JobStatus::Pending => &mut self.pending,
+            JobStatus::Running => &mut self.running,
+            JobStatus::Dead => &mut self.dead,
+        }
+    }
+}

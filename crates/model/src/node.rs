@@ -1,0 +1,190 @@
+//! A node: what its client reports, and what the servers know about it.
+//!
+//! A node is its id. Its name is free text, may change, and is never used to look it up.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::{Capacity, HttpAddr, NodeId, NodeNetworks, Timestamp};
+
+/// The Nomad release whose behaviour waggon matches: `attr.nomad.version`.
+pub const NOMAD_VERSION: &str = "1.6.3";
+/// `attr.waggon.version`.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+pub type Attributes = BTreeMap<SmolStr, SmolStr>;
+
+/// What a client finds out about its host, and what its config adds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeInfo {
+    pub id: NodeId,
+    pub name: SmolStr,
+    pub datacenter: SmolStr,
+    #[serde(default)]
+    pub class: SmolStr,
+    pub pool: SmolStr,
+    /// None for a node that serves no HTTP.
+    #[serde(default)]
+    pub http: Option<HttpAddr>,
+    #[serde(default)]
+    pub https: bool,
+    #[serde(default)]
+    pub attributes: Attributes,
+    #[serde(default)]
+    pub meta: Attributes,
+    #[serde(default)]
+    pub drivers: BTreeMap<SmolStr, DriverStatus>,
+    pub total: Capacity,
+    /// Kept from tasks.
+    #[serde(default)]
+    pub reserved: Capacity,
+    #[serde(default)]
+    pub core_count: u16,
+    /// The cores that tasks may have to themselves.
+    #[serde(default)]
+    pub reservable_cores: Vec<u16>,
+    #[serde(default)]
+    pub networks: NodeNetworks,
+    #[serde(default)]
+    pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct DriverStatus {
+    pub detected: bool,
+    pub healthy: bool,
+    pub health_description: SmolStr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct HostVolume {
+    pub path: String,
+    pub read_only: bool,
+}
+
+impl NodeInfo {
+    /// A node with no resources, drivers or addresses, in the default datacenter and pool.
+    pub fn bare(id: NodeId, name: &str) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            datacenter: "dc1".into(),
+            class: SmolStr::default(),
+            pool: "default".into(),
+            http: None,
+            https: false,
+            attributes: Attributes::new(),
+            meta: Attributes::new(),
+            drivers: BTreeMap::new(),
+            total: Capacity::default(),
+            reserved: Capacity::default(),
+            core_count: 0,
+            reservable_cores: Vec::new(),
+            networks: NodeNetworks::default(),
+            host_volumes: BTreeMap::new(),
+        }
+    }
+
+    /// What allocations may hold.
+    pub fn usable(&self) -> Capacity {
+        self.total - self.reserved
+    }
+
+    /// The value of a reference such as `attr.kernel.name`, `meta.rack` or `node.class`.
+    pub fn lookup(&self, name: &str) -> Option<Cow<'_, str>> {
+        let found = match name.split_once('.')? {
+            ("attr", key) => self.attributes.get(key)?,
+            ("meta", key) => self.meta.get(key)?,
+            ("node", "unique.id") => return Some(self.id.to_string().into()),
+            ("node", "unique.name") => &self.name,
+            ("node", "datacenter") => &self.datacenter,
+            ("node", "class") => &self.class,
+            ("node", "pool") => &self.pool,
+            _ => return None,
+        };
+        Some(found.as_str().into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeStatus {
+    Ready,
+    /// It missed its heartbeats.
+    Down,
+    /// It missed its heartbeats, and some of its work is expected to carry on.
+    Disconnected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Eligibility {
+    Eligible,
+    Ineligible,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeEvent {
+    pub subsystem: SmolStr,
+    pub message: SmolStr,
+    pub time: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Drain {
+    pub phase: DrainPhase,
+    /// When what is left is stopped at once.
+    pub deadline: Option<Timestamp>,
+    pub ignore_system_jobs: bool,
+    pub meta: BTreeMap<String, String>,
+    pub started: Timestamp,
+    pub updated: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainPhase {
+    /// Services move at the pace of their `migrate` blocks, and batch work runs on.
+    Migrating,
+    /// The deadline has passed, so all but system jobs stops now.
+    Forced,
+    /// Only system jobs are left, and they stop now.
+    SystemJobs,
+    Complete,
+    Cancelled,
+}
+
+/// A node as the servers store it. Its secret is kept elsewhere, so no reply can hold it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub info: Arc<NodeInfo>,
+    pub status: NodeStatus,
+    pub status_time: Timestamp,
+    pub eligibility: Eligibility,
+    /// The drain in progress, or else the last one.
+    #[serde(default)]
+    pub drain: Option<Drain>,
+    /// The newest few, oldest first.
+    pub events: Vec<NodeEvent>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+impl Node {
+    pub fn active_drain(&self) -> Option<&Drain> {
+        let is_over =
+            |drain: &Drain| matches!(drain.phase, DrainPhase::Complete | DrainPhase::Cancelled);
+        self.drain.as_ref().filter(|drain| !is_over(drain))
+    }
+
+    /// Whether it takes new allocations.
+    pub fn is_open(&self) -> bool {
+        self.status == NodeStatus::Ready && self.eligibility == Eligibility::Eligible
+    }
+}

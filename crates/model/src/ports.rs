@@ -1,0 +1,138 @@
+//! Sets of port numbers, and the binding of one port to an allocation.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::TaskName;
+
+/// A port with both of its sides. It is complete before anything reads it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binding {
+    pub label: SmolStr,
+    /// The host network that gave the address.
+    pub network: SmolStr,
+    pub host_ip: IpAddr,
+    pub host_port: u16,
+    /// The port that the task listens on, where the job maps it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub to: Option<u16>,
+    /// The task that asked for it in its own `resources`; otherwise it is the group's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<TaskName>,
+    /// With `ignore_collision` a binding neither needs a free port nor keeps one from others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub shared: bool,
+}
+
+impl Binding {
+    pub fn host(&self) -> SocketAddr {
+        SocketAddr::new(self.host_ip, self.host_port)
+    }
+
+    /// The port to listen on.
+    pub fn task_port(&self) -> u16 {
+        self.to.unwrap_or(self.host_port)
+    }
+}
+
+/// Numbers as config writes them: `22,80,8500-8600`. The ranges are sorted and apart.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct PortSet(Vec<RangeInclusive<u16>>);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is neither a port from 1 to 65535 nor a rising range such as 8500-8600")]
+pub struct BadPorts(String);
+
+impl PortSet {
+    fn from_ranges(mut ranges: Vec<RangeInclusive<u16>>) -> Self {
+        ranges.sort_by_key(|range| *range.start());
+        ranges.dedup_by(|next, kept| {
+            let touches = *next.start() <= kept.end().saturating_add(1);
+            if touches {
+                *kept = *kept.start()..=*kept.end().max(next.end());
+            }
+            touches
+        });
+        Self(ranges)
+    }
+
+    pub fn contains(&self, port: u16) -> bool {
+        let next = self.0.partition_point(|range| *range.end() < port);
+        self.0.get(next).is_some_and(|range| range.contains(&port))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn union(&self, other: &Self) -> Self {
+        Self::from_ranges(self.0.iter().chain(&other.0).cloned().collect())
+    }
+}
+
+impl FromStr for PortSet {
+    type Err = BadPorts;
+
+    fn from_str(text: &str) -> Result<Self, BadPorts> {
+        let port = |text: &str| text.trim().parse::<u16>().ok().filter(|port| *port > 0);
+        let range = |part: &str| {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            let range = port(first).zip(port(last)).map(|(first, last)| first..=last);
+            range.filter(|range| !range.is_empty()).ok_or_else(|| BadPorts(part.to_owned()))
+        };
+        let parts = text.split(',').map(str::trim).filter(|part| !part.is_empty());
+        parts.map(range).collect::<Result<_, _>>().map(Self::from_ranges)
+    }
+}
+
+impl fmt::Display for PortSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (position, range) in self.0.iter().enumerate() {
+            write!(f, "{}{}", if position == 0 { "" } else { "," }, range.start())?;
+            if range.start() != range.end() {
+                write!(f, "-{}", range.end())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl TryFrom<String> for PortSet {
+    type Error = BadPorts;
+
+    fn try_from(text: String) -> Result<Self, BadPorts> {
+        text.parse()
+    }
+}
+
+impl From<PortSet> for String {
+    fn from(ports: PortSet) -> Self {
+        ports.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_are_sorted_and_merged() {
+        let ports: PortSet = " 90 - 95,22, 80-91,96,65535,".parse().unwrap();
+        assert_eq!(ports.to_string(), "22,80-96,65535");
+        let held: Vec<_> = [21, 22, 79, 80, 96, 97].map(|port| ports.contains(port)).into();
+        assert_eq!(held, [false, true, false, true, true, false]);
+    }
+
+    #[test]
+    fn a_bad_part_is_named() {
+        for bad in ["0", "70000", "90-80", "ssh", "1-2-3"] {
+            assert_eq!(format!("22,{bad}").parse::<PortSet>(), Err(BadPorts(bad.into())));
+        }
+    }
+}
