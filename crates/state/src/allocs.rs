@@ -1,0 +1,126 @@
+//! Allocations: what clients report about them, and what follows from each change to one.
+
+use std::sync::Arc;
+
+use waggon_model::{Absence, Alloc, AllocId, ClientStatus, NodeId, Report, StopReason, Trigger};
+
+use crate::txn::Txn;
+use crate::{Change, Delta, Refusal};
+
+impl Txn<'_> {
+    /// Changes what the servers want of an allocation, so that its client is told.
+    pub(crate) fn assign(&mut self, id: AllocId, edit: impl FnOnce(&mut Alloc)) {
+        if let Some(old) = self.state.alloc(id) {
+            let mut alloc = Alloc { assign_index: self.index, ..(**old).clone() };
+            edit(&mut alloc);
+            self.put_alloc(alloc);
+        }
+    }
+
+    /// The first reason stands.
+    pub(crate) fn stop_alloc(&mut self, id: AllocId, reason: StopReason) {
+        if self.state.alloc(id).is_some_and(|alloc| alloc.stop.is_none()) {
+            self.assign(id, |alloc| {
+                alloc.stop = Some(reason);
+                // Only its client can end it, so its client must hear of it.
+                alloc.held_back = false;
+                alloc.absence = alloc.absence.map(|_| Absence::Lost);
+            });
+        }
+    }
+
+    pub(crate) fn stop_alloc_on_request(
+        &mut self,
+        id: AllocId,
+        hurry: bool,
+    ) -> Result<(), Refusal> {
+        let job = self.state.alloc(id).ok_or(Refusal::NotFound("alloc"))?.job.clone();
+        if hurry {
+            self.assign(id, |alloc| alloc.no_shutdown_delay = true);
+        }
+        self.stop_alloc(id, StopReason::Requested);
+        let eval = self.draft_eval(&job, Trigger::AllocStop);
+        self.open_eval(eval);
+        Ok(())
+    }
+
+    pub(crate) fn take_reports(&mut self, node: NodeId, reports: Vec<(AllocId, Arc<Report>)>) {
+        for (id, report) in reports {
+            let Some(old) = self.state.alloc(id).filter(|alloc| alloc.node == node) else {
+                continue;
+            };
+            let is_clients_word =
+                !matches!(report.status, ClientStatus::Lost | ClientStatus::Unknown);
+            let has_ended = old.report.as_ref().is_some_and(|last| last.status.has_ended());
+            // An end is final, since its resources may have gone to another allocation.
+            let revives = has_ended && !report.status.has_ended();
+            let is_news = old.report.as_ref() != Some(&report) || old.absence.is_some();
+            if is_clients_word && is_news && !revives {
+                let old = old.clone();
+                let mut new = Alloc { report: Some(report), absence: None, ..(*old).clone() };
+                // One that is back from a disconnected node stands for itself again.
+                new.next = new.next.filter(|_| !new.is_live());
+                let trigger = trigger_of(&old, &new, self.runs_to_completion(&old));
+                self.put_alloc(new);
+                trigger.into_iter().for_each(|trigger| self.reconsider(&old.job, trigger, None));
+            }
+        }
+    }
+
+    fn runs_to_completion(&self, alloc: &Alloc) -> bool {
+        self.state.revision(alloc.revision).is_some_and(|job| job.kind.is_batch())
+    }
+
+    pub(crate) fn put_alloc(&mut self, alloc: Alloc) {
+        let new = Arc::new(Alloc { modify_index: self.index, modify_time: self.now, ..alloc });
+        let old = self.state.store_alloc(new.id, Some(&new));
+        self.changes.push(Change::Alloc(Delta::stored(old.clone(), new.clone())));
+        self.touch_job(&new.job);
+        self.count_in_summary(old.as_deref(), &new);
+        self.count_in_deployment(old.as_deref(), &new);
+        if old.is_some_and(|old| old.is_present()) && !new.is_present() {
+            self.emptier_nodes.insert(new.node);
+            let heir = new.next.and_then(|next| self.state.alloc(next));
+            if let Some(heir) = heir.filter(|heir| heir.held_back) {
+                self.assign(heir.id, |heir| heir.held_back = false);
+            }
+        }
+    }
+
+    pub(crate) fn remove_alloc(&mut self, id: AllocId) {
+        self.changes
+            .extend(self.state.store_alloc(id, None).map(Delta::Removed).map(Change::Alloc));
+    }
+
+    fn count_in_summary(&mut self, old: Option<&Alloc>, new: &Alloc) {
+        let (was, is) = (old.map(Alloc::status), new.status());
+        if was != Some(is) {
+            self.edit_summary(&new.job, |summary| {
+                let group = summary.groups.entry(new.group.clone()).or_default();
+                if let Some(count) = was.map(|was| group.count_mut(was)) {
+                    *count = count.saturating_sub(1);
+                }
+                *group.count_mut(is) += 1;
+            });
+        }
+    }
+}
+
+/// Why a report needs the scheduler, if it does.
+fn trigger_of(old: &Alloc, new: &Alloc, runs_to_completion: bool) -> Option<Trigger> {
+    let (was, is) = (old.status(), new.status());
+    let ended_early = is == ClientStatus::Failed || (is.has_ended() && !runs_to_completion);
+    if new.stop.is_some() {
+        None
+    } else if was == ClientStatus::Unknown {
+        Some(Trigger::Reconnect)
+    } else if was != is && ended_early {
+        Some(Trigger::AllocFailure)
+    } else if old.health() == new.health() {
+        None
+    } else if new.deployment.is_some() {
+        Some(Trigger::DeploymentWatcher)
+    } else {
+        new.migrated.then_some(Trigger::NodeDrain)
+    }
+}

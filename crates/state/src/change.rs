@@ -1,0 +1,83 @@
+//! What applying a command did, row by row. Everything that reacts to the state hangs on this.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::{Alloc, Deployment, Eval, JobKey, JobRecord, Node, NodePool};
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Job(Delta<JobRecord>),
+    Summary(JobKey),
+    Alloc(Delta<Alloc>),
+    Eval(Delta<Eval>),
+    Deployment(Delta<Deployment>),
+    Node(Delta<Node>),
+    Pool(Delta<NodePool>),
+    /// The scheduler's settings, or the region's identity or leader.
+    Settings,
+}
+
+#[derive(Clone, Debug)]
+pub enum Delta<Row> {
+    Added(Arc<Row>),
+    Changed { old: Arc<Row>, new: Arc<Row> },
+    Removed(Arc<Row>),
+}
+
+impl<Row> Delta<Row> {
+    pub(crate) fn stored(old: Option<Arc<Row>>, new: Arc<Row>) -> Self {
+        match old {
+            Some(old) => Self::Changed { old, new },
+            None => Self::Added(new),
+        }
+    }
+
+    pub fn before(&self) -> Option<&Arc<Row>> {
+        match self {
+            Self::Changed { old, .. } | Self::Removed(old) => Some(old),
+            Self::Added(_) => None,
+        }
+    }
+
+    pub fn after(&self) -> Option<&Arc<Row>> {
+        match self {
+            Self::Changed { new, .. } | Self::Added(new) => Some(new),
+            Self::Removed(_) => None,
+        }
+    }
+
+    /// The row as it is, or as it last was.
+    pub fn row(&self) -> &Arc<Row> {
+        match self {
+            Self::Added(row) | Self::Changed { new: row, .. } | Self::Removed(row) => row,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Table {
+    /// With their summaries.
+    Jobs,
+    Allocs,
+    Evals,
+    Deployments,
+    Nodes,
+    Pools,
+    Settings,
+}
+
+impl Change {
+    pub fn table(&self) -> Table {
+        match self {
+            Self::Job(_) | Self::Summary(_) => Table::Jobs,
+            Self::Alloc(_) => Table::Allocs,
+            Self::Eval(_) => Table::Evals,
+            Self::Deployment(_) => Table::Deployments,
+            Self::Node(_) => Table::Nodes,
+            Self::Pool(_) => Table::Pools,
+            Self::Settings => Table::Settings,
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Every way to change the state. These types are the log's format.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use waggon_model::job::JobType;
+use waggon_model::{
+    AllocId, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName, JobKey, NodeId,
+    NodeInfo, NodePool, Report, SchedulerConfig, Secret, Timestamp,
+};
+
+use crate::txn::Txn;
+use crate::{Change, Cutoffs, DeploymentAction, DrainOrder, Plan, Registration, State};
+
+/// A command with all that makes applying it deterministic.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entry {
+    pub time: Timestamp,
+    /// Gives the ids of whatever the command creates.
+    pub seed: [u64; 2],
+    pub command: Command,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// A leader's first command. The first of all also founds the region with `scheduler`.
+    Lead {
+        scheduler: SchedulerConfig,
+    },
+    RaiseFeatureLevel(u32),
+    /// Tells clients that history was rewritten, as by a recovery from lost quorum.
+    NewEpoch,
+    /// Fires the timers that are due.
+    Tick,
+    RegisterJob(Registration),
+    StopJob {
+        job: JobKey,
+        purge: bool,
+        no_shutdown_delay: bool,
+    },
+    EvaluateJob {
+        job: JobKey,
+        force_reschedule: bool,
+    },
+    ApplyPlans(Vec<Plan>),
+    ReportAllocs {
+        node: NodeId,
+        reports: Vec<(AllocId, Arc<Report>)>,
+    },
+    StopAlloc {
+        alloc: AllocId,
+        no_shutdown_delay: bool,
+    },
+    ControlDeployment {
+        deployment: DeploymentId,
+        action: DeploymentAction,
+    },
+    RegisterNode {
+        info: Arc<NodeInfo>,
+        secret: Secret,
+    },
+    MarkNodesDown(Vec<NodeId>),
+    SetEligibility {
+        node: NodeId,
+        eligibility: Eligibility,
+    },
+    Drain {
+        node: NodeId,
+        order: DrainOrder,
+    },
+    PurgeNode(NodeId),
+    SetScheduler {
+        config: SchedulerConfig,
+        check_index: Option<u64>,
+    },
+    PutPool(NodePool),
+    DeletePool(SmolStr),
+    DeleteEvals(Vec<EvalId>),
+    /// Removes what is finished and older than the cutoffs, of these jobs and nodes.
+    Collect {
+        jobs: Vec<JobKey>,
+        nodes: Vec<NodeId>,
+        cutoffs: Cutoffs,
+    },
+}
+
+pub struct Applied {
+    pub changes: Vec<Change>,
+    pub outcome: Outcome,
+}
+
+pub type Outcome = Result<Receipt, Refusal>;
+
+/// What the caller of a command learns.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// The state's index afterwards.
+    pub index: u64,
+    /// The evaluations that the command caused.
+    pub evals: Vec<EvalId>,
+    /// The job that it wrote or found, with its `JobModifyIndex`.
+    pub job: Option<(JobKey, u64)>,
+    /// The version that a failed deployment went back to.
+    pub reverted_to: Option<u64>,
+}
+
+/// Tools search for several of these phrases.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0} not found")]
+    NotFound(&'static str),
+    #[error("Enforcing job modify index 0: job already exists")]
+    JobExists,
+    #[error("Enforcing job modify index {0}: job does not exist")]
+    JobAbsent(u64),
+    #[error(
+        "Enforcing job modify index {expected}: job exists with conflicting job modify index: {actual}"
+    )]
+    JobMoved { expected: u64, actual: u64 },
+    #[error("cannot update job from type \"{from}\" to \"{to}\"; purge it first")]
+    TypeChange { from: JobType, to: JobType },
+    #[error("cannot change whether a job is periodic or parameterized; purge it first")]
+    LauncherChange,
+    #[error("a periodic or parameterized job has no allocations to evaluate")]
+    NothingToEvaluate,
+    #[error(
+        "node pool {0:?} does not exist; it appears with its first node or by `node pool apply`"
+    )]
+    NoSuchPool(SmolStr),
+    #[error("node pool {0:?} is built in and cannot be changed")]
+    BuiltInPool(SmolStr),
+    #[error("node pool {0:?} has nodes")]
+    PoolHasNodes(SmolStr),
+    #[error("node pool {0:?} has non-terminal jobs")]
+    PoolHasJobs(SmolStr),
+    #[error("node {0} is registered with another secret")]
+    WrongSecret(NodeId),
+    #[error("a draining node cannot be made eligible; cancel its drain first")]
+    Draining,
+    #[error("the deployment is over: its status is {0:?}")]
+    DeploymentOver(DeploymentStatus),
+    #[error("no canaries to promote")]
+    NoCanaries,
+    #[error("group {group:?} has {healthy}/{wanted} healthy canaries")]
+    CanariesNotHealthy { group: GroupName, healthy: u32, wanted: u32 },
+    #[error("allocation {0} is not part of this deployment")]
+    NotInDeployment(AllocId),
+    #[error("the scheduler configuration was changed at index {0}")]
+    SchedulerMoved(u64),
+    #[error("evaluations can be deleted only while the scheduler is paused")]
+    NotPaused,
+}
+
+impl State {
+    pub fn apply(&mut self, entry: Entry) -> Applied {
+        let mut txn = Txn::begin(self, entry.time, entry.seed);
+        let result = txn.run(entry.command);
+        txn.finish(result)
+    }
+}
+
+impl Txn<'_> {
+    /// Each arm checks all of its conditions before it writes.
+    fn run(&mut self, command: Command) -> Result<(), Refusal> {
+        match command {
+            Command::Lead { scheduler } => self.lead(scheduler),
+            Command::RaiseFeatureLevel(level) => self.raise_feature_level(level),
+            Command::NewEpoch => self.new_epoch(),
+            Command::Tick => self.fire_timers(),
+            Command::RegisterJob(registration) => self.register_job(registration)?,
+            Command::StopJob { job, purge, no_shutdown_delay } => {
+                self.stop_job(&job, purge, no_shutdown_delay)?;
+            }
+            Command::EvaluateJob { job, force_reschedule } => {
+                self.evaluate_job(&job, force_reschedule)?;
+            }
+            Command::ApplyPlans(plans) => plans.into_iter().for_each(|plan| self.apply_plan(plan)),
+            Command::ReportAllocs { node, reports } => self.take_reports(node, reports),
+            Command::StopAlloc { alloc, no_shutdown_delay } => {
+                self.stop_alloc_on_request(alloc, no_shutdown_delay)?;
+            }
+            Command::ControlDeployment { deployment, action } => {
+                self.control_deployment(deployment, action)?;
+            }
+            Command::RegisterNode { info, secret } => self.register_node(info, secret)?,
+            Command::MarkNodesDown(nodes) => nodes.into_iter().for_each(|id| self.mark_down(id)),
+            Command::SetEligibility { node, eligibility } => {
+                self.set_eligibility(node, eligibility)?;
+            }
+            Command::Drain { node, order } => self.order_drain(node, order)?,
+            Command::PurgeNode(node) => self.purge_node(node)?,
+            Command::SetScheduler { config, check_index } => {
+                self.set_scheduler(config, check_index)?;
+            }
+            Command::PutPool(pool) => self.put_pool(pool)?,
+            Command::DeletePool(name) => self.delete_pool(name)?,
+            Command::DeleteEvals(evals) => self.delete_evals(evals)?,
+            Command::Collect { jobs, nodes, cutoffs } => self.collect(&jobs, &nodes, cutoffs),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! The phases of a drain. The scheduler moves the allocations; this notices when they are gone.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::JobType;
+use waggon_model::{Alloc, Drain, DrainPhase, Duration, Eligibility, Node, NodeId, Trigger};
+
+use crate::Refusal;
+use crate::txn::Txn;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DrainOrder {
+    /// Starts a drain or changes the one in progress. A deadline of zero stops everything now.
+    Start {
+        deadline: Option<Duration>,
+        ignore_system_jobs: bool,
+        meta: BTreeMap<String, String>,
+    },
+    Cancel {
+        mark_eligible: bool,
+        meta: BTreeMap<String, String>,
+    },
+}
+
+impl Txn<'_> {
+    pub(crate) fn order_drain(&mut self, id: NodeId, order: DrainOrder) -> Result<(), Refusal> {
+        let mut node = (**self.state.node(id).ok_or(Refusal::NotFound("node"))?).clone();
+        let active = node.active_drain().cloned();
+        match order {
+            DrainOrder::Start { deadline, ignore_system_jobs, meta } => {
+                let deadline = deadline.map(|deadline| self.now + deadline.to_std());
+                let is_due = deadline.is_some_and(|deadline| deadline <= self.now);
+                let phase = if is_due { DrainPhase::Forced } else { DrainPhase::Migrating };
+                let (started, updated) = (active.map_or(self.now, |it| it.started), self.now);
+                node.drain =
+                    Some(Drain { phase, deadline, ignore_system_jobs, meta, started, updated });
+                node.eligibility = Eligibility::Ineligible;
+                self.add_event(&mut node, "Drain", "Node drain strategy set");
+                self.put_node(node);
+                self.reconsider_work_on(id);
+                self.emptier_nodes.insert(id);
+            }
+            DrainOrder::Cancel { mark_eligible, meta } => {
+                if let Some(mut drain) = active {
+                    (drain.phase, drain.updated) = (DrainPhase::Cancelled, self.now);
+                    drain.meta.extend(meta);
+                    node.drain = Some(drain);
+                    self.add_event(&mut node, "Drain", "Node drain disabled");
+                }
+                if mark_eligible {
+                    node.eligibility = Eligibility::Eligible;
+                    self.reconsider_system_jobs(id);
+                }
+                self.put_node(node);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn force_drain(&mut self, id: NodeId) {
+        self.enter_phase(id, DrainPhase::Forced);
+    }
+
+    pub(crate) fn advance_drain(&mut self, id: NodeId) {
+        let Some(drain) = self.state.node(id).and_then(|node| node.active_drain()) else { return };
+        let is_system = |alloc: &Alloc| {
+            self.state.revision(alloc.revision).is_some_and(|job| job.kind == JobType::System)
+        };
+        let left = || self.state.allocs_on(id).filter(|alloc| alloc.is_present());
+        if !left().all(|alloc| is_system(alloc)) {
+            return;
+        }
+        if left().count() == 0 || drain.ignore_system_jobs {
+            self.enter_phase(id, DrainPhase::Complete);
+        } else if drain.phase != DrainPhase::SystemJobs {
+            self.enter_phase(id, DrainPhase::SystemJobs);
+        }
+    }
+
+    fn enter_phase(&mut self, id: NodeId, phase: DrainPhase) {
+        let Some(node) = self.state.node(id) else { return };
+        let drain = node.drain.clone().map(|drain| Drain { phase, updated: self.now, ..drain });
+        let mut node = Node { drain, ..(**node).clone() };
+        if phase == DrainPhase::Complete {
+            self.add_event(&mut node, "Drain", "Node drain complete");
+        } else {
+            self.reconsider_work_on(id);
+        }
+        self.put_node(node);
+    }
+
+    fn reconsider_work_on(&mut self, node: NodeId) {
+        for alloc in self.holders_on(node).iter().filter(|alloc| alloc.is_live()) {
+            self.reconsider(&alloc.job, Trigger::NodeDrain, Some(node));
+        }
+    }
+}

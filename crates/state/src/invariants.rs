@@ -1,0 +1,52 @@
+//! What must hold after every command, checked by the slow and obvious method. For tests.
+
+use std::collections::BTreeSet;
+
+use waggon_model::{Alloc, Capacity, ClientStatus, NodeId};
+
+use crate::{Restorer, State};
+
+/// Panics if an index has drifted from the tables, or a node has been promised too much.
+pub fn assert_sound(state: &State) {
+    let mut restorer = Restorer::default();
+    state.records().for_each(|record| restorer.add(record));
+    let rebuilt = restorer.finish();
+    assert_eq!(state.work, rebuilt.work);
+    assert_eq!(state.node_allocs, rebuilt.node_allocs);
+    assert_eq!(state.usage, rebuilt.usage);
+    assert_eq!(state.system_jobs, rebuilt.system_jobs);
+    assert_eq!(state.timers, rebuilt.timers);
+    for (id, revision) in &state.revisions {
+        assert!(revision.users > 0, "{id:?} has no user");
+        assert_eq!(revision.users, rebuilt.revisions[id].users, "{id:?}");
+    }
+    for alloc in state.allocs.values() {
+        assert!(state.revision(alloc.revision).is_some(), "{} lost its job", alloc.name());
+    }
+    for summary in state.summaries.values() {
+        for (name, group) in &summary.groups {
+            let count = |status| {
+                let allocs = state.allocs_of(&summary.job);
+                allocs.filter(|it| it.group == *name && it.status() == status).count() as u32
+            };
+            let counted = (count(ClientStatus::Pending), count(ClientStatus::Running));
+            assert_eq!((group.starting, group.running), counted, "summary of {}", summary.job);
+        }
+    }
+    state.nodes.keys().for_each(|node| assert_not_overcommitted(state, *node));
+}
+
+fn assert_not_overcommitted(state: &State, node: NodeId) {
+    let is_holding = |id: &_| state.alloc(*id).is_some_and(|alloc| alloc.is_holding());
+    let may_run = |alloc: &Alloc| alloc.is_holding() && !alloc.awaits.iter().any(is_holding);
+    let running: Vec<_> = state.allocs_on(node).filter(|alloc| may_run(alloc)).collect();
+    let wanted: Vec<_> = state.allocs_on(node).filter(|alloc| alloc.is_live()).collect();
+    for together in [running, wanted] {
+        let used: Capacity = together.iter().map(|alloc| alloc.held.capacity).sum();
+        assert!(used.fits(state.nodes[&node].info.usable()), "node {node} is overcommitted");
+        let mut taken = BTreeSet::new();
+        for port in together.iter().flat_map(|it| &it.held.ports).filter(|port| !port.shared) {
+            assert!(taken.insert(port.host()), "{} is given twice", port.host());
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The replicated state: `(state, command) -> state`, and its indexes.
+//!
+//! Applying an [`Entry`] is deterministic: it carries its own time and the seed of its ids, and its
+//! conditions are checked here. A refused command changes nothing. A clone of [`State`] is a
+//! snapshot, and costs a few pointer copies.
+
+mod allocs;
+mod change;
+mod command;
+mod deployments;
+mod drains;
+mod evals;
+mod garbage;
+mod ids;
+pub mod invariants;
+mod jobs;
+mod nodes;
+mod plan;
+mod read;
+mod records;
+mod settings;
+mod tables;
+mod timers;
+mod txn;
+mod usage;
+
+pub use change::{Change, Delta, Table};
+pub use command::{Applied, Command, Entry, Outcome, Receipt, Refusal};
+pub use deployments::DeploymentAction;
+pub use drains::DrainOrder;
+pub use garbage::Cutoffs;
+pub use ids::Ids;
+pub use jobs::Registration;
+pub use plan::{Conclusion, Placement, Plan, RolloutStep, Step};
+pub use records::{Record, Restorer};
+pub use tables::{FEATURE_LEVEL, Identity, State};
+pub use usage::Usage;

@@ -1,0 +1,172 @@
+//! Nodes: joining, going down, and what becomes of their allocations then.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_model::{
+    Absence, Alloc, AllocId, Eligibility, JobKey, Node, NodeEvent, NodeId, NodeInfo, NodeStatus,
+    Secret, StopReason, Trigger,
+};
+
+use crate::txn::Txn;
+use crate::{Change, Delta, Refusal};
+
+/// As many as Nomad keeps.
+const KEPT_EVENTS: usize = 10;
+
+impl Txn<'_> {
+    pub(crate) fn register_node(
+        &mut self,
+        info: Arc<NodeInfo>,
+        secret: Secret,
+    ) -> Result<(), Refusal> {
+        let id = info.id;
+        if self.state.node_secrets.get(&id).is_some_and(|known| *known != secret) {
+            return Err(Refusal::WrongSecret(id));
+        }
+        let old = self.state.node(id).cloned();
+        if old.as_ref().is_some_and(|old| old.info == info && old.status == NodeStatus::Ready) {
+            return Ok(());
+        }
+        self.ensure_pool(&info.pool);
+        self.state.node_secrets.insert(id, secret);
+        let mut node = match &old {
+            Some(old) => Node { info, ..(**old).clone() },
+            None => Node {
+                info,
+                status: NodeStatus::Ready,
+                status_time: self.now,
+                eligibility: Eligibility::Eligible,
+                drain: None,
+                events: Vec::new(),
+                create_index: self.index,
+                modify_index: self.index,
+            },
+        };
+        match old.map(|old| old.status) {
+            None => self.add_event(&mut node, "Cluster", "Node registered"),
+            Some(NodeStatus::Ready) => {}
+            Some(NodeStatus::Down | NodeStatus::Disconnected) => {
+                (node.status, node.status_time) = (NodeStatus::Ready, self.now);
+                self.add_event(&mut node, "Cluster", "Node reregistered");
+            }
+        }
+        self.put_node(node);
+        self.reconsider_system_jobs(id);
+        Ok(())
+    }
+
+    pub(crate) fn mark_down(&mut self, id: NodeId) {
+        let Some(node) = self.state.node(id).filter(|node| node.status == NodeStatus::Ready) else {
+            return;
+        };
+        let mut node = (**node).clone();
+        let mut status = NodeStatus::Down;
+        for alloc in self.holders_on(id) {
+            match self.patience_for(&alloc) {
+                Some(patience) => {
+                    status = NodeStatus::Disconnected;
+                    let absence = Some(Absence::Unknown { until: self.now + patience });
+                    self.put_alloc(Alloc { absence, ..(*alloc).clone() });
+                    self.reconsider(&alloc.job, Trigger::NodeUpdate, Some(id));
+                }
+                None => self.give_up(alloc.id, Trigger::NodeUpdate),
+            }
+        }
+        (node.status, node.status_time) = (status, self.now);
+        self.add_event(&mut node, "Cluster", "Node heartbeat missed");
+        self.put_node(node);
+    }
+
+    /// How long an allocation is expected to carry on without its node.
+    fn patience_for(&self, alloc: &Alloc) -> Option<Duration> {
+        let group = self.state.revision(alloc.revision)?.group(alloc.group.as_str())?;
+        let policy = group.disconnect_policy();
+        // One that must not be replaced is never given up.
+        let patience = if policy.replace { policy.lost_after.to_std() } else { Duration::MAX };
+        (!patience.is_zero() && alloc.stop.is_none() && !alloc.held_back).then_some(patience)
+    }
+
+    /// The time that a disconnected allocation was given has passed.
+    pub(crate) fn end_patience(&mut self, id: AllocId) {
+        let Some(node) = self.state.alloc(id).map(|alloc| alloc.node) else { return };
+        self.give_up(id, Trigger::MaxDisconnectTimeout);
+        let is_last = self.state.usage(node).is_none();
+        let node = self.state.node(node).filter(|node| node.status == NodeStatus::Disconnected);
+        if let Some(node) = node.filter(|_| is_last) {
+            self.put_node(Node {
+                status: NodeStatus::Down,
+                status_time: self.now,
+                ..(**node).clone()
+            });
+        }
+    }
+
+    fn give_up(&mut self, id: AllocId, trigger: Trigger) {
+        let Some(alloc) = self.state.alloc(id).cloned() else { return };
+        self.assign(id, |alloc| {
+            alloc.absence = Some(Absence::Lost);
+            alloc.stop.get_or_insert(StopReason::NodeLost);
+            alloc.held_back = false;
+        });
+        if alloc.stop.is_none() {
+            self.reconsider(&alloc.job, trigger, Some(alloc.node));
+        }
+    }
+
+    pub(crate) fn set_eligibility(&mut self, id: NodeId, to: Eligibility) -> Result<(), Refusal> {
+        let node = self.state.node(id).ok_or(Refusal::NotFound("node"))?;
+        if node.eligibility == to {
+            return Ok(());
+        }
+        if node.active_drain().is_some() {
+            return Err(Refusal::Draining);
+        }
+        let mut node = Node { eligibility: to, ..(**node).clone() };
+        let message = match to {
+            Eligibility::Eligible => "Node marked as eligible for scheduling",
+            Eligibility::Ineligible => "Node marked as ineligible for scheduling",
+        };
+        self.add_event(&mut node, "Cluster", message);
+        self.put_node(node);
+        if to == Eligibility::Eligible {
+            self.reconsider_system_jobs(id);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn purge_node(&mut self, id: NodeId) -> Result<(), Refusal> {
+        self.state.node(id).ok_or(Refusal::NotFound("node"))?;
+        self.remove_node(id);
+        for alloc in self.holders_on(id) {
+            self.give_up(alloc.id, Trigger::NodeUpdate);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove_node(&mut self, id: NodeId) {
+        self.state.node_secrets.remove(&id);
+        self.changes.extend(self.state.store_node(id, None).map(Delta::Removed).map(Change::Node));
+    }
+
+    pub(crate) fn holders_on(&self, node: NodeId) -> Vec<Arc<Alloc>> {
+        self.state.allocs_on(node).filter(|alloc| alloc.is_holding()).cloned().collect()
+    }
+
+    pub(crate) fn reconsider_system_jobs(&mut self, node: NodeId) {
+        let jobs: Vec<JobKey> = self.state.system_jobs.iter().cloned().collect();
+        jobs.iter().for_each(|job| self.reconsider(job, Trigger::NodeUpdate, Some(node)));
+    }
+
+    pub(crate) fn add_event(&self, node: &mut Node, subsystem: &str, message: &str) {
+        let (subsystem, message) = (subsystem.into(), message.into());
+        node.events.push(NodeEvent { subsystem, message, time: self.now });
+        node.events.drain(..node.events.len().saturating_sub(KEPT_EVENTS));
+    }
+
+    pub(crate) fn put_node(&mut self, node: Node) {
+        let new = Arc::new(Node { modify_index: self.index, ..node });
+        let old = self.state.store_node(new.info.id, Some(&new));
+        self.changes.push(Change::Node(Delta::stored(old, new)));
+    }
+}

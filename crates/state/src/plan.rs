@@ -1,0 +1,272 @@
+//! A plan, and the check that it passes as it is applied.
+//!
+//! The scheduler planned on an older state, and other commands have raced with it. A step that no
+//! longer holds is dropped and the evaluation stays open, so the scheduler plans again.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::{
+    Alloc, AllocId, DeploymentId, DeploymentStatus, Eval, EvalId, EvalStatus, Failure, GroupName,
+    JobKey, Reach, Rollout, StopReason, Timestamp, Trigger,
+};
+
+use crate::txn::Txn;
+use crate::{State, Usage};
+
+/// How long after a failed evaluation its job is looked at again.
+const RETRY_AFTER_FAILURE: std::time::Duration = std::time::Duration::from_secs(60);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub eval: EvalId,
+    pub reign: u64,
+    /// The index of the state that it was made on.
+    pub seen: u64,
+    /// The job's `JobModifyIndex` then; None if the job was gone.
+    pub job_index: Option<u64>,
+    /// The deployment of that version then.
+    pub deployment: Option<(DeploymentId, DeploymentStatus)>,
+    pub all_at_once: bool,
+    pub rollout: Option<RolloutStep>,
+    pub steps: Vec<Step>,
+    pub reach: Option<Reach>,
+    pub conclusion: Conclusion,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Place(Box<Placement>),
+    Stop {
+        alloc: AllocId,
+        reason: StopReason,
+    },
+    /// Moves a running allocation to the job's current version.
+    Update {
+        alloc: AllocId,
+        deployment: Option<DeploymentId>,
+    },
+    /// Has failed allocations looked at again once their reschedule delay has passed.
+    Delay {
+        allocs: Vec<AllocId>,
+        until: Timestamp,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Placement {
+    pub alloc: Alloc,
+    /// Allocations that stop only if this one is placed: its predecessor and those it preempts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stops: Vec<(AllocId, StopReason)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutStep {
+    Start { id: DeploymentId, groups: BTreeMap<GroupName, Rollout> },
+    Promote,
+    Succeed,
+    Fail,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Conclusion {
+    /// This is a slice, and more follow.
+    Unfinished,
+    Complete {
+        failures: BTreeMap<GroupName, Failure>,
+    },
+    /// The scheduler could not plan at all.
+    Failed {
+        cause: String,
+    },
+}
+
+impl State {
+    fn still_holds(&self, plan: &Plan, job: &JobKey) -> bool {
+        let deployment = self.current_deployment(job).map(|it| (it.id, it.status));
+        plan.reign == self.reign()
+            && plan.job_index == self.job(job).map(|record| record.current.index)
+            && plan.deployment == deployment
+    }
+
+    /// `usage` is that of the placement's node.
+    fn admits(&self, placement: &Placement, usage: Option<&Usage>) -> bool {
+        let alloc = &placement.alloc;
+        let Some(node) = self.node(alloc.node).filter(|node| node.is_open()) else { return false };
+        let previous = alloc.previous.and_then(|id| self.alloc(id));
+        if previous.is_some_and(|previous| previous.next.is_some())
+            || self.revision(alloc.revision).is_none()
+            || self.alloc(alloc.id).is_some()
+        {
+            return false;
+        }
+        let nothing = Usage::default();
+        let usage = usage.unwrap_or(&nothing);
+        if alloc.awaits.is_empty() {
+            return usage.admits(&node.info, &alloc.held);
+        }
+        let awaited = alloc.awaits.iter().filter_map(|id| self.alloc(*id)).map(Arc::as_ref);
+        let mut holders = awaited.clone().filter(|awaited| awaited.is_holding());
+        holders.all(|awaited| usage.can_hand_over(awaited.id))
+            && usage.without(awaited).admits(&node.info, &alloc.held)
+    }
+
+    fn admits_all(&self, steps: &[Step]) -> bool {
+        let mut trial = BTreeMap::new();
+        steps.iter().all(|step| {
+            let Step::Place(placement) = step else { return true };
+            let node = placement.alloc.node;
+            let so_far = || self.usage(node).map(|usage| (**usage).clone()).unwrap_or_default();
+            let usage: &mut Usage = trial.entry(node).or_insert_with(so_far);
+            let fits = self.admits(placement, Some(usage));
+            usage.add(&placement.alloc);
+            fits
+        })
+    }
+}
+
+impl Txn<'_> {
+    pub(crate) fn apply_plan(&mut self, plan: Plan) {
+        let open = self.state.eval(plan.eval).filter(|eval| eval.status.is_open());
+        let Some(eval) = open.filter(|eval| self.state.still_holds(&plan, &eval.job)).cloned()
+        else {
+            return;
+        };
+        if plan.all_at_once && !self.state.admits_all(&plan.steps) {
+            return;
+        }
+        if let Some(RolloutStep::Start { id, groups }) = &plan.rollout {
+            self.start_deployment(*id, &eval.job, groups.clone());
+        }
+        let mut is_whole = true;
+        for step in plan.steps {
+            is_whole &= self.take_step(&eval, step);
+        }
+        let active = self.state.current_deployment(&eval.job).filter(|it| it.status.is_active());
+        let deployment = active.map(|deployment| deployment.id);
+        if !is_whole || plan.conclusion == Conclusion::Unfinished {
+            return;
+        }
+        self.conclude(Eval { deployment, reach: plan.reach, ..(*eval).clone() }, plan.conclusion);
+        if eval.modify_index > plan.seen {
+            self.reconsider(&eval.job, eval.trigger, eval.node);
+        }
+        match (plan.rollout, deployment) {
+            (Some(RolloutStep::Succeed), Some(id)) => self.complete_deployment(id, &eval.job),
+            (Some(RolloutStep::Fail), Some(id)) => {
+                self.fail_deployment(id, "due to unhealthy allocations");
+            }
+            // A canary may have failed since, and that has caused its own evaluation.
+            (Some(RolloutStep::Promote), Some(id)) if self.promote(id, &[]).is_ok() => {
+                self.reconsider(&eval.job, Trigger::DeploymentWatcher, None);
+            }
+            _ => {}
+        }
+    }
+
+    /// Returns false if the step no longer holds.
+    fn take_step(&mut self, eval: &Eval, step: Step) -> bool {
+        match step {
+            Step::Place(placement) => return self.place(*placement),
+            Step::Stop { alloc, reason } => self.stop_alloc(alloc, reason),
+            Step::Update { alloc, deployment } => {
+                let is_live = self.state.alloc(alloc).is_some_and(|alloc| alloc.is_live());
+                let version = self.state.job(&eval.job).map(|record| record.current.clone());
+                let Some(version) = version.filter(|_| is_live) else { return false };
+                self.assign(alloc, |alloc| {
+                    (alloc.revision, alloc.job_version) = (version.revision, version.number);
+                    (alloc.eval, alloc.deployment) = (eval.id, deployment);
+                    (alloc.canary, alloc.migrated) = (false, false);
+                });
+            }
+            Step::Delay { allocs, until } => {
+                let followup = self.follow_up(eval, Trigger::AllocFailure, until);
+                for alloc in allocs {
+                    self.assign(alloc, |alloc| alloc.followup = Some(followup));
+                }
+            }
+        }
+        true
+    }
+
+    fn place(&mut self, placement: Placement) -> bool {
+        let usage = self.state.usage(placement.alloc.node).map(Arc::as_ref);
+        if !self.state.admits(&placement, usage) {
+            return false;
+        }
+        let Placement { mut alloc, stops } = placement;
+        for (id, reason) in stops {
+            self.stop_alloc(id, reason);
+            if let (StopReason::PreemptedBy(_), Some(victim)) = (reason, self.state.alloc(id)) {
+                self.reconsider(&victim.job.clone(), Trigger::Preemption, None);
+            }
+        }
+        if let Some(previous) = alloc.previous.and_then(|id| self.state.alloc(id)) {
+            alloc.held_back = previous.stop.is_some()
+                && previous.is_present()
+                && !alloc.awaits.contains(&previous.id);
+            self.put_alloc(Alloc { next: Some(alloc.id), ..(**previous).clone() });
+        }
+        (alloc.create_index, alloc.assign_index) = (self.index, self.index);
+        alloc.create_time = self.now;
+        self.put_alloc(alloc);
+        true
+    }
+
+    fn follow_up(&mut self, eval: &Eval, trigger: Trigger, time: Timestamp) -> EvalId {
+        let draft = self.draft_eval(&eval.job, trigger);
+        let id = draft.id;
+        self.put_eval(Eval { wait_until: Some(time), previous: Some(eval.id), ..draft });
+        id
+    }
+
+    fn conclude(&mut self, mut eval: Eval, conclusion: Conclusion) {
+        match conclusion {
+            Conclusion::Unfinished => {}
+            Conclusion::Failed { cause } => {
+                self.follow_up(&eval, Trigger::FailedFollowUp, self.now + RETRY_AFTER_FAILURE);
+                self.put_eval(Eval { status: EvalStatus::Failed, description: cause, ..eval });
+            }
+            Conclusion::Complete { failures } => {
+                self.cancel_superseded(&eval);
+                self.count_queued(&eval.job, &failures);
+                if !failures.is_empty() {
+                    let draft = self.draft_eval(&eval.job, Trigger::QueuedAllocs);
+                    eval.blocked = Some(draft.id);
+                    let (status, previous) = (EvalStatus::Blocked, Some(eval.id));
+                    self.put_eval(Eval { status, previous, failures: failures.clone(), ..draft });
+                }
+                self.put_eval(Eval { status: EvalStatus::Complete, failures, ..eval });
+            }
+        }
+    }
+
+    /// A job has one blocked evaluation at most, and a stopped job waits for nothing.
+    fn cancel_superseded(&mut self, by: &Eval) {
+        let is_stopped = self.state.job(&by.job).is_none_or(|record| record.current.stop);
+        let superseded = self.state.open_evals_of(&by.job).filter(|eval| {
+            let waits =
+                eval.status == EvalStatus::Blocked || (is_stopped && eval.wait_until.is_some());
+            waits && eval.id != by.id
+        });
+        for eval in superseded.cloned().collect::<Vec<_>>() {
+            let description = format!("superseded by evaluation {}", by.id);
+            self.put_eval(Eval { status: EvalStatus::Canceled, description, ..(*eval).clone() });
+        }
+    }
+
+    fn count_queued(&mut self, job: &JobKey, failures: &BTreeMap<GroupName, Failure>) {
+        let queued = |group: &GroupName| failures.get(group).map_or(0, |failure| failure.unplaced);
+        let mut groups = self.state.summary(job).into_iter().flat_map(|summary| &summary.groups);
+        if groups.any(|(name, group)| group.queued != queued(name)) {
+            self.edit_summary(job, |summary| {
+                summary.groups.iter_mut().for_each(|(name, group)| group.queued = queued(name));
+            });
+        }
+    }
+}

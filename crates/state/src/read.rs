@@ -1,0 +1,158 @@
+//! Looking things up. No function here scans more than it returns.
+
+use std::sync::Arc;
+
+use waggon_model::job::Job;
+use waggon_model::{
+    Alloc, AllocId, Deployment, DeploymentId, Eval, EvalId, IdPrefix, JobId, JobKey, JobRecord,
+    JobSummary, Namespace, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret,
+};
+
+use crate::{Identity, State, Table, Usage};
+
+impl State {
+    /// The API's index. It is never 0 and never goes back.
+    pub fn index(&self) -> u64 {
+        self.header.commits + 1
+    }
+
+    /// The index of the last change to a table.
+    pub fn table_index(&self, table: Table) -> u64 {
+        self.header.table_indexes.get(&table).copied().unwrap_or(1)
+    }
+
+    /// None until the region has had a leader.
+    pub fn identity(&self) -> Option<Identity> {
+        self.header.identity
+    }
+
+    pub fn feature_level(&self) -> u32 {
+        self.header.feature_level
+    }
+
+    pub fn reign(&self) -> u64 {
+        self.header.reign
+    }
+
+    pub fn scheduler_config(&self) -> &SchedulerConfig {
+        &self.header.scheduler
+    }
+
+    pub fn job(&self, key: &JobKey) -> Option<&Arc<JobRecord>> {
+        self.jobs.get(key)
+    }
+
+    pub fn revision(&self, id: RevisionId) -> Option<&Arc<Job>> {
+        self.revisions.get(&id).map(|revision| &revision.job)
+    }
+
+    /// A job's record with the body of its current version.
+    pub fn current_job(&self, key: &JobKey) -> Option<(&Arc<JobRecord>, &Arc<Job>)> {
+        let record = self.jobs.get(key)?;
+        Some((record, self.revision(record.current.revision)?))
+    }
+
+    /// By namespace, then by ID.
+    pub fn jobs(&self) -> impl Iterator<Item = &Arc<JobRecord>> {
+        self.jobs.values()
+    }
+
+    pub fn jobs_starting_with<'a>(
+        &'a self,
+        namespace: &'a Namespace,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = &'a Arc<JobRecord>> {
+        let first = JobKey::new(namespace.clone(), JobId::new(prefix));
+        self.jobs.range(first..).map(|(_, record)| record).take_while(move |record| {
+            record.key.namespace == *namespace && record.key.id.as_str().starts_with(prefix)
+        })
+    }
+
+    pub fn summary(&self, key: &JobKey) -> Option<&Arc<JobSummary>> {
+        self.summaries.get(key)
+    }
+
+    pub fn alloc(&self, id: AllocId) -> Option<&Arc<Alloc>> {
+        self.allocs.get(&id)
+    }
+
+    pub fn allocs(&self, prefix: &IdPrefix) -> impl Iterator<Item = &Arc<Alloc>> + use<'_> {
+        self.allocs.range(prefix.range()).map(|(_, alloc)| alloc)
+    }
+
+    pub fn allocs_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Alloc>> + use<'_> {
+        let ids = self.work.get(job).into_iter().flat_map(|work| &work.allocs);
+        ids.filter_map(|id| self.allocs.get(id))
+    }
+
+    pub fn allocs_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<Alloc>> {
+        self.node_allocs.get(&node).into_iter().flatten().filter_map(|id| self.allocs.get(id))
+    }
+
+    pub fn eval(&self, id: EvalId) -> Option<&Arc<Eval>> {
+        self.evals.get(&id)
+    }
+
+    pub fn evals(&self, prefix: &IdPrefix) -> impl Iterator<Item = &Arc<Eval>> + use<'_> {
+        self.evals.range(prefix.range()).map(|(_, eval)| eval)
+    }
+
+    pub fn evals_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Eval>> + use<'_> {
+        let ids = self.work.get(job).into_iter().flat_map(|work| &work.evals);
+        ids.filter_map(|id| self.evals.get(id))
+    }
+
+    /// Those that are pending or blocked.
+    pub fn open_evals_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Eval>> + use<'_> {
+        let ids = self.work.get(job).into_iter().flat_map(|work| &work.open_evals);
+        ids.filter_map(|id| self.evals.get(id))
+    }
+
+    pub fn deployment(&self, id: DeploymentId) -> Option<&Arc<Deployment>> {
+        self.deployments.get(&id)
+    }
+
+    pub fn deployments(
+        &self,
+        prefix: &IdPrefix,
+    ) -> impl Iterator<Item = &Arc<Deployment>> + use<'_> {
+        self.deployments.range(prefix.range()).map(|(_, deployment)| deployment)
+    }
+
+    /// Newest first.
+    pub fn deployments_of(&self, job: &JobKey) -> impl Iterator<Item = &Arc<Deployment>> + use<'_> {
+        let ids = self.work.get(job).into_iter().flat_map(|work| work.deployments.values().rev());
+        ids.filter_map(|id| self.deployments.get(id))
+    }
+
+    /// The deployment of a job's current version.
+    pub fn current_deployment(&self, job: &JobKey) -> Option<&Arc<Deployment>> {
+        let version_index = self.jobs.get(job)?.current.index;
+        self.deployments_of(job).next().filter(|newest| newest.job_modify_index == version_index)
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Arc<Node>> {
+        self.nodes.get(&id)
+    }
+
+    pub fn nodes(&self, prefix: &IdPrefix) -> impl Iterator<Item = &Arc<Node>> + use<'_> {
+        self.nodes.range(prefix.range()).map(|(_, node)| node)
+    }
+
+    pub fn is_node_secret(&self, node: NodeId, secret: &Secret) -> bool {
+        self.node_secrets.get(&node) == Some(secret)
+    }
+
+    /// None for a node on which nothing is held.
+    pub fn usage(&self, node: NodeId) -> Option<&Arc<Usage>> {
+        self.usage.get(&node)
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Arc<NodePool>> {
+        self.pools.get(name)
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &Arc<NodePool>> {
+        self.pools.values()
+    }
+}

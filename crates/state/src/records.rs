@@ -1,0 +1,101 @@
+//! The state as a sequence of records, for snapshots. Indexes are left out and rebuilt.
+//!
+//! These types are the snapshot's format.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::Job;
+use waggon_model::{
+    Alloc, Deployment, Epoch, Eval, JobRecord, JobSummary, Node, NodePool, RevisionId, Secret,
+};
+
+use crate::State;
+use crate::tables::{Header, Revision};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Header(Header),
+    Pool(Arc<NodePool>),
+    Node { node: Arc<Node>, secret: Secret },
+    Revision { id: RevisionId, job: Arc<Job> },
+    Job(Arc<JobRecord>),
+    Summary(Arc<JobSummary>),
+    Deployment(Arc<Deployment>),
+    Eval(Arc<Eval>),
+    Alloc(Arc<Alloc>),
+}
+
+impl State {
+    /// A revision comes before all that refers to it.
+    pub fn records(&self) -> impl Iterator<Item = Record> {
+        let nodes = self.nodes.values().zip(self.node_secrets.values());
+        let revisions = self.revisions.iter();
+        std::iter::once(Record::Header(self.header.clone()))
+            .chain(self.pools.values().cloned().map(Record::Pool))
+            .chain(
+                nodes.map(|(node, secret)| Record::Node {
+                    node: node.clone(),
+                    secret: secret.clone(),
+                }),
+            )
+            .chain(revisions.map(|(id, it)| Record::Revision { id: *id, job: it.job.clone() }))
+            .chain(self.jobs.values().cloned().map(Record::Job))
+            .chain(self.summaries.values().cloned().map(Record::Summary))
+            .chain(self.deployments.values().cloned().map(Record::Deployment))
+            .chain(self.evals.values().cloned().map(Record::Eval))
+            .chain(self.allocs.values().cloned().map(Record::Alloc))
+    }
+
+    /// Puts a saved state in this one's place. The index goes on from the higher of the two, the
+    /// epoch is replaced, and plans that are under way are dropped.
+    pub fn replace_with(&mut self, mut saved: State, epoch: Epoch) {
+        saved.header.commits = saved.header.commits.max(self.header.commits) + 1;
+        saved.header.revisions = saved.header.revisions.max(self.header.revisions);
+        let index = saved.index();
+        saved.header.reign = index;
+        let tables = saved.header.table_indexes.keys().chain(self.header.table_indexes.keys());
+        saved.header.table_indexes = Arc::new(tables.map(|table| (*table, index)).collect());
+        saved.header.restore_index = index;
+        if let Some(identity) = &mut saved.header.identity {
+            identity.epoch = epoch;
+        }
+        *self = saved;
+    }
+
+    /// No read gives a lower index than this, so that none goes back across a restore.
+    pub fn restore_index(&self) -> u64 {
+        self.header.restore_index
+    }
+}
+
+/// Builds a state from its records, in the order of [`State::records`].
+#[derive(Default)]
+pub struct Restorer(State);
+
+impl Restorer {
+    pub fn add(&mut self, record: Record) {
+        let state = &mut self.0;
+        match record {
+            Record::Header(header) => state.header = header,
+            Record::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
+            Record::Node { node, secret } => {
+                state.node_secrets.insert(node.info.id, secret);
+                state.store_node(node.info.id, Some(&node));
+            }
+            Record::Revision { id, job } => {
+                drop(state.revisions.insert(id, Revision { job, users: 0 }))
+            }
+            Record::Job(job) => drop(state.store_job(&job.key, Some(&job))),
+            Record::Summary(summary) => drop(state.summaries.insert(summary.job.clone(), summary)),
+            Record::Deployment(it) => drop(state.store_deployment(it.id, Some(&it))),
+            Record::Eval(eval) => drop(state.store_eval(eval.id, Some(&eval))),
+            Record::Alloc(alloc) => drop(state.store_alloc(alloc.id, Some(&alloc))),
+        }
+    }
+
+    pub fn finish(self) -> State {
+        self.0
+    }
+}

@@ -1,0 +1,101 @@
+//! What holds for the whole region: its identity and leader, the scheduler's settings, node pools.
+
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+use waggon_model::{ALL_POOLS, DEFAULT_POOL, JobStatus, NodePool, SchedulerConfig};
+
+use crate::txn::Txn;
+use crate::{Change, Delta, Identity, Refusal};
+
+fn refuse_built_in(name: &SmolStr) -> Result<(), Refusal> {
+    match name.as_str() {
+        ALL_POOLS | DEFAULT_POOL => Err(Refusal::BuiltInPool(name.clone())),
+        _ => Ok(()),
+    }
+}
+
+impl Txn<'_> {
+    pub(crate) fn lead(&mut self, scheduler: SchedulerConfig) {
+        if self.state.header.identity.is_none() {
+            let header = &mut self.state.header;
+            header.identity = Some(Identity { cluster: self.ids.id(), epoch: self.ids.id() });
+            header.feature_level = 1;
+            header.scheduler =
+                SchedulerConfig { create_index: self.index, modify_index: self.index, ..scheduler };
+            for (name, description) in [
+                (ALL_POOLS, "Every node of the cluster."),
+                (DEFAULT_POOL, "Nodes and jobs that name no other pool."),
+            ] {
+                let (name, description) = (name.into(), description.into());
+                self.store_pool(NodePool { name, description, ..NodePool::default() });
+            }
+        }
+        self.state.header.reign = self.index;
+        self.changes.push(Change::Settings);
+    }
+
+    pub(crate) fn raise_feature_level(&mut self, level: u32) {
+        if level > self.state.header.feature_level {
+            self.state.header.feature_level = level;
+            self.changes.push(Change::Settings);
+        }
+    }
+
+    pub(crate) fn new_epoch(&mut self) {
+        if let Some(identity) = &mut self.state.header.identity {
+            identity.epoch = self.ids.id();
+            self.changes.push(Change::Settings);
+        }
+    }
+
+    pub(crate) fn set_scheduler(
+        &mut self,
+        config: SchedulerConfig,
+        check_index: Option<u64>,
+    ) -> Result<(), Refusal> {
+        let SchedulerConfig { create_index, modify_index, .. } = self.state.header.scheduler;
+        if check_index.is_some_and(|expected| expected != modify_index) {
+            return Err(Refusal::SchedulerMoved(modify_index));
+        }
+        self.state.header.scheduler =
+            SchedulerConfig { create_index, modify_index: self.index, ..config };
+        self.changes.push(Change::Settings);
+        Ok(())
+    }
+
+    pub(crate) fn put_pool(&mut self, pool: NodePool) -> Result<(), Refusal> {
+        refuse_built_in(&pool.name)?;
+        self.store_pool(pool);
+        Ok(())
+    }
+
+    pub(crate) fn ensure_pool(&mut self, name: &SmolStr) {
+        if self.state.pool(name).is_none() {
+            self.store_pool(NodePool { name: name.clone(), ..NodePool::default() });
+        }
+    }
+
+    pub(crate) fn delete_pool(&mut self, name: SmolStr) -> Result<(), Refusal> {
+        refuse_built_in(&name)?;
+        if self.state.nodes.values().any(|node| node.info.pool == name) {
+            return Err(Refusal::PoolHasNodes(name));
+        }
+        let alive = self.state.jobs().filter(|record| record.status != JobStatus::Dead);
+        let mut jobs = alive.filter_map(|record| self.state.revision(record.current.revision));
+        if jobs.any(|job| job.node_pool == name.as_str()) {
+            return Err(Refusal::PoolHasJobs(name));
+        }
+        drop(jobs);
+        let old = self.state.pools.remove(&name).ok_or(Refusal::NotFound("node pool"))?;
+        self.changes.push(Change::Pool(Delta::Removed(old)));
+        Ok(())
+    }
+
+    fn store_pool(&mut self, pool: NodePool) {
+        let create_index = self.state.pool(&pool.name).map_or(self.index, |old| old.create_index);
+        let new = Arc::new(NodePool { create_index, modify_index: self.index, ..pool });
+        let old = self.state.pools.insert(new.name.clone(), new.clone());
+        self.changes.push(Change::Pool(Delta::stored(old, new)));
+    }
+}
