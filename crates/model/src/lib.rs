@@ -28,6 +28,7 @@ pub mod serde_forms;
 mod task_state;
 mod time;
 pub mod units;
+pub mod version;
 
 pub use address::{HttpAddr, PeerAddr, RpcAddr};
 pub use alloc::*;
