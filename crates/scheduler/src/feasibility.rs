@@ -1,0 +1,151 @@
+//! Whether a node could ever run a group, whatever else it runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use waggon_model::job::{Constraint, Group, Job, NetworkMode, Operator, VolumeType};
+use waggon_model::{ALL_POOLS, NodeInfo, Rejection};
+
+use crate::constraint::{Operand, Test, matches_glob};
+use crate::demand::ports_of;
+use crate::fleet::{ClassId, Host};
+
+/// Whether a job may use nodes of this pool at all.
+pub(crate) fn uses_pool(job: &Job, pool: &str) -> bool {
+    job.node_pool == pool || job.node_pool == ALL_POOLS
+}
+
+pub(crate) fn uses_datacenter(job: &Job, datacenter: &str) -> bool {
+    job.datacenters.iter().any(|pattern| matches_glob(pattern, datacenter))
+}
+
+/// The constraints of a group and of its tasks, but not the job's.
+pub(crate) fn own_constraints(group: &Group) -> impl Iterator<Item = &Constraint> {
+    group.constraints.iter().chain(group.tasks.iter().flat_map(|task| &task.constraints))
+}
+
+pub(crate) struct Requirements<'a> {
+    job: &'a Job,
+    group: &'a Group,
+    absent_features: Vec<&'static str>,
+    drivers: BTreeSet<&'a str>,
+    /// Tests with one result for all nodes of a class.
+    class_tests: Vec<Test<'a>>,
+    node_tests: Vec<Test<'a>>,
+    /// Each port's label and host network.
+    networks: Vec<(&'a str, Operand<'a>)>,
+    classes: BTreeMap<ClassId, bool>,
+}
+
+impl<'a> Requirements<'a> {
+    pub(crate) fn of(job: &'a Job, group: &'a Group) -> Self {
+        let is_about_node = |constraint: &&Constraint| {
+            !matches!(constraint.operator, Operator::DistinctHosts | Operator::DistinctProperty)
+        };
+        let constraints =
+            job.constraints.iter().chain(own_constraints(group)).filter(is_about_node);
+        let tests = constraints.map(|it| Test::new(&it.attribute, it.operator, &it.value));
+        let (node_tests, class_tests) = tests.partition(Test::is_unique);
+        let absent = job.absent_features().into_iter().filter(|it| it.blocks(&group.name));
+        let ports =
+            ports_of(group).map(|(_, port)| (&*port.label, Operand::new(&port.host_network)));
+        Self {
+            job,
+            group,
+            absent_features: absent.map(|absent| absent.feature).collect(),
+            drivers: group.tasks.iter().map(|task| task.driver.as_str()).collect(),
+            class_tests,
+            node_tests,
+            networks: ports.collect(),
+            classes: BTreeMap::new(),
+        }
+    }
+
+    /// Whether the node is in the job's pool and datacenters. Others are not even considered.
+    pub(crate) fn reaches(&self, node: &NodeInfo) -> bool {
+        uses_pool(self.job, &node.pool) && uses_datacenter(self.job, &node.datacenter)
+    }
+
+    pub(crate) fn are_met_by(&self, node: &NodeInfo) -> bool {
+        self.reaches(node) && self.rejections(node).next().is_none()
+    }
+
+    /// Decided once for each class, on any one of its nodes.
+    pub(crate) fn admit_class<'n>(
+        &mut self,
+        id: ClassId,
+        example: impl FnOnce() -> &'n NodeInfo,
+    ) -> bool {
+        if let Some(known) = self.classes.get(&id) {
+            return *known;
+        }
+        let node = example();
+        let admitted = self.reaches(node) && self.class_rejections(node).next().is_none();
+        self.classes.insert(id, admitted);
+        admitted
+    }
+
+    pub(crate) fn admit(&mut self, host: &Host) -> bool {
+        self.admit_class(host.class, || host.info())
+            && self.node_rejections(host.info()).next().is_none()
+    }
+
+    /// Every reason that the node does not suit the group.
+    pub(crate) fn rejections<'b>(
+        &'b self,
+        node: &'b NodeInfo,
+    ) -> impl Iterator<Item = Rejection> + 'b {
+        self.class_rejections(node).chain(self.node_rejections(node))
+    }
+
+    fn class_rejections<'b>(&'b self, node: &'b NodeInfo) -> impl Iterator<Item = Rejection> + 'b {
+        let features = self
+            .absent_features
+            .iter()
+            .map(|it| Rejection::AbsentFeature { feature: (*it).into() });
+        let lacks_driver = |name: &&&str| !node.drivers.get(**name).is_some_and(|it| it.healthy);
+        let drivers = self.drivers.iter().filter(lacks_driver);
+        let mode = Some(self.group.network_mode()).filter(|mode| **mode != NetworkMode::Host);
+        let mode = mode
+            .map(|mode| mode.to_string().into())
+            .filter(|mode| !node.networks.modes.contains(mode));
+        features
+            .chain(drivers.map(|name| Rejection::Driver { name: (*name).into() }))
+            .chain(failed(&self.class_tests, node))
+            .chain(mode.map(|mode| Rejection::NetworkMode { mode }))
+    }
+
+    fn node_rejections<'b>(&'b self, node: &'b NodeInfo) -> impl Iterator<Item = Rejection> + 'b {
+        let networks = self.networks.iter().filter_map(|(label, network)| {
+            let name = network.on(node).unwrap_or(network.text().into());
+            let is_missing = node.networks.addresses_of(&name).next().is_none();
+            is_missing
+                .then(|| Rejection::HostNetwork { network: name.into(), port: (*label).into() })
+        });
+        failed(&self.node_tests, node).chain(networks).chain(self.missing_volumes(node, None))
+    }
+
+    /// With an index, checks the volumes that differ for each allocation; without, the others.
+    pub(crate) fn missing_volumes<'b>(
+        &'b self,
+        node: &'b NodeInfo,
+        index: Option<u32>,
+    ) -> impl Iterator<Item = Rejection> + 'b {
+        let volumes = self.group.volumes.values().filter(|volume| volume.kind == VolumeType::Host);
+        volumes.filter(move |volume| volume.per_alloc == index.is_some()).filter_map(
+            move |volume| {
+                let source = Operand::new(&volume.source);
+                let name = source.on(node).unwrap_or(source.text().into());
+                let source =
+                    index.map_or_else(|| name.to_string(), |index| format!("{name}[{index}]"));
+                let found = node.host_volumes.get(source.as_str());
+                let is_usable = found.is_some_and(|found| volume.read_only || !found.read_only);
+                (!is_usable).then(|| Rejection::HostVolume { source: source.into() })
+            },
+        )
+    }
+}
+
+fn failed<'a>(tests: &'a [Test<'a>], node: &'a NodeInfo) -> impl Iterator<Item = Rejection> + 'a {
+    let failed = tests.iter().filter(|test| !test.holds(node));
+    failed.map(|test| Rejection::Constraint { text: test.describe().into() })
+}

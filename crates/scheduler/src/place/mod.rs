@@ -1,0 +1,216 @@
+//! Where each allocation goes.
+//!
+//! A [`Placer`] serves one version of one group. It draws a short list from the fleet's index of
+//! free capacity, and scores only that. Only a failure looks at every node, to count its reasons.
+
+mod neighbours;
+mod preempt;
+mod shortlist;
+
+use std::collections::BTreeMap;
+
+use waggon_model::{
+    Algorithm, Alloc, AllocId, Capacity, Failure, Held, NodeId, NodeInfo, Rejected, Rejection,
+    Search,
+};
+use waggon_state::{Ids, State, Usage};
+
+use self::neighbours::Neighbours;
+pub(crate) use self::neighbours::Presence;
+use self::shortlist::Shortlist;
+use crate::demand::Demand;
+use crate::feasibility::Requirements;
+use crate::fleet::{Fleet, Host};
+use crate::reconcile::{Slot, Spec};
+
+/// Outweighs all other scores together.
+const DECISIVE: f32 = 100.0;
+
+/// A node for one allocation.
+pub(crate) struct Choice<'a> {
+    pub(crate) node: NodeId,
+    pub(crate) held: Held,
+    pub(crate) search: Search,
+    /// The predecessor, if its resources are taken.
+    pub(crate) inherits: Option<AllocId>,
+    pub(crate) victims: Vec<&'a Alloc>,
+}
+
+pub(crate) struct Placer<'a> {
+    state: &'a State,
+    spec: Spec<'a>,
+    algorithm: Algorithm,
+    may_burst: bool,
+    may_preempt: bool,
+    requirements: Requirements<'a>,
+    demand: Demand<'a>,
+    neighbours: Neighbours<'a>,
+    shortlist: Shortlist,
+    /// A search of all nodes found none, so only a predecessor's node can still do.
+    is_exhausted: bool,
+}
+
+impl<'a> Placer<'a> {
+    pub(crate) fn new(state: &'a State, spec: Spec<'a>, presence: &Presence) -> Self {
+        let config = state.scheduler_config();
+        let pool =
+            state.pool(&spec.job.node_pool).and_then(|pool| pool.scheduler).unwrap_or_default();
+        Self {
+            state,
+            spec,
+            algorithm: pool.algorithm.unwrap_or(config.algorithm),
+            may_burst: pool.memory_oversubscription.unwrap_or(config.memory_oversubscription),
+            may_preempt: config.preemption.allows(spec.job.kind),
+            requirements: Requirements::of(spec.job, spec.group),
+            demand: Demand::of(spec.group),
+            neighbours: Neighbours::new(state, spec, presence),
+            shortlist: Shortlist::default(),
+            is_exhausted: false,
+        }
+    }
+
+    /// `remaining` counts this slot and those that follow it.
+    pub(crate) fn place(
+        &mut self,
+        fleet: &Fleet,
+        slot: &Slot<'a>,
+        remaining: usize,
+        ids: &mut Ids,
+    ) -> Option<Choice<'a>> {
+        // A predecessor that stops for this allocation is no neighbour of it.
+        let leaving = slot.previous.filter(|it| it.is_live() && slot.stops_previous.is_some());
+        leaving.into_iter().for_each(|alloc| self.neighbours.leave(self.state, alloc.node));
+        let luck = ids.number();
+        let mut choice = match slot.node {
+            Some(node) => self.try_node(fleet, slot, node, luck),
+            None => self.search(fleet, slot, remaining, luck),
+        };
+        if choice.is_none() && self.may_preempt && !self.is_exhausted {
+            choice = self.preempt(fleet, slot, luck);
+        }
+        self.is_exhausted |= choice.is_none() && slot.node.is_none() && !self.varies_by_index();
+        let stays = choice.as_ref().map(|choice| choice.node).or(leaving.map(|alloc| alloc.node));
+        stays.into_iter().for_each(|node| self.neighbours.enter(self.state, node));
+        choice.map(|choice| Choice {
+            held: Held { may_burst: self.may_burst, ..choice.held },
+            ..choice
+        })
+    }
+
+    fn varies_by_index(&self) -> bool {
+        self.spec.group.volumes.values().any(|volume| volume.per_alloc)
+    }
+
+    fn search(
+        &mut self,
+        fleet: &Fleet,
+        slot: &Slot<'a>,
+        remaining: usize,
+        luck: u64,
+    ) -> Option<Choice<'a>> {
+        // These are scored apart, since this slot sees them differently from the next.
+        let mut special: Vec<_> = slot.reschedules.iter().map(|it| it.node).collect();
+        special.extend(slot.previous.map(|previous| previous.node));
+        let mut listed = self.best_listed(fleet, slot, &special, luck);
+        if listed.is_none() && !self.is_exhausted {
+            self.draw_shortlist(fleet, slot, remaining + special.len());
+            listed = self.best_listed(fleet, slot, &special, luck);
+        }
+        let choices = special.iter().filter_map(|node| self.try_node(fleet, slot, *node, luck));
+        let best =
+            choices.chain(listed).max_by(|a, b| a.search.score.total_cmp(&b.search.score))?;
+        let evaluated = (self.shortlist.drawn + special.len()) as u32;
+        Some(Choice { search: Search { evaluated, ..best.search }, ..best })
+    }
+
+    /// The predecessor on this node whose resources the slot may take.
+    fn inheritance(&self, slot: &Slot<'a>, host: &Host) -> Option<&'a Alloc> {
+        let is_stopping = |previous: &&Alloc| previous.is_present();
+        slot.previous.filter(is_stopping).filter(|previous| host.usage.can_hand_over(previous.id))
+    }
+
+    fn try_node(
+        &mut self,
+        fleet: &Fleet,
+        slot: &Slot<'a>,
+        node: NodeId,
+        luck: u64,
+    ) -> Option<Choice<'a>> {
+        let host = fleet.host(node).filter(|host| self.requirements.admit(host))?;
+        let inherits = self.inheritance(slot, host);
+        let rest = inherits.map(|previous| host.usage.without([previous]));
+        let usage = rest.as_ref().unwrap_or(&host.usage);
+        let held = self.fit(host.info(), usage, slot.index, luck).ok()?;
+        let mut score = self.node_score(host.info(), usage) + self.neighbours.bonus_on(host.info());
+        if slot.reschedules.iter().any(|failed| failed.node == node) {
+            score -= DECISIVE;
+        }
+        if self.spec.group.ephemeral_disk.sticky && slot.previous.is_some_and(|it| it.node == node)
+        {
+            score += 2.0 * DECISIVE;
+        }
+        let (search, inherits) = (Search { evaluated: 1, score }, inherits.map(|it| it.id));
+        Some(Choice { node, held, search, inherits, victims: Vec::new() })
+    }
+
+    /// All that can keep an allocation from a node that suits its group.
+    fn fit(
+        &self,
+        node: &NodeInfo,
+        usage: &Usage,
+        index: u32,
+        luck: u64,
+    ) -> Result<Held, Rejection> {
+        let mut objections = self.requirements.missing_volumes(node, Some(index));
+        match objections.next().or_else(|| self.neighbours.objection(node)) {
+            Some(reason) => Err(reason),
+            None => self.demand.meet(node, usage, luck),
+        }
+    }
+
+    /// From -0.5 to 1: how well the node would be filled, and less if it has the group already.
+    fn node_score(&self, node: &NodeInfo, usage: &Usage) -> f32 {
+        let usable = node.usable();
+        let free: Capacity = usable - usage.used() - self.demand.capacity_on(node);
+        let emptiness = |free: u64, of: u64| 10_f32.powf(free as f32 / of.max(1) as f32);
+        let emptiness =
+            emptiness(free.cpu.0, usable.cpu.0) + emptiness(free.memory.0, usable.memory.0);
+        let fit = match self.algorithm {
+            Algorithm::Binpack => (20.0 - emptiness) / 18.0,
+            Algorithm::Spread => (emptiness - 2.0) / 18.0,
+        };
+        match self.neighbours.copies_on(node.id) {
+            0 => fit,
+            copies => (fit - ((copies + 1) as f32 / self.spec.group.count as f32).min(1.0)) / 2.0,
+        }
+    }
+
+    /// Why the nodes cannot take an allocation with this index: all of them, or only those given.
+    pub(crate) fn failure(
+        &self,
+        fleet: &Fleet,
+        index: u32,
+        only: &[NodeId],
+        unplaced: u32,
+    ) -> Failure {
+        let hosts: Vec<&Host> = match only {
+            [] => fleet.hosts().filter(|host| self.requirements.reaches(host.info())).collect(),
+            nodes => nodes.iter().filter_map(|node| fleet.host(*node)).collect(),
+        };
+        let mut counts: BTreeMap<_, u32> = BTreeMap::new();
+        for host in hosts {
+            let unsuited = self.requirements.rejections(host.info()).next();
+            if let Some(reason) =
+                unsuited.or_else(|| self.fit(host.info(), &host.usage, index, 0).err())
+            {
+                *counts.entry((reason, &host.info().class)).or_default() += 1;
+            }
+        }
+        let rejections = counts.into_iter().map(|((reason, class), nodes)| Rejected {
+            reason,
+            node_class: class.clone(),
+            nodes,
+        });
+        Failure { unplaced, reach: fleet.reach_of(self.spec.job), rejections: rejections.collect() }
+    }
+}

@@ -1,0 +1,229 @@
+//! What a group's other allocations, and its wishes, say about a node: `distinct_hosts`,
+//! `distinct_property`, `spread` and `affinity`.
+
+use std::collections::BTreeMap;
+
+use smol_str::SmolStr;
+use waggon_model::job::{Constraint, Operator, Spread};
+use waggon_model::{GroupName, NodeId, NodeInfo, Rejection};
+use waggon_state::State;
+
+use crate::constraint::{Operand, Test};
+use crate::feasibility::own_constraints;
+use crate::reconcile::Spec;
+
+/// So that a spread outweighs how full a node is, and how many copies it has.
+const SPREAD_WEIGHT: f32 = 2.0;
+
+/// How many of a job's wanted allocations each node has, by group.
+pub(crate) type Presence = BTreeMap<(NodeId, GroupName), u32>;
+
+/// All that the wishes and distinct properties see of a node. Nodes with one profile rank alike.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Profile {
+    /// The sum of the weights of the affinities that hold.
+    liking: i32,
+    /// One for each tally.
+    values: Vec<Option<SmolStr>>,
+}
+
+/// Allocations by the value of an attribute on their nodes.
+struct Tally<'a> {
+    attribute: Operand<'a>,
+    rule: Rule<'a>,
+    counts: BTreeMap<SmolStr, u32>,
+}
+
+enum Rule<'a> {
+    AtMost(u32),
+    Spread(&'a Spread),
+}
+
+impl Tally<'_> {
+    fn count(&self, value: &SmolStr) -> u32 {
+        self.counts.get(value).copied().unwrap_or(0)
+    }
+
+    fn add(&mut self, node: &NodeInfo, copies: i32) {
+        if let Some(value) = self.attribute.on(node) {
+            let count = self.counts.entry(value.into()).or_default();
+            *count = count.saturating_add_signed(copies);
+        }
+    }
+
+    fn is_full(&self, value: Option<&SmolStr>) -> bool {
+        matches!(self.rule, Rule::AtMost(most) if value.is_none_or(|it| self.count(it) >= most))
+    }
+}
+
+pub(super) struct Neighbours<'a> {
+    count: u32,
+    copies: BTreeMap<NodeId, u32>,
+    /// With `distinct_hosts`: the allocations on each node that forbid another.
+    rivals: Option<BTreeMap<NodeId, u32>>,
+    tallies: Vec<Tally<'a>>,
+    affinities: Vec<(Test<'a>, i32)>,
+    /// For each tally, the lowest count among the values that still have room somewhere.
+    floors: Vec<u32>,
+}
+
+impl<'a> Neighbours<'a> {
+    pub(super) fn new(state: &State, spec: Spec<'a>, presence: &Presence) -> Self {
+        let Spec { job, group, .. } = spec;
+        let on_nodes = |whole_job: bool| {
+            let mut copies: BTreeMap<NodeId, u32> = BTreeMap::new();
+            for ((node, _), count) in
+                presence.iter().filter(|((_, name), _)| whole_job || *name == group.name)
+            {
+                *copies.entry(*node).or_default() += count;
+            }
+            copies
+        };
+        let tally = |attribute: &'a str, rule, whole_job| {
+            let mut tally =
+                Tally { attribute: Operand::new(attribute), rule, counts: BTreeMap::new() };
+            for (node, copies) in on_nodes(whole_job) {
+                state.node(node).into_iter().for_each(|node| tally.add(&node.info, copies as i32));
+            }
+            tally
+        };
+        // A job's own constraint counts the allocations of all its groups.
+        let of_job = job.constraints.iter().map(|constraint| (constraint, true));
+        let constraints: Vec<_> =
+            of_job.chain(own_constraints(group).map(|it| (it, false))).collect();
+        let separates =
+            |it: &Constraint| it.operator == Operator::DistinctHosts && it.value != "false";
+        let rivals =
+            constraints.iter().find(|(it, _)| separates(it)).map(|(_, whole)| on_nodes(*whole));
+        let distinct =
+            constraints.iter().filter(|(it, _)| it.operator == Operator::DistinctProperty);
+        let distinct = distinct.map(|(it, whole)| {
+            tally(&it.attribute, Rule::AtMost(it.value.parse().unwrap_or(1)), *whole)
+        });
+        let spreads = job.spreads.iter().chain(&group.spreads);
+        let tallies: Vec<_> = distinct
+            .chain(spreads.map(|it| tally(&it.attribute, Rule::Spread(it), false)))
+            .collect();
+        let of_tasks = group.tasks.iter().flat_map(|task| &task.affinities);
+        let affinities = job.affinities.iter().chain(&group.affinities).chain(of_tasks);
+        Self {
+            count: group.count,
+            copies: on_nodes(false),
+            rivals,
+            floors: vec![0; tallies.len()],
+            tallies,
+            affinities: affinities
+                .map(|it| (Test::new(&it.attribute, it.operator, &it.value), it.weight))
+                .collect(),
+        }
+    }
+
+    pub(super) fn enter(&mut self, state: &State, node: NodeId) {
+        self.add(state, node, 1);
+    }
+
+    pub(super) fn leave(&mut self, state: &State, node: NodeId) {
+        self.add(state, node, -1);
+    }
+
+    fn add(&mut self, state: &State, node: NodeId, copies: i32) {
+        for counts in std::iter::once(&mut self.copies).chain(&mut self.rivals) {
+            let count = counts.entry(node).or_default();
+            *count = count.saturating_add_signed(copies);
+        }
+        for tally in &mut self.tallies {
+            state.node(node).into_iter().for_each(|node| tally.add(&node.info, copies));
+        }
+    }
+
+    pub(super) fn copies_on(&self, node: NodeId) -> u32 {
+        self.copies.get(&node).copied().unwrap_or(0)
+    }
+
+    pub(super) fn objection(&self, node: &NodeInfo) -> Option<Rejection> {
+        if self.rivals.as_ref().and_then(|rivals| rivals.get(&node.id)).is_some_and(|it| *it > 0) {
+            return Some(Rejection::DistinctHosts);
+        }
+        let limited = self.tallies.iter().filter(|tally| matches!(tally.rule, Rule::AtMost(_)));
+        let mut full =
+            limited.filter(|it| it.is_full(it.attribute.on(node).map(Into::into).as_ref()));
+        full.next()
+            .map(|tally| Rejection::DistinctProperty { attribute: tally.attribute.text().into() })
+    }
+
+    /// Whether all nodes have one profile.
+    pub(super) fn is_indifferent(&self) -> bool {
+        self.tallies.is_empty() && self.affinities.is_empty()
+    }
+
+    /// Whether nodes of one class can have different profiles.
+    pub(super) fn tells_nodes_apart(&self) -> bool {
+        self.tallies.iter().any(|tally| tally.attribute.is_unique())
+            || self.affinities.iter().any(|(test, _)| test.is_unique())
+    }
+
+    pub(super) fn profile_of(&self, node: &NodeInfo) -> Profile {
+        let liked = self.affinities.iter().filter(|(test, _)| test.holds(node));
+        Profile {
+            liking: liked.map(|(_, weight)| weight).sum(),
+            values: self.tallies.iter().map(|it| it.attribute.on(node).map(Into::into)).collect(),
+        }
+    }
+
+    pub(super) fn is_full(&self, profile: &Profile) -> bool {
+        self.tallies.iter().zip(&profile.values).any(|(tally, value)| tally.is_full(value.as_ref()))
+    }
+
+    /// An even spread favours the emptiest of the values that these profiles have.
+    pub(super) fn set_floors<'p>(&mut self, open: impl Iterator<Item = &'p Profile> + Clone) {
+        for (position, (floor, tally)) in self.floors.iter_mut().zip(&self.tallies).enumerate() {
+            let values = open.clone().filter_map(|profile| profile.values[position].as_ref());
+            *floor = values.map(|value| tally.count(value)).min().unwrap_or(0);
+        }
+    }
+
+    pub(super) fn bonus_on(&self, node: &NodeInfo) -> f32 {
+        if self.is_indifferent() { 0.0 } else { self.bonus(&self.profile_of(node)) }
+    }
+
+    pub(super) fn bonus(&self, profile: &Profile) -> f32 {
+        let all_weights: i32 = self.affinities.iter().map(|(_, weight)| weight.abs()).sum();
+        let (mut spread_score, mut spread_weights) = (0.0, 0);
+        for ((tally, value), floor) in self.tallies.iter().zip(&profile.values).zip(&self.floors) {
+            let Rule::Spread(spread) = tally.rule else { continue };
+            let score = value.as_ref().map_or(-1.0, |value| match spread.targets.is_empty() {
+                true => even_score(tally.count(value), *floor),
+                false => self.target_score(spread, tally, value),
+            });
+            spread_score += score * spread.weight as f32;
+            spread_weights += spread.weight.abs();
+        }
+        profile.liking as f32 / all_weights.max(1) as f32
+            + SPREAD_WEIGHT * spread_score / spread_weights.max(1) as f32
+    }
+
+    /// Above 0.5 while a value is short of its share, and below 0 once it has that.
+    fn target_score(&self, spread: &Spread, tally: &Tally<'_>, value: &SmolStr) -> f32 {
+        let named = || spread.targets.iter().filter(|target| target.value != "*");
+        let (percent, used) = match named().find(|target| target.value == value.as_str()) {
+            Some(target) => (target.percent, tally.count(value)),
+            None => {
+                let is_other =
+                    |value: &SmolStr| named().all(|target| target.value != value.as_str());
+                let others = tally.counts.iter().filter(|(value, _)| is_other(value));
+                let left = 100_u32.saturating_sub(named().map(|target| target.percent).sum());
+                (left, others.map(|(_, count)| count).sum())
+            }
+        };
+        let (share, used) = (self.count as f32 * percent as f32 / 100.0, used as f32);
+        if used < share { 1.0 - 0.5 * used / share } else { share / (used + 1.0) - 1.0 }
+    }
+}
+
+/// 1 for a value with the fewest allocations, and from 0 down to -1 for the others.
+fn even_score(count: u32, floor: u32) -> f32 {
+    match count.saturating_sub(floor) {
+        0 => 1.0,
+        ahead => 1.0 / ahead as f32 - 1.0,
+    }
+}

@@ -1,0 +1,68 @@
+//! Makes room by evicting work of a lower priority, and no more of it than is needed.
+
+use std::cmp::Reverse;
+
+use waggon_model::{Alloc, Search};
+
+use super::{Choice, Placer};
+use crate::fleet::{Fleet, Host};
+use crate::reconcile::Slot;
+
+/// Jobs of nearly equal priority leave each other alone, so that evictions do not cascade.
+const PRIORITY_GAP: u32 = 10;
+/// How many nodes on which eviction would work are compared.
+const NODES_COMPARED: usize = 16;
+
+impl<'a> Placer<'a> {
+    pub(super) fn preempt(&self, fleet: &Fleet, slot: &Slot<'a>, luck: u64) -> Option<Choice<'a>> {
+        let hosts: Box<dyn Iterator<Item = &Host>> = match slot.node {
+            Some(node) => Box::new(fleet.host(node).into_iter()),
+            None => Box::new(fleet.hosts()),
+        };
+        let suited = hosts.filter(|host| self.requirements.are_met_by(host.info()));
+        let choices =
+            suited.filter_map(|host| self.evict_on(host, slot, luck)).take(NODES_COMPARED);
+        choices.min_by_key(|choice| {
+            (
+                choice.victims.iter().map(|victim| self.priority_of(victim)).max(),
+                choice.victims.len(),
+            )
+        })
+    }
+
+    /// A job's priority now, and not when the allocation was placed.
+    fn priority_of(&self, alloc: &Alloc) -> u32 {
+        self.state.current_job(&alloc.job).map_or(0, |(_, job)| job.priority)
+    }
+
+    fn evict_on(&self, host: &Host, slot: &Slot<'a>, luck: u64) -> Option<Choice<'a>> {
+        let node = host.info();
+        let own = self.spec.job.key();
+        let is_expendable = |alloc: &&Alloc| {
+            alloc.is_live()
+                && alloc.job != own
+                && self.priority_of(alloc) + PRIORITY_GAP <= self.spec.job.priority
+                && host.usage.can_hand_over(alloc.id)
+        };
+        let mut victims: Vec<_> =
+            self.state.allocs_on(node.id).map(AsRef::as_ref).filter(is_expendable).collect();
+        let inherits = self.inheritance(slot, host);
+        let mut usage = host.usage.without(victims.iter().copied().chain(inherits));
+        let mut held = self.fit(node, &usage, slot.index, luck).ok()?;
+        // Spare all that can be spared: the most important first, and among equals the largest.
+        victims.sort_by_key(|it| {
+            Reverse((self.priority_of(it), it.held.capacity.memory, it.held.capacity.cpu))
+        });
+        victims.retain(|victim| {
+            usage.add(victim);
+            let beside = self.fit(node, &usage, slot.index, luck);
+            let is_in_the_way = beside.map(|beside| held = beside).is_err();
+            if is_in_the_way {
+                usage.remove(victim);
+            }
+            is_in_the_way
+        });
+        let search = Search { evaluated: 1, score: self.node_score(node, &usage) };
+        Some(Choice { node: node.id, held, search, inherits: inherits.map(|it| it.id), victims })
+    }
+}

@@ -1,0 +1,264 @@
+//! Turns one evaluation into one plan: reconcile, then place.
+
+use std::collections::BTreeMap;
+
+use waggon_model::{Alloc, DeploymentId, Eval, Failure, GroupName, StopReason, Timestamp};
+use waggon_state::{Conclusion, Ids, Placement, Plan, State, Step};
+
+use crate::fleet::Fleet;
+use crate::place::{Choice, Placer, Presence};
+use crate::reconcile::{GroupWanted, Slot, Spec, Wanted, reconcile};
+
+/// Placements in one plan. A larger job takes several, so that an urgent one can go between them.
+pub(crate) const SLICE: usize = 1000;
+
+/// A plan that does nothing but conclude an evaluation.
+pub(crate) fn empty_plan(state: &State, eval: &Eval, conclusion: Conclusion) -> Plan {
+    let current = state.current_job(&eval.job);
+    Plan {
+        eval: eval.id,
+        reign: state.reign(),
+        seen: state.index(),
+        job_index: current.map(|(record, _)| record.current.index),
+        deployment: state.current_deployment(&eval.job).map(|it| (it.id, it.status)),
+        all_at_once: current.is_some_and(|(_, job)| job.all_at_once),
+        rollout: None,
+        steps: Vec::new(),
+        reach: None,
+        conclusion,
+    }
+}
+
+/// What it places stays reserved in the fleet until the evaluation is released.
+pub(crate) fn plan(
+    state: &State,
+    fleet: &mut Fleet,
+    eval: &Eval,
+    now: Timestamp,
+    ids: &mut Ids,
+) -> Plan {
+    let wanted = reconcile(state, fleet, eval, now, ids);
+    Planner::new(state, fleet, eval, ids, SLICE).run(wanted)
+}
+
+/// What an evaluation would do.
+pub struct Preview {
+    pub changes: BTreeMap<GroupName, GroupChanges>,
+    pub plan: Plan,
+}
+
+/// Counts of a group's allocations, by what becomes of them in the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GroupChanges {
+    pub ignore: u32,
+    pub place: u32,
+    pub migrate: u32,
+    pub stop: u32,
+    pub in_place: u32,
+    pub destructive: u32,
+    pub canary: u32,
+    pub preemptions: u32,
+}
+
+/// Plans on a snapshot, whole, with no effect on the scheduler.
+pub fn preview(state: &State, eval: &Eval, now: Timestamp, ids: &mut Ids) -> Preview {
+    let mut fleet = Fleet::of(state);
+    let wanted = reconcile(state, &fleet, eval, now, ids);
+    let mut changes: BTreeMap<_, _> =
+        wanted.groups.iter().map(|it| (it.group.name.clone(), count_changes(it))).collect();
+    for (alloc, _) in &wanted.orphans {
+        changes.entry(alloc.group.clone()).or_default().stop += 1;
+    }
+    let plan = Planner::new(state, &mut fleet, eval, ids, usize::MAX).run(wanted);
+    for step in &plan.steps {
+        if let Step::Place(placement) = step {
+            let victims =
+                placement.stops.iter().filter(|(_, why)| matches!(why, StopReason::PreemptedBy(_)));
+            changes.entry(placement.alloc.group.clone()).or_default().preemptions +=
+                victims.count() as u32;
+        }
+    }
+    Preview { changes, plan }
+}
+
+fn count_changes(wanted: &GroupWanted<'_>) -> GroupChanges {
+    let mut changes = GroupChanges {
+        ignore: wanted.kept,
+        in_place: wanted.updates.len() as u32,
+        ..Default::default()
+    };
+    for slot in &wanted.slots {
+        let replaces_running =
+            slot.stops_previous.is_some() && slot.previous.is_some_and(Alloc::is_live);
+        *match slot {
+            Slot { canary: true, .. } => &mut changes.canary,
+            Slot { migrated: true, .. } => &mut changes.migrate,
+            _ if replaces_running => &mut changes.destructive,
+            _ => &mut changes.place,
+        } += 1;
+    }
+    changes.stop = (wanted.stops.len() as u32).saturating_sub(changes.migrate);
+    changes
+}
+
+struct Planner<'a> {
+    state: &'a State,
+    fleet: &'a mut Fleet,
+    eval: &'a Eval,
+    ids: &'a mut Ids,
+    /// How many more allocations this plan may place.
+    budget: usize,
+    presence: Presence,
+    failures: BTreeMap<GroupName, Failure>,
+    plan: Plan,
+}
+
+impl<'a> Planner<'a> {
+    fn new(
+        state: &'a State,
+        fleet: &'a mut Fleet,
+        eval: &'a Eval,
+        ids: &'a mut Ids,
+        budget: usize,
+    ) -> Self {
+        let plan = empty_plan(state, eval, Conclusion::Unfinished);
+        let budget = if plan.all_at_once { usize::MAX } else { budget };
+        Self {
+            state,
+            fleet,
+            eval,
+            ids,
+            budget,
+            presence: Presence::new(),
+            failures: BTreeMap::new(),
+            plan,
+        }
+    }
+
+    fn run(mut self, wanted: Wanted<'a>) -> Plan {
+        self.plan.rollout = wanted.rollout;
+        if wanted.groups.iter().any(|group| !group.slots.is_empty()) {
+            self.state
+                .allocs_of(&self.eval.job)
+                .filter(|it| it.is_live())
+                .for_each(|it| self.count(it, 1));
+            self.plan.reach =
+                self.state.current_job(&self.eval.job).map(|(_, job)| self.fleet.reach_of(job));
+        }
+        let stops = wanted.groups.iter().flat_map(|group| &group.stops);
+        for (alloc, reason) in wanted.orphans.iter().chain(stops) {
+            self.count(alloc, -i32::from(alloc.is_live()));
+            self.plan.steps.push(Step::Stop { alloc: alloc.id, reason: *reason });
+        }
+        let mut is_whole = true;
+        for group in wanted.groups {
+            is_whole &= self.plan_group(group);
+        }
+        if is_whole {
+            self.plan.conclusion = Conclusion::Complete { failures: self.failures };
+        }
+        self.plan
+    }
+
+    fn count(&mut self, alloc: &Alloc, copies: i32) {
+        let count = self.presence.entry((alloc.node, alloc.group.clone())).or_default();
+        *count = count.saturating_add_signed(copies);
+    }
+
+    /// Returns false if the budget ran out first.
+    fn plan_group(&mut self, wanted: GroupWanted<'a>) -> bool {
+        let GroupWanted { group, updates, delays, mut slots, deployment, suits_no_node, .. } =
+            wanted;
+        self.plan.steps.extend(updates.into_iter().map(|alloc| Step::Update { alloc, deployment }));
+        self.plan
+            .steps
+            .extend(delays.into_iter().map(|(until, allocs)| Step::Delay { allocs, until }));
+        let Some((record, job)) = self.state.current_job(&self.eval.job) else { return true };
+        if suits_no_node {
+            let spec = Spec {
+                revision: record.current.revision,
+                version: record.current.number,
+                job,
+                group,
+            };
+            let failure =
+                Placer::new(self.state, spec, &self.presence).failure(self.fleet, 0, &[], 0);
+            self.failures.insert(group.name.clone(), failure);
+        }
+        slots.sort_by_key(|slot| slot.spec.version);
+        slots.chunk_by(|a, b| a.spec.version == b.spec.version).all(|slots| {
+            let is_current = slots[0].spec.version == record.current.number;
+            self.place_all(slots, deployment.filter(|_| is_current))
+        })
+    }
+
+    /// The slots are of one version of one group.
+    fn place_all(&mut self, slots: &[Slot<'a>], deployment: Option<DeploymentId>) -> bool {
+        let mut placer = Placer::new(self.state, slots[0].spec, &self.presence);
+        let mut unplaced = Vec::new();
+        for (done, slot) in slots.iter().enumerate() {
+            if self.budget == 0 {
+                return false;
+            }
+            let remaining = (slots.len() - done).min(self.budget);
+            match placer.place(self.fleet, slot, remaining, self.ids) {
+                Some(choice) => self.add(slot, choice, deployment),
+                None => unplaced.push(slot),
+            }
+        }
+        if let Some(first) = unplaced.first() {
+            let nodes: Vec<_> = unplaced.iter().filter_map(|slot| slot.node).collect();
+            let name = first.spec.group.name.clone();
+            let count =
+                unplaced.len() as u32 + self.failures.get(&name).map_or(0, |it| it.unplaced);
+            self.failures.insert(name, placer.failure(self.fleet, first.index, &nodes, count));
+        }
+        true
+    }
+
+    fn add(&mut self, slot: &Slot<'a>, choice: Choice<'a>, deployment: Option<DeploymentId>) {
+        let id = self.ids.id();
+        let victims = choice.victims.iter().map(|victim| victim.id);
+        let alloc = Alloc {
+            id,
+            job: self.eval.job.clone(),
+            revision: slot.spec.revision,
+            job_version: slot.spec.version,
+            group: slot.spec.group.name.clone(),
+            index: slot.index,
+            node: choice.node,
+            eval: self.eval.id,
+            held: choice.held,
+            search: choice.search,
+            stop: None,
+            deployment,
+            canary: slot.canary,
+            migrated: slot.migrated,
+            held_back: false,
+            no_shutdown_delay: false,
+            previous: slot.previous.map(|previous| previous.id),
+            next: None,
+            awaits: choice.inherits.into_iter().chain(victims.clone()).collect(),
+            reschedules: slot.reschedules.clone(),
+            followup: None,
+            report: None,
+            verdict: None,
+            absence: None,
+            create_index: 0,
+            modify_index: 0,
+            assign_index: 0,
+            create_time: Timestamp::default(),
+            modify_time: Timestamp::default(),
+        };
+        let mut stops: Vec<_> =
+            victims.map(|victim| (victim, StopReason::PreemptedBy(id))).collect();
+        if let Some((previous, reason)) = slot.previous.zip(slot.stops_previous) {
+            self.count(previous, -i32::from(previous.is_live()));
+            stops.push((previous.id, reason));
+        }
+        self.count(&alloc, 1);
+        self.budget -= 1;
+        self.fleet.reserve(&alloc);
+        self.plan.steps.push(Step::Place(Box::new(Placement { alloc, stops })));
+    }
+}

@@ -1,0 +1,235 @@
+//! The leader's scheduler: which evaluation is next, against what view.
+//!
+//! It plans ahead of the log. What an uncommitted plan places is reserved in the fleet, so other
+//! jobs need not wait for the disk. One job has one uncommitted plan at most, so reconciling always
+//! sees the job's own allocations as they really are.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use waggon_model::{Capacity, Eval, EvalId, EvalStatus, IdPrefix, JobKey, NodeId, Timestamp};
+use waggon_state::{Change, Conclusion, Ids, Plan, State};
+
+use crate::fleet::Fleet;
+use crate::planner::{SLICE, empty_plan, plan};
+use crate::waiting::Waiting;
+
+/// Evaluations looked at for one batch, so that the caller soon gets its thread back.
+const EVALS_PER_BATCH: usize = 256;
+/// Stands for "anything may fit now".
+const BOUNDLESS: Capacity = Capacity::new(u64::MAX, u64::MAX, u64::MAX);
+
+/// Higher priority first. Among equals, jobs that were waiting for room, then first come.
+type Turn = (Reverse<u32>, bool, u64);
+
+/// Plans to commit as one command. Hand `evals` to [`Scheduler::settle`] once that is applied.
+#[derive(Default)]
+pub struct Batch {
+    pub plans: Vec<Plan>,
+    pub evals: Vec<EvalId>,
+}
+
+pub struct Scheduler {
+    state: State,
+    fleet: Fleet,
+    ids: Ids,
+    ready: BTreeMap<Turn, JobKey>,
+    queued: BTreeMap<JobKey, Turn>,
+    turns_given: u64,
+    delayed: BTreeSet<(Timestamp, JobKey)>,
+    waiting: Waiting,
+    /// Evaluations with an uncommitted plan: the job, and `gains` when it was made.
+    in_flight: BTreeMap<EvalId, (JobKey, u64)>,
+    busy: BTreeSet<JobKey>,
+    /// How often room has appeared.
+    gains: u64,
+}
+
+impl Scheduler {
+    /// Rebuilds the queues from the state, as a new leader must.
+    pub fn new(state: State, seed: [u64; 2]) -> Self {
+        let mut scheduler = Self {
+            fleet: Fleet::of(&state),
+            state: state.clone(),
+            ids: Ids::new(seed),
+            ready: BTreeMap::new(),
+            queued: BTreeMap::new(),
+            turns_given: 0,
+            delayed: BTreeSet::new(),
+            waiting: Waiting::default(),
+            in_flight: BTreeMap::new(),
+            busy: BTreeSet::new(),
+            gains: 0,
+        };
+        let mut open: Vec<_> =
+            state.evals(&IdPrefix::default()).filter(|it| it.status.is_open()).collect();
+        open.sort_by_key(|eval| eval.create_index);
+        open.into_iter().for_each(|eval| scheduler.take_up(eval));
+        scheduler.wake(BOUNDLESS);
+        scheduler
+    }
+
+    /// Moves on to a newer state. `changes` are all that lead there.
+    pub fn absorb<'a>(&mut self, state: State, changes: impl IntoIterator<Item = &'a Change>) {
+        self.state = state;
+        let (mut changed, mut roomier) = (BTreeSet::new(), BTreeSet::new());
+        let mut rules_changed = false;
+        for change in changes {
+            match change {
+                Change::Alloc(delta) => {
+                    let held = |alloc: Option<&Arc<waggon_model::Alloc>>| {
+                        alloc.is_some_and(|it| it.is_holding())
+                    };
+                    match (held(delta.before()), held(delta.after())) {
+                        (true, false) => roomier.insert(delta.row().node),
+                        (false, true) => changed.insert(delta.row().node),
+                        _ => false,
+                    };
+                }
+                Change::Node(delta) => drop(roomier.insert(delta.row().info.id)),
+                Change::Eval(delta) => self.follow(delta.row()),
+                Change::Settings | Change::Pool(_) => rules_changed = true,
+                Change::Job(_) | Change::Summary(_) | Change::Deployment(_) => {}
+            }
+        }
+        changed.union(&roomier).for_each(|node| self.fleet.refresh(&self.state, *node));
+        self.wake_for(roomier);
+        if rules_changed {
+            self.wake(BOUNDLESS);
+        }
+    }
+
+    /// When `next_batch` will have work that it has not now.
+    pub fn next_due(&self) -> Option<Timestamp> {
+        self.delayed.first().map(|(time, _)| *time)
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.ready.is_empty() && !self.state.scheduler_config().paused
+    }
+
+    pub fn next_batch(&mut self, now: Timestamp) -> Batch {
+        while let Some((_, job)) = self.delayed.first().filter(|(time, _)| *time <= now).cloned() {
+            self.delayed.pop_first();
+            self.enqueue(&job, false);
+        }
+        let (mut batch, mut steps) = (Batch::default(), 0);
+        for _ in 0..EVALS_PER_BATCH {
+            let next = (self.has_work() && steps < SLICE).then(|| self.ready.pop_first());
+            let Some((_, job)) = next.flatten() else { break };
+            self.queued.remove(&job);
+            let Some(eval) = self.next_eval(&job, now) else { continue };
+            let plan = self.plan_guarded(&eval, now);
+            if eval.status == EvalStatus::Blocked {
+                if is_still_blocked(&plan) {
+                    continue;
+                }
+                let next_in_line = self.waiting.remove(&job);
+                next_in_line.into_iter().for_each(|next| self.enqueue(&next, true));
+            }
+            steps += plan.steps.len();
+            self.busy.insert(job.clone());
+            self.in_flight.insert(eval.id, (job, self.gains));
+            batch.evals.push(eval.id);
+            batch.plans.push(plan);
+        }
+        batch
+    }
+
+    /// The plans of these evaluations were applied or dropped, and that state has been absorbed.
+    pub fn settle(&mut self, evals: &[EvalId]) {
+        for id in evals {
+            let Some((job, gains)) = self.in_flight.remove(id) else { continue };
+            self.busy.remove(&job);
+            let freed = self.fleet.release(&self.state, *id);
+            for eval in self.state.open_evals_of(&job).cloned().collect::<Vec<_>>() {
+                self.take_up(&eval);
+                // It may have missed room that appeared meanwhile, or its plan was a slice.
+                if eval.status == EvalStatus::Blocked && (gains != self.gains || eval.id == *id) {
+                    self.enqueue(&job, true);
+                }
+            }
+            self.wake_for(freed);
+        }
+    }
+
+    /// A panic fails one evaluation, and not the server.
+    fn plan_guarded(&mut self, eval: &Eval, now: Timestamp) -> Plan {
+        let planning =
+            AssertUnwindSafe(|| plan(&self.state, &mut self.fleet, eval, now, &mut self.ids));
+        catch_unwind(planning).unwrap_or_else(|_| {
+            let cause = "the scheduler has a bug; the server's log says where".to_owned();
+            empty_plan(&self.state, eval, Conclusion::Failed { cause })
+        })
+    }
+
+    /// The oldest that is due, or else the blocked one.
+    fn next_eval(&self, job: &JobKey, now: Timestamp) -> Option<Arc<Eval>> {
+        let due =
+            self.state.open_evals_of(job).filter(|it| it.wait_until.is_none_or(|time| time <= now));
+        due.min_by_key(|eval| (eval.status == EvalStatus::Blocked, eval.create_index)).cloned()
+    }
+
+    fn follow(&mut self, changed: &Eval) {
+        match self.state.eval(changed.id).filter(|eval| eval.status.is_open()).cloned() {
+            Some(eval) => self.take_up(&eval),
+            None if self
+                .state
+                .open_evals_of(&changed.job)
+                .any(|it| it.status == EvalStatus::Blocked) => {}
+            None => {
+                // It may have been woken as the head of its line, so the next takes that turn.
+                let next_in_line = self.waiting.remove(&changed.job);
+                next_in_line.into_iter().for_each(|next| self.enqueue(&next, true));
+            }
+        }
+    }
+
+    fn take_up(&mut self, eval: &Eval) {
+        match (eval.status, eval.wait_until) {
+            (EvalStatus::Blocked, _) => self.waiting.add(&self.state, eval),
+            (_, Some(time)) => drop(self.delayed.insert((time, eval.job.clone()))),
+            (_, None) => self.enqueue(&eval.job, false),
+        }
+    }
+
+    fn enqueue(&mut self, job: &JobKey, was_waiting: bool) {
+        let priority = self.state.open_evals_of(job).map(|eval| eval.priority).max();
+        let Some(priority) = priority else { return };
+        if self.busy.contains(job) {
+            // Settling takes it up again, and must see that it missed a turn.
+            self.gains += u64::from(was_waiting);
+            return;
+        }
+        self.turns_given += 1;
+        let turn = (Reverse(priority), !was_waiting, self.turns_given);
+        if self.queued.get(job).is_none_or(|given| turn < *given) {
+            self.queued.insert(job.clone(), turn).and_then(|given| self.ready.remove(&given));
+            self.ready.insert(turn, job.clone());
+        }
+    }
+
+    fn wake_for(&mut self, roomier: impl IntoIterator<Item = NodeId>) {
+        let free =
+            roomier.into_iter().filter_map(|node| self.fleet.host(node)).map(|host| host.free());
+        if let Some(most) = free.reduce(|a, b| a.zip(b, u64::max)) {
+            self.wake(most);
+        }
+    }
+
+    fn wake(&mut self, free: Capacity) {
+        self.gains += 1;
+        for job in self.waiting.heads(free).cloned().collect::<Vec<_>>() {
+            self.enqueue(&job, true);
+        }
+    }
+}
+
+/// Such a plan is not worth a write.
+fn is_still_blocked(plan: &Plan) -> bool {
+    let fails =
+        matches!(&plan.conclusion, Conclusion::Complete { failures } if !failures.is_empty());
+    fails && plan.steps.is_empty() && plan.rollout.is_none()
+}

@@ -1,0 +1,68 @@
+//! Whether a change to a job can be made in place.
+//!
+//! The keys that restart nothing are listed. So a new key replaces allocations until it is listed.
+
+use waggon_model::job::{Group, Job, Service, Task};
+
+/// Whether the second version of a group runs anything differently from the first.
+pub fn needs_new_tasks(old: (&Job, &Group), new: (&Job, &Group)) -> bool {
+    let of_job = |job: &Job| (job.name.clone(), job.payload.clone(), job.secrets.clone());
+    of_job(old.0) != of_job(new.0) || essence(old.0, old.1) != essence(new.0, new.1)
+}
+
+/// A group without what can change under running tasks.
+fn essence(job: &Job, group: &Group) -> Group {
+    let blank = Group::default();
+    let mut tasks: Vec<_> = group.tasks.iter().map(|task| task_essence(job, group, task)).collect();
+    tasks.sort_by(|a, b| a.name.cmp(&b.name));
+    Group {
+        tasks,
+        services: in_the_mesh(&group.services),
+        count: blank.count,
+        constraints: blank.constraints,
+        affinities: blank.affinities,
+        spreads: blank.spreads,
+        restart: blank.restart,
+        reschedule: blank.reschedule,
+        update: blank.update,
+        migrate: blank.migrate,
+        meta: blank.meta,
+        shutdown_delay: blank.shutdown_delay,
+        stop_after_client_disconnect: blank.stop_after_client_disconnect,
+        max_client_disconnect: blank.max_client_disconnect,
+        prevent_reschedule_on_lost: blank.prevent_reschedule_on_lost,
+        disconnect: blank.disconnect,
+        scaling: blank.scaling,
+        max_run_duration: blank.max_run_duration,
+        ..group.clone()
+    }
+}
+
+fn task_essence(job: &Job, group: &Group, task: &Task) -> Task {
+    let blank = Task::default();
+    Task {
+        meta: job.meta_of(group, task),
+        services: in_the_mesh(&task.services),
+        constraints: blank.constraints,
+        affinities: blank.affinities,
+        restart: blank.restart,
+        kill_timeout: blank.kill_timeout,
+        kill_signal: blank.kill_signal,
+        shutdown_delay: blank.shutdown_delay,
+        scaling_policies: blank.scaling_policies,
+        actions: blank.actions,
+        ..task.clone()
+    }
+}
+
+/// Only what a proxy is started with: other services are registered anew in place.
+fn in_the_mesh(services: &[Service]) -> Vec<Service> {
+    let meshed = services.iter().filter(|service| service.connect.is_some());
+    let essence = |service: &Service| Service {
+        name: service.name.clone(),
+        port: service.port.clone(),
+        connect: service.connect.clone(),
+        ..Service::default()
+    };
+    meshed.map(essence).collect()
+}

@@ -1,0 +1,238 @@
+//! Service and batch groups: `count` places, each with an index and one occupant.
+//!
+//! Canaries are a second tier with places of their own, beside the regular ones. Each borrows the
+//! index of an allocation that it will replace, so promotion leaves two occupants in a place, and
+//! the older goes.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use waggon_model::job::Reconcile;
+use waggon_model::{Alloc, StopReason};
+
+use super::reschedule::{Verdict, verdict};
+use super::rollout::Pace;
+use super::standing::{Age, Leave, Member, Standing, classify, must_leave};
+use super::{GroupWanted, Scene, Slot, Spec};
+
+pub(super) fn reconcile<'a>(scene: Scene<'a>, allocs: &[&'a Alloc]) -> GroupWanted<'a> {
+    let count = scene.spec.group.count;
+    let members = classify(scene, allocs);
+    let pace = Pace::of(scene, &members, |canaries| if count > 0 { canaries } else { 0 });
+    let mut group = Counted { scene, pace, wanted: GroupWanted::new(scene.spec.group) };
+    let (mut regular, mut canaries) = group.split(members);
+
+    group.trim(&mut regular, count);
+    group.refill(&mut regular, count, &[]);
+    let obsolete: Vec<_> =
+        regular.occupants.iter().filter(|it| it.is_obsolete()).map(|it| it.alloc).collect();
+    group.roll(&regular, &obsolete);
+
+    let wanted_canaries = if group.pace.has_failed() { 0 } else { group.pace.canaries };
+    let borrowed: Vec<_> = obsolete.iter().map(|alloc| alloc.index).collect();
+    group.trim(&mut canaries, wanted_canaries);
+    group.refill(&mut canaries, wanted_canaries, &borrowed);
+
+    let Counted { pace, mut wanted, .. } = group;
+    let occupants = [regular.occupants, canaries.occupants].concat();
+    let replaced = wanted.slots.iter().filter(|slot| slot.stops_previous.is_some()).count();
+    wanted.kept = occupants.len().saturating_sub(replaced + wanted.updates.len()) as u32;
+    pace.sum_up(&mut wanted, &occupants, count);
+    wanted
+}
+
+struct Counted<'a> {
+    scene: Scene<'a>,
+    pace: Pace<'a>,
+    wanted: GroupWanted<'a>,
+}
+
+#[derive(Default)]
+struct Tier<'a> {
+    is_canary: bool,
+    /// By index.
+    occupants: Vec<Member<'a>>,
+    /// The last to have left each place.
+    vacated: BTreeMap<u32, &'a Alloc>,
+}
+
+impl<'a> Counted<'a> {
+    /// Returns the regular tier and the canaries.
+    fn split(&mut self, members: Vec<Member<'a>>) -> (Tier<'a>, Tier<'a>) {
+        let (mut regular, mut canaries) =
+            (Tier::default(), Tier { is_canary: true, ..Tier::default() });
+        for mut member in members {
+            let alloc = member.alloc;
+            let is_current = self.scene.record.is_current(alloc);
+            if alloc.canary && (!is_current || self.pace.has_failed()) {
+                self.stop(&member, StopReason::CanaryWithdrawn);
+                continue;
+            }
+            // A new version is a new chance, whatever the old one's policy had left.
+            if member.standing == Standing::Failed && !is_current && !self.pace.is_holding() {
+                member.standing = Standing::Vacated;
+            }
+            let tier =
+                if alloc.canary && self.pace.canaries > 0 { &mut canaries } else { &mut regular };
+            if member.keeps_its_place() {
+                tier.occupants.push(member);
+            } else if member.standing == Standing::Vacated {
+                tier.vacated.insert(alloc.index, alloc);
+            }
+        }
+        (regular, canaries)
+    }
+
+    fn stop(&mut self, member: &Member<'a>, reason: StopReason) {
+        if member.alloc.is_live() || member.standing == Standing::Failed {
+            self.wanted.stops.push((member.alloc, reason));
+        }
+    }
+
+    /// Leaves one occupant in each place, and no more than `count` places.
+    fn trim(&mut self, tier: &mut Tier<'a>, count: u32) {
+        let mut kept = Vec::new();
+        for rivals in tier.occupants.chunk_by_mut(|a, b| a.alloc.index == b.alloc.index) {
+            rivals.sort_by_key(|member| Reverse(self.claim(member)));
+            for loser in &rivals[1..] {
+                let is_older = loser.alloc.job_version != rivals[0].alloc.job_version;
+                self.stop(
+                    loser,
+                    if is_older { StopReason::Updated } else { StopReason::Reconnected },
+                );
+            }
+            kept.push(rivals[0]);
+        }
+        kept.sort_by_key(|member| (member.standing == Standing::Failed, member.alloc.index));
+        for surplus in kept.split_off(kept.len().min(count as usize)) {
+            self.stop(&surplus, StopReason::NotNeeded);
+        }
+        kept.sort_by_key(|member| member.alloc.index);
+        tier.occupants = kept;
+    }
+
+    /// Of two occupants of one place, the greater claim stays. On a tie the original does.
+    fn claim(&self, member: &Member<'_>) -> (bool, u64, i64) {
+        let alloc = member.alloc;
+        let tasks = alloc.report.iter().flat_map(|report| report.tasks.values());
+        let running_since = tasks.filter_map(|task| task.last_restart.or(task.started_at)).max();
+        let preference = match self.scene.spec.group.disconnect_policy().reconcile {
+            Reconcile::KeepOriginal => 0,
+            Reconcile::KeepReplacement => alloc.create_time.as_nanos(),
+            Reconcile::BestScore => {
+                running_since.map_or(i64::MIN, |_| (alloc.search.score * 1e6) as i64)
+            }
+            Reconcile::LongestRunning => running_since.map_or(i64::MIN, |since| -since.as_nanos()),
+        };
+        (member.standing != Standing::Failed, alloc.job_version, preference)
+    }
+
+    /// Replaces what failed, fills empty places, and moves what must leave its node. Fresh places
+    /// take `preferred` indexes first.
+    fn refill(&mut self, tier: &mut Tier<'a>, count: u32, preferred: &[u32]) {
+        let before = self.wanted.slots.len();
+        for member in tier.occupants.iter().filter(|member| member.standing == Standing::Failed) {
+            self.reschedule(member.alloc);
+        }
+        self.fill(tier, count, preferred);
+        self.migrate(tier, self.wanted.slots.len() - before);
+        self.wanted.slots[before..].iter_mut().for_each(|slot| slot.canary = tier.is_canary);
+    }
+
+    /// The version that takes an allocation's place.
+    fn successor_of(&self, alloc: &Alloc) -> Spec<'a> {
+        let own = self.scene.spec_of(alloc).filter(|_| self.pace.is_holding());
+        own.unwrap_or(self.scene.spec)
+    }
+
+    fn reschedule(&mut self, alloc: &'a Alloc) {
+        if self.pace.includes(alloc) && self.pace.is_halted() {
+            return;
+        }
+        let spec = self.successor_of(alloc);
+        match verdict(self.scene, alloc, spec.group.reschedule.as_ref()) {
+            Verdict::Now(reschedules) => {
+                let slot = Slot::replacing(alloc, spec, Some(StopReason::Rescheduled));
+                self.wanted.slots.push(Slot { reschedules, ..slot });
+            }
+            Verdict::At(time) => self.wanted.delays.entry(time).or_default().push(alloc.id),
+            Verdict::Waiting | Verdict::Never => {}
+        }
+    }
+
+    fn fill(&mut self, tier: &Tier<'a>, count: u32, preferred: &[u32]) {
+        let mut taken: BTreeSet<_> =
+            tier.occupants.iter().map(|member| member.alloc.index).collect();
+        let missing = count as usize - taken.len();
+        let is_loss = |alloc: &Alloc| {
+            !matches!(alloc.stop, Some(StopReason::NotNeeded | StopReason::JobStopped))
+        };
+        let is_recent =
+            |alloc: &Alloc| self.pace.is_holding() || self.scene.record.is_current(alloc);
+        let lost = tier.vacated.values().filter(|alloc| is_loss(alloc) && is_recent(alloc));
+        let indexes = lost.map(|alloc| alloc.index).chain(preferred.iter().copied()).chain(0..);
+        let indexes: Vec<_> = indexes.filter(|index| taken.insert(*index)).take(missing).collect();
+        for index in indexes {
+            let previous = tier.vacated.get(&index).copied();
+            let must_wait =
+                if tier.is_canary { self.pace.is_halted() } else { self.pace.is_holding() };
+            match previous {
+                Some(previous) if is_loss(previous) || !must_wait => {
+                    let stop = (!previous.is_holding()).then_some(StopReason::Updated);
+                    let slot = Slot::replacing(previous, self.successor_of(previous), stop);
+                    let migrated = previous.stop == Some(StopReason::Drained);
+                    self.wanted.slots.push(Slot { migrated, ..slot });
+                }
+                _ if must_wait => self.wanted.deferred += 1,
+                _ => self.wanted.slots.push(Slot::new(self.scene.spec, index)),
+            }
+        }
+    }
+
+    /// `empty` places are already without a running occupant.
+    fn migrate(&mut self, tier: &mut Tier<'a>, empty: usize) {
+        let scene = self.scene;
+        let is_running = |member: &Member<'_>| matches!(member.standing, Standing::Running(_));
+        let is_unproven = |member: &&Member<'_>| {
+            let alloc = member.alloc;
+            let is_moving_in = alloc.migrated && alloc.deployment.is_none() && !alloc.is_healthy();
+            is_running(member)
+                && (is_moving_in || self.pace.is_on_trial(alloc))
+                && must_leave(scene, alloc) == Leave::Never
+        };
+        let at_once = scene.spec.group.migrate.as_ref().map_or(1, |it| it.max_parallel as usize);
+        let mut turns =
+            at_once.saturating_sub(empty + tier.occupants.iter().filter(is_unproven).count());
+        let leaves = |member: &mut Member<'a>| match must_leave(scene, member.alloc) {
+            _ if !is_running(member) => false,
+            Leave::InTurn if !tier.is_canary => {
+                turns.checked_sub(1).map(|left| turns = left).is_some()
+            }
+            Leave::InTurn | Leave::Now => true,
+            Leave::Never => false,
+        };
+        for Member { alloc, .. } in tier.occupants.extract_if(.., leaves).collect::<Vec<_>>() {
+            self.wanted.stops.push((alloc, StopReason::Drained));
+            if !scene.spec.job.kind.is_batch() {
+                let slot = Slot::replacing(alloc, self.successor_of(alloc), None);
+                self.wanted.slots.push(Slot { migrated: true, ..slot });
+            }
+        }
+    }
+
+    /// Brings running allocations to the current version, as far as the pace allows.
+    fn roll(&mut self, regular: &Tier<'a>, obsolete: &[&'a Alloc]) {
+        let updatable =
+            regular.occupants.iter().filter(|it| it.standing == Standing::Running(Age::Updatable));
+        self.wanted.updates.extend(updatable.map(|member| member.alloc.id));
+        let allowance = match self.pace.is_holding() {
+            true => 0,
+            false => self.pace.allowance(&regular.occupants, self.wanted.slots.len()),
+        };
+        let (now, later) = obsolete.split_at(allowance.min(obsolete.len()));
+        let replace =
+            |alloc: &&'a Alloc| Slot::replacing(alloc, self.scene.spec, Some(StopReason::Updated));
+        self.wanted.slots.extend(now.iter().map(replace));
+        self.wanted.deferred += later.len() as u32;
+    }
+}

@@ -1,0 +1,165 @@
+//! What should exist: compares a job with its allocations, and says nothing about where.
+//!
+//! Each allocation gets one [`standing::Standing`]. `counted` then handles service and batch groups,
+//! and `per_node` system and sysbatch groups. Both keep to the pace that `rollout` allows.
+
+mod compare;
+mod counted;
+mod per_node;
+mod reschedule;
+mod rollout;
+mod standing;
+
+use std::collections::BTreeMap;
+
+use waggon_model::job::{Group, Job};
+use waggon_model::{
+    Alloc, AllocId, DeploymentId, Eval, JobRecord, NodeId, Reschedule, RevisionId, StopReason,
+    Timestamp,
+};
+use waggon_state::{Ids, RolloutStep, State};
+
+pub use self::compare::needs_new_tasks;
+use self::rollout::Progress;
+use crate::fleet::Fleet;
+
+#[derive(Default)]
+pub(crate) struct Wanted<'a> {
+    pub(crate) groups: Vec<GroupWanted<'a>>,
+    /// Allocations of a job or a group that is no longer to run.
+    pub(crate) orphans: Vec<(&'a Alloc, StopReason)>,
+    pub(crate) rollout: Option<RolloutStep>,
+}
+
+pub(crate) struct GroupWanted<'a> {
+    pub(crate) group: &'a Group,
+    pub(crate) stops: Vec<(&'a Alloc, StopReason)>,
+    /// To be updated in place.
+    pub(crate) updates: Vec<AllocId>,
+    /// Failed allocations, by the time at which they are to be replaced.
+    pub(crate) delays: BTreeMap<Timestamp, Vec<AllocId>>,
+    pub(crate) slots: Vec<Slot<'a>>,
+    /// Allocations that need replacing, and wait for their turn in a rollout.
+    pub(crate) deferred: u32,
+    /// Allocations that stay as they are.
+    pub(crate) kept: u32,
+    /// The deployment that allocations of the current version join.
+    pub(crate) deployment: Option<DeploymentId>,
+    /// It should run on every node that suits it, and none does.
+    pub(crate) suits_no_node: bool,
+    progress: Progress,
+}
+
+/// One version of a job, and one of its groups.
+#[derive(Clone, Copy)]
+pub(crate) struct Spec<'a> {
+    pub(crate) revision: RevisionId,
+    pub(crate) version: u64,
+    pub(crate) job: &'a Job,
+    pub(crate) group: &'a Group,
+}
+
+/// An allocation that is to be placed.
+pub(crate) struct Slot<'a> {
+    pub(crate) spec: Spec<'a>,
+    pub(crate) index: u32,
+    /// Set if only this node will do.
+    pub(crate) node: Option<NodeId>,
+    pub(crate) previous: Option<&'a Alloc>,
+    /// Set if the predecessor is to stop only once this is placed.
+    pub(crate) stops_previous: Option<StopReason>,
+    pub(crate) canary: bool,
+    pub(crate) migrated: bool,
+    pub(crate) reschedules: Vec<Reschedule>,
+}
+
+impl<'a> Slot<'a> {
+    fn new(spec: Spec<'a>, index: u32) -> Self {
+        Self {
+            spec,
+            index,
+            node: None,
+            previous: None,
+            stops_previous: None,
+            canary: false,
+            migrated: false,
+            reschedules: Vec::new(),
+        }
+    }
+
+    fn replacing(previous: &'a Alloc, spec: Spec<'a>, stop: Option<StopReason>) -> Self {
+        Self { previous: Some(previous), stops_previous: stop, ..Self::new(spec, previous.index) }
+    }
+}
+
+impl<'a> GroupWanted<'a> {
+    fn new(group: &'a Group) -> Self {
+        Self {
+            group,
+            stops: Vec::new(),
+            updates: Vec::new(),
+            delays: BTreeMap::new(),
+            slots: Vec::new(),
+            deferred: 0,
+            kept: 0,
+            deployment: None,
+            suits_no_node: false,
+            progress: Progress::default(),
+        }
+    }
+}
+
+/// What the reconciling of one group may look at.
+#[derive(Clone, Copy)]
+struct Scene<'a> {
+    state: &'a State,
+    eval: &'a Eval,
+    now: Timestamp,
+    record: &'a JobRecord,
+    /// The current version.
+    spec: Spec<'a>,
+}
+
+impl<'a> Scene<'a> {
+    /// The version that an allocation runs.
+    fn spec_of(&self, alloc: &Alloc) -> Option<Spec<'a>> {
+        let job = self.state.revision(alloc.revision)?;
+        let group = job.group(alloc.group.as_str())?;
+        Some(Spec { revision: alloc.revision, version: alloc.job_version, job, group })
+    }
+}
+
+pub(crate) fn reconcile<'a>(
+    state: &'a State,
+    fleet: &Fleet,
+    eval: &'a Eval,
+    now: Timestamp,
+    ids: &mut Ids,
+) -> Wanted<'a> {
+    let mut by_group: BTreeMap<_, Vec<&Alloc>> = BTreeMap::new();
+    for alloc in state.allocs_of(&eval.job) {
+        by_group.entry(&alloc.group).or_default().push(alloc);
+    }
+    let mut wanted = Wanted::default();
+    let current = state.current_job(&eval.job).filter(|(record, _)| !record.current.stop);
+    if let Some((record, job)) = current.filter(|(_, job)| !job.is_launcher()) {
+        let (revision, version) = (record.current.revision, record.current.number);
+        for group in &job.groups {
+            let spec = Spec { revision, version, job, group };
+            let scene = Scene { state, eval, now, record, spec };
+            let mut allocs = by_group.remove(&group.name).unwrap_or_default();
+            // What a purged job of this name has finished with is not this job's history.
+            allocs.retain(|alloc| alloc.is_holding() || alloc.create_index > record.create_index);
+            allocs.sort_by_key(|alloc| (alloc.index, alloc.create_index));
+            wanted.groups.push(match job.kind.is_system() {
+                true => per_node::reconcile(scene, fleet, &allocs),
+                false => counted::reconcile(scene, &allocs),
+            });
+        }
+        wanted.rollout = rollout::next_step(state, record, &mut wanted.groups, ids);
+    }
+    let reason = if current.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
+    let orphans = by_group.into_values().flatten().filter(|alloc| alloc.is_live());
+    wanted.orphans = orphans.map(|alloc| (alloc, reason)).collect();
+    wanted
+}

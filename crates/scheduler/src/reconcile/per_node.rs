@@ -1,0 +1,107 @@
+//! System and sysbatch groups: one place on each node that suits the group.
+//!
+//! A node has room for one copy, so a canary replaces the old version instead of running beside it.
+
+use std::collections::BTreeMap;
+
+use waggon_model::job::JobType;
+use waggon_model::{Alloc, NodeId, StopReason, Trigger};
+
+use super::rollout::Pace;
+use super::standing::{Age, Leave, Member, Standing, classify, must_leave};
+use super::{GroupWanted, Scene, Slot};
+use crate::feasibility::Requirements;
+use crate::fleet::Fleet;
+
+pub(super) fn reconcile<'a>(
+    scene: Scene<'a>,
+    fleet: &Fleet,
+    allocs: &[&'a Alloc],
+) -> GroupWanted<'a> {
+    let group = scene.spec.group;
+    let mut wanted = GroupWanted::new(group);
+    let mut requirements = Requirements::of(scene.spec.job, group);
+    let hosts = fleet.hosts().filter(|host| group.count > 0 && requirements.admit(host));
+    // Each node that can take an allocation now, with the last to have left it.
+    let mut open: BTreeMap<NodeId, Option<&Alloc>> =
+        hosts.map(|host| (host.info().id, None)).collect();
+    let total = open.len() as u32;
+    let members = classify(scene, allocs);
+    let pace =
+        Pace::of(scene, &members, |percent| total.saturating_mul(percent.min(100)).div_ceil(100));
+
+    let mut occupants = Vec::new();
+    for member in members {
+        let alloc = member.alloc;
+        let suits =
+            || scene.state.node(alloc.node).is_some_and(|it| requirements.are_met_by(&it.info));
+        let stop = match member.standing {
+            Standing::Running(_) if group.count == 0 => Some(StopReason::NotNeeded),
+            Standing::Running(_) if must_leave(scene, alloc) == Leave::Now => {
+                Some(StopReason::Drained)
+            }
+            Standing::Running(_) if !suits() => Some(StopReason::NodeUnfit),
+            _ => None,
+        };
+        if let Some(reason) = stop {
+            wanted.stops.push((alloc, reason));
+        } else if keeps_its_node(scene, &member) {
+            occupants.push(member);
+        } else if member.standing != Standing::History {
+            open.entry(alloc.node).and_modify(|last| *last = Some(alloc));
+        }
+    }
+    wanted.suits_no_node = group.count > 0 && total == 0 && occupants.is_empty();
+
+    let is_replaceable = |it: &&Member<'_>| it.is_obsolete() && open.contains_key(&it.alloc.node);
+    let obsolete: Vec<_> =
+        occupants.iter().filter(is_replaceable).map(|member| member.alloc).collect();
+    for member in &occupants {
+        open.remove(&member.alloc.node);
+    }
+    let canaries = occupants.iter().filter(|it| it.alloc.canary && pace.includes(it.alloc)).count();
+    let mut canaries_wanted = (pace.canaries as usize).saturating_sub(canaries);
+    for (node, previous) in open {
+        let canary = canaries_wanted > 0 && obsolete.is_empty() && !pace.is_halted();
+        canaries_wanted -= usize::from(canary);
+        // While the new version is held back, a node still gets the one that the others run.
+        let proven =
+            obsolete.first().filter(|_| pace.is_holding()).and_then(|it| scene.spec_of(it));
+        let slot = Slot::new(proven.unwrap_or(scene.spec), 0);
+        let stops_previous = previous.map(|_| StopReason::Rescheduled);
+        wanted.slots.push(Slot { node: Some(node), previous, stops_previous, canary, ..slot });
+    }
+
+    let mut allowance = pace.allowance(&occupants, 0).min(obsolete.len());
+    if pace.canaries > 0 {
+        allowance = allowance.min(canaries_wanted);
+    }
+    for alloc in &obsolete[..allowance] {
+        let slot = Slot::replacing(alloc, scene.spec, Some(StopReason::Updated));
+        wanted.slots.push(Slot { node: Some(alloc.node), canary: pace.canaries > 0, ..slot });
+    }
+    wanted.deferred = (obsolete.len() - allowance) as u32;
+    let updatable = occupants.iter().filter(|it| it.standing == Standing::Running(Age::Updatable));
+    wanted.updates = updatable.map(|member| member.alloc.id).collect();
+    wanted.kept = (occupants.len() - allowance - wanted.updates.len()) as u32;
+    pace.sum_up(&mut wanted, &occupants, total);
+    wanted
+}
+
+fn keeps_its_node(scene: Scene<'_>, member: &Member<'_>) -> bool {
+    // There is no reschedule delay, so an end must not by itself cause a new start.
+    let is_own_doing =
+        matches!(scene.eval.trigger, Trigger::AllocFailure | Trigger::DeploymentWatcher);
+    let is_current = scene.record.is_current(member.alloc);
+    match member.standing {
+        Standing::Running(_) | Standing::Settled => true,
+        Standing::Failed if scene.eval.trigger == Trigger::ForceReschedule => false,
+        Standing::Failed => {
+            is_current && (is_own_doing || scene.spec.job.kind == JobType::SysBatch)
+        }
+        // A disconnected node that has just come back has yet to report.
+        Standing::Vacated if member.alloc.is_live() => true,
+        Standing::Vacated => is_current && is_own_doing && member.alloc.stop.is_none(),
+        Standing::History => false,
+    }
+}

@@ -1,0 +1,101 @@
+//! When a failed allocation is replaced.
+//!
+//! The count of attempts lives on the failed allocation, so it holds while a replacement waits.
+
+use waggon_model::job::{DelayFunction, ReschedulePolicy};
+use waggon_model::{Alloc, Duration, Reschedule, Timestamp, Trigger};
+
+use super::Scene;
+
+/// Enough for every delay function, and to keep clear of the last few nodes that failed.
+const KEPT_WHEN_UNLIMITED: usize = 5;
+
+pub(super) enum Verdict {
+    /// With the history that its successor carries.
+    Now(Vec<Reschedule>),
+    At(Timestamp),
+    /// An evaluation is already waiting for the time.
+    Waiting,
+    Never,
+}
+
+pub(super) fn verdict(
+    scene: Scene<'_>,
+    alloc: &Alloc,
+    policy: Option<&ReschedulePolicy>,
+) -> Verdict {
+    let Some(policy) = policy else { return Verdict::Never };
+    let tasks = alloc.report.iter().flat_map(|report| report.tasks.values());
+    let finished = tasks.filter_map(|task| task.finished_at).max();
+    // A client's clock may be ahead.
+    let failed = finished.map_or(alloc.modify_time, |time| time.min(alloc.modify_time));
+    let delay = next_delay(policy, &alloc.reschedules, failed);
+    let is_recent = |it: &&Reschedule| failed.since(it.time) < policy.interval.to_std();
+    let mut history: Vec<_> = match policy.unlimited {
+        true => alloc.reschedules[alloc.reschedules.len().saturating_sub(KEPT_WHEN_UNLIMITED)..]
+            .to_vec(),
+        false => alloc.reschedules.iter().filter(is_recent).copied().collect(),
+    };
+    if scene.eval.trigger != Trigger::ForceReschedule {
+        if !policy.unlimited && history.len() >= policy.attempts as usize {
+            return Verdict::Never;
+        }
+        let due = failed + delay.to_std();
+        let followup = alloc.followup.and_then(|id| scene.state.eval(id));
+        match followup.and_then(|eval| eval.wait_until.map(|time| (time, eval.status.is_open()))) {
+            Some((time, _)) if time <= scene.now => {}
+            Some((_, true)) => return Verdict::Waiting,
+            _ if due > scene.now => return Verdict::At(due),
+            _ => {}
+        }
+    }
+    history.push(Reschedule { time: scene.now, alloc: alloc.id, node: alloc.node, delay });
+    Verdict::Now(history)
+}
+
+fn next_delay(policy: &ReschedulePolicy, history: &[Reschedule], failed: Timestamp) -> Duration {
+    let Some((last, earlier)) = history.split_last() else { return policy.delay };
+    let before_last = earlier.last().filter(|it| it.delay <= last.delay);
+    let grown = last.delay.as_nanos().saturating_add(match policy.delay_function {
+        DelayFunction::Constant => return policy.delay,
+        DelayFunction::Exponential => last.delay.as_nanos(),
+        DelayFunction::Fibonacci => before_last.map_or(0, |it| it.delay.as_nanos()),
+    });
+    let grown = Duration::from_nanos(grown);
+    if policy.max_delay.is_zero() || grown <= policy.max_delay {
+        grown
+    } else if failed.since(last.time) > policy.max_delay.to_std() {
+        // It ran for longer than the longest delay, so this failure starts a new series.
+        policy.delay
+    } else {
+        policy.max_delay
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use waggon_model::{AllocId, NodeId};
+
+    use super::*;
+
+    fn series(delay_function: DelayFunction, seconds_alive: u64) -> Vec<u64> {
+        let (delay, max_delay) = (Duration::from_secs(5), Duration::from_secs(40));
+        let policy = ReschedulePolicy { delay, max_delay, delay_function, ..Default::default() };
+        let mut history = Vec::new();
+        for _ in 0..7 {
+            let time = Timestamp::default();
+            let delay =
+                next_delay(&policy, &history, time + Duration::from_secs(seconds_alive).to_std());
+            history.push(Reschedule { time, alloc: AllocId::MIN, node: NodeId::MIN, delay });
+        }
+        history.iter().map(|it| it.delay.to_std().as_secs()).collect()
+    }
+
+    #[test]
+    fn delays_grow_to_their_ceiling_and_start_over_after_a_long_run() {
+        assert_eq!(series(DelayFunction::Constant, 1), [5; 7]);
+        assert_eq!(series(DelayFunction::Exponential, 1), [5, 10, 20, 40, 40, 40, 40]);
+        assert_eq!(series(DelayFunction::Fibonacci, 1), [5, 5, 10, 15, 25, 40, 40]);
+        assert_eq!(series(DelayFunction::Exponential, 60), [5, 10, 20, 40, 5, 10, 20]);
+    }
+}

@@ -1,0 +1,112 @@
+//! The few kinds of allocation that the reconciler tells apart.
+
+use std::collections::BTreeMap;
+
+use waggon_model::job::JobType;
+use waggon_model::{Alloc, ClientStatus, DrainPhase, StopReason};
+
+use super::{Scene, needs_new_tasks};
+use crate::feasibility::Requirements;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Standing {
+    /// Wanted, and pending or running on a node that is in touch.
+    Running(Age),
+    /// It keeps its place, and nothing is to be done about it: batch work that is finished, or
+    /// work on a disconnected node that must not be replaced.
+    Settled,
+    /// It keeps its place until its reschedule policy replaces it.
+    Failed,
+    /// Its place is free, and whatever takes that is its successor.
+    Vacated,
+    /// It has a successor, or was simply not needed.
+    History,
+}
+
+/// How a running allocation relates to the job's current version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Age {
+    Current,
+    /// The current version would run the same tasks on this node.
+    Updatable,
+    Obsolete,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Member<'a> {
+    pub(super) alloc: &'a Alloc,
+    pub(super) standing: Standing,
+}
+
+impl Member<'_> {
+    pub(super) fn keeps_its_place(&self) -> bool {
+        matches!(self.standing, Standing::Running(_) | Standing::Settled | Standing::Failed)
+    }
+
+    pub(super) fn is_obsolete(&self) -> bool {
+        self.standing == Standing::Running(Age::Obsolete)
+    }
+}
+
+pub(super) fn classify<'a>(scene: Scene<'a>, allocs: &[&'a Alloc]) -> Vec<Member<'a>> {
+    let mut requirements = None;
+    let mut differs = BTreeMap::new();
+    let mut age_of = |alloc: &Alloc| {
+        if scene.record.is_current(alloc) {
+            return Age::Current;
+        }
+        let (job, group) = (scene.spec.job, scene.spec.group);
+        let has_other_tasks = *differs.entry(alloc.revision).or_insert_with(|| {
+            scene
+                .spec_of(alloc)
+                .is_none_or(|old| needs_new_tasks((old.job, old.group), (job, group)))
+        });
+        let requirements = requirements.get_or_insert_with(|| Requirements::of(job, group));
+        let suits =
+            scene.state.node(alloc.node).is_some_and(|it| requirements.are_met_by(&it.info));
+        if has_other_tasks || !suits { Age::Obsolete } else { Age::Updatable }
+    };
+    let member =
+        |alloc: &&'a Alloc| Member { alloc, standing: standing_of(scene, alloc, &mut age_of) };
+    allocs.iter().map(member).collect()
+}
+
+fn standing_of(scene: Scene<'_>, alloc: &Alloc, age_of: impl FnOnce(&Alloc) -> Age) -> Standing {
+    use {ClientStatus as Is, StopReason as Why};
+    let is_this_batch = scene.spec.job.kind.is_batch() && scene.record.is_current(alloc);
+    match (alloc.stop, alloc.status()) {
+        _ if alloc.next.is_some() => Standing::History,
+        (None, Is::Pending | Is::Running) => Standing::Running(age_of(alloc)),
+        (None, Is::Unknown) if scene.spec.group.disconnect_policy().replace => Standing::Vacated,
+        (None, Is::Unknown) => Standing::Settled,
+        (None, Is::Complete) | (Some(Why::Drained), _) if is_this_batch => Standing::Settled,
+        (None, Is::Complete) if scene.spec.job.kind.is_batch() => Standing::History,
+        (None, Is::Failed) => Standing::Failed,
+        (None, Is::Complete | Is::Lost) => Standing::Vacated,
+        (Some(Why::NodeLost | Why::Requested | Why::Drained | Why::PreemptedBy(_)), _) => {
+            Standing::Vacated
+        }
+        // It may still hold a port that its successor needs.
+        (Some(_), Is::Pending | Is::Running) => Standing::Vacated,
+        (Some(_), _) => Standing::History,
+    }
+}
+
+/// When a running allocation has to leave its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Leave {
+    Never,
+    /// At the pace of its `migrate` block.
+    InTurn,
+    Now,
+}
+
+pub(super) fn must_leave(scene: Scene<'_>, alloc: &Alloc) -> Leave {
+    let drain = scene.state.node(alloc.node).and_then(|node| node.active_drain());
+    match (drain.map(|drain| drain.phase), scene.spec.job.kind) {
+        (Some(DrainPhase::Migrating), JobType::Service) => Leave::InTurn,
+        (None | Some(DrainPhase::Migrating), _) => Leave::Never,
+        (Some(DrainPhase::Forced), JobType::System) => Leave::Never,
+        (Some(_), _) => Leave::Now,
+    }
+}
