@@ -1,0 +1,342 @@
+//! One server's membership in a cluster: starting it, and all that its owner can ask of it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::{Either, ready};
+use tokio::runtime::Handle;
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, sleep, timeout};
+use waggon_model::{Region, ServerId};
+use waggon_protocol::{Error, ErrorKind, Meta, Service};
+
+use crate::forward::{Forwarder, Local, Target};
+use crate::gossip::{Gossip, Remembered};
+use crate::net::handshake::{Passport, Port};
+use crate::net::keyring::Keyring;
+use crate::peers::Peers;
+use crate::ports::Doorman;
+use crate::raft::Consensus;
+use crate::raft::applier::Applier;
+use crate::raft::records::Command;
+use crate::raft::transport::MAX_COMMAND;
+use crate::store::Dir;
+use crate::tasks::Tasks;
+use crate::{
+    Archive, AutopilotSettings, Config, Health, Joined, KeyCensus, KeyChange, Leadership, Machine,
+    Member, Outcome, Platform, RaftStats, Seed, Server, StartError, Status, View,
+};
+
+const FIRST_JOIN_PAUSE: Duration = Duration::from_millis(250);
+/// For the leader to take a leaving server out of the group, which needs that server's own vote.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Cluster {
+    pub(crate) me: Server,
+    pub(crate) config: Config,
+    pub(crate) passport: Passport,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) gossip: Arc<Gossip>,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) local: Local,
+    pub(crate) doorman: Doorman,
+    pub(crate) tasks: Tasks,
+}
+
+fn cannot_listen(addr: SocketAddr, purpose: &'static str) -> impl Fn(std::io::Error) -> StartError {
+    move |cause| StartError::Listen { addr, purpose, cause }
+}
+
+impl Cluster {
+    /// Opens the ports and the directory, and loads `machine`. It does not wait for a leader.
+    pub async fn start(
+        platform: Platform,
+        config: Config,
+        machine: Box<dyn Machine>,
+    ) -> Result<Arc<Self>, StartError> {
+        let rpc = platform.network.listen(config.rpc_bind).await;
+        let rpc = rpc.map_err(cannot_listen(config.rpc_bind, "clients (ports.rpc)"))?;
+        let (done, started) = oneshot::channel();
+        let (threads, calls, tasks) =
+            (platform.threads.clone(), Handle::current(), Tasks::default());
+        threads.run_urgent(Box::pin(async move {
+            let started = Self::assemble(platform, config, machine, calls, &tasks).await;
+            if started.is_err() {
+                tasks.stop();
+            }
+            let _ = done.send(started);
+        }));
+        let cluster = started.await.map_err(|_| StartError::raft("it panicked"))??;
+        cluster.tasks.spawn(cluster.clone().listen(rpc, Port::Rpc, Handle::current()));
+        Ok(cluster)
+    }
+
+    async fn assemble(
+        platform: Platform,
+        config: Config,
+        machine: Box<dyn Machine>,
+        calls: Handle,
+        tasks: &Tasks,
+    ) -> Result<Arc<Self>, StartError> {
+        let in_use = cannot_listen(config.peer_bind, "other servers (ports.serf)");
+        let listener = platform.network.listen(config.peer_bind).await.map_err(&in_use)?;
+        let socket = platform.network.bind(config.peer_bind).await.map_err(&in_use)?;
+
+        let dir = Dir::new(&platform, config.dir.as_deref());
+        let opening = platform.blocking({
+            let (platform, config, dir) = (platform.clone(), config.clone(), dir.clone());
+            move || {
+                let log = dir.open_log(&platform)?;
+                let keyring =
+                    Keyring::load(platform.clone(), dir.clone(), config.encrypt.as_deref())?;
+                let remembered = Remembered::load(&dir, config.rejoin_after_leave)?;
+                let applier =
+                    Applier::open(platform, dir, machine, config.tuning.snapshot_threshold)?;
+                Ok::<_, StartError>((log, Arc::new(keyring), remembered, applier))
+            }
+        });
+        let (log, keyring, remembered, applier) = opening.await.map_err(StartError::raft)??;
+
+        let me = Server { id: log.server_id(), profile: config.profile.clone() };
+        let passport = Passport {
+            platform: platform.clone(),
+            region: me.profile.region.clone(),
+            tls: config.tls.clone(),
+            server: Some((me.id, keyring.clone())),
+        };
+        let stored = (dir, remembered);
+        let gossip =
+            Gossip::start(me.clone(), passport.clone(), keyring, socket, stored, tasks.clone());
+        let peers = Peers::new(passport.clone(), gossip.clone(), tasks.clone());
+        let consensus =
+            Consensus::start(platform, &config, log, applier, peers.clone(), tasks).await?;
+        tasks.spawn(consensus.clone().found_when_ready(gossip.clone()));
+        tasks.spawn(consensus.clone().run_autopilot(gossip.clone()));
+
+        let (local, doorman, tasks) = (Local::default(), Doorman::default(), tasks.clone());
+        let cluster = Arc::new(Self {
+            me,
+            config,
+            passport,
+            consensus,
+            gossip,
+            peers,
+            local,
+            doorman,
+            tasks,
+        });
+        cluster.tasks.spawn(cluster.clone().listen(listener, Port::Peer, calls));
+        Ok(cluster)
+    }
+
+    /// Sets what answers the calls that arrive at either port.
+    pub fn serve(&self, service: Arc<dyn Service>) {
+        self.local.0.send_replace(Some(service));
+    }
+
+    /// Waits until the server cannot go on, as when its disk fails, and says why.
+    pub async fn failed(&self) -> String {
+        self.consensus.failed().await
+    }
+
+    /// Stops, as a member that means to return. A leader first hands over.
+    pub async fn shutdown(&self) {
+        self.hand_over().await;
+        self.consensus.shutdown().await;
+        self.tasks.stop();
+        self.local.0.send_replace(None);
+    }
+
+    /// Gives up this server's seat for good. Call [`Cluster::shutdown`] afterwards.
+    pub async fn leave(&self) {
+        self.hand_over().await;
+        let _ = timeout(LEAVE_TIMEOUT, self.gossip.declare_left(self.me.id)).await;
+        let mut views = self.consensus.view.subscribe();
+        let out = |view: &Arc<View>| {
+            view.seats.len() <= 1 || view.seats.iter().all(|seat| seat.server.id != self.me.id)
+        };
+        let _ = timeout(LEAVE_TIMEOUT, views.wait_for(out)).await.is_ok();
+    }
+
+    async fn hand_over(&self) {
+        if let Some(successor) = self.consensus.successors().first() {
+            let _ = timeout(LEAVE_TIMEOUT, self.consensus.transfer_leadership(*successor)).await;
+        }
+    }
+
+    pub fn platform(&self) -> &Platform {
+        &self.passport.platform
+    }
+
+    pub fn me(&self) -> &Server {
+        &self.me
+    }
+
+    /// Queues `command` at once, so successive calls keep their order whether or not they are
+    /// awaited. The outcome comes when it is on disk on a quorum, applied here, and published.
+    ///
+    /// `Unavailable` means that it was not applied and never will be; `Interrupted` that it may be.
+    pub fn propose(
+        &self,
+        command: Bytes,
+    ) -> impl Future<Output = Result<Outcome, Error>> + Send + use<> {
+        if command.len() > MAX_COMMAND {
+            let message =
+                format!("the change has {} bytes; the limit is {MAX_COMMAND}", command.len());
+            return Either::Left(ready(Err(Error::new(ErrorKind::TooLarge, message))));
+        }
+        Either::Right(self.consensus.propose(Command::Machine(command)))
+    }
+
+    /// On the leader: returns once every write that was acknowledged before the call is published.
+    pub async fn read_barrier(&self) -> Result<(), Error> {
+        self.consensus.read_barrier().await
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.consensus.leadership.borrow().is_some()
+    }
+
+    pub fn leadership(&self) -> watch::Receiver<Option<Leadership>> {
+        self.consensus.leadership.subscribe()
+    }
+
+    /// How fresh a read at `index` is, if it is served here and now.
+    pub fn meta(&self, index: u64) -> Meta {
+        let known_leader = self.consensus.view.borrow().leader.is_some();
+        let last_contact = self.consensus.last_contact().unwrap_or_default();
+        Meta { index, known_leader, last_contact }
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.consensus.view.borrow().clone()
+    }
+
+    pub fn watch_view(&self) -> watch::Receiver<Arc<View>> {
+        self.consensus.view.subscribe()
+    }
+
+    /// The Raft group of this region, the servers that are down included.
+    pub fn servers(&self) -> Vec<Server> {
+        self.view().seats.iter().map(|seat| seat.server.clone()).collect()
+    }
+
+    pub fn raft_stats(&self) -> RaftStats {
+        self.consensus.stats()
+    }
+
+    /// Waits briefly for a leader. If that turns out to be this server, its own service is called.
+    pub fn to_leader(self: &Arc<Self>) -> impl Service + use<> {
+        Forwarder(self.clone(), Target::Leader)
+    }
+
+    pub fn to_server(self: &Arc<Self>, id: ServerId) -> impl Service + use<> {
+        Forwarder(self.clone(), Target::Server(id))
+    }
+
+    pub fn to_region(self: &Arc<Self>, region: Region) -> impl Service + use<> {
+        Forwarder(self.clone(), Target::Region(region))
+    }
+
+    /// The servers of all regions, this one first.
+    pub fn members(&self) -> Arc<[Member]> {
+        self.gossip.members()
+    }
+
+    /// The regions that have a live server, in order.
+    pub fn regions(&self) -> Vec<Region> {
+        let members = self.members();
+        let alive = members.iter().filter(|member| member.status == Status::Alive);
+        let mut regions: Vec<_> = alive.map(|it| it.server.profile.region.clone()).collect();
+        regions.sort();
+        regions.dedup();
+        regions
+    }
+
+    pub async fn join(&self, seeds: &[Seed]) -> Joined {
+        self.gossip.join(seeds).await
+    }
+
+    /// Tries `seeds` until all have answered, or one has and there is a leader. Gives up, with the
+    /// last failures, if no other server has answered within `patience`.
+    pub async fn retry_join(
+        &self,
+        seeds: &[Seed],
+        interval: Duration,
+        patience: Option<Duration>,
+    ) -> Result<(), String> {
+        let (began, mut pause, mut met) = (Instant::now(), FIRST_JOIN_PAUSE.min(interval), false);
+        let mut logged = Vec::new();
+        loop {
+            let Joined { others, failures, .. } = self.join(seeds).await;
+            met |= others > 0;
+            let led = self.view().leader.is_some();
+            // A name may come to stand for more servers than this one.
+            if (failures.is_empty() && (met || led)) || (met && led) {
+                return Ok(());
+            }
+            if !met && patience.is_some_and(|patience| began.elapsed() >= patience) {
+                return Err(failures.join("; "));
+            }
+            for failure in failures.iter().filter(|it| !logged.contains(*it)) {
+                tracing::warn!("cannot join {failure}; trying again");
+            }
+            logged = failures;
+            sleep(self.platform().jitter(pause)).await;
+            pause = (pause * 2).min(interval.max(FIRST_JOIN_PAUSE));
+        }
+    }
+
+    /// Declares a server gone for good, so that it loses its seat and is not dialled again.
+    pub async fn force_leave(&self, id: ServerId) {
+        self.gossip.declare_left(id).await;
+    }
+
+    pub fn is_gossip_encrypted(&self) -> bool {
+        self.passport.server.as_ref().is_some_and(|(_, keyring)| keyring.is_keyed())
+    }
+
+    /// Makes the change, if any, on every live server of every region, and lists their keys.
+    pub async fn gossip_keys(&self, change: Option<KeyChange>) -> Result<KeyCensus, Error> {
+        self.gossip.keys(change).await
+    }
+
+    /// The settings in force, and the log index of their last change, or 0.
+    pub fn autopilot(&self) -> (AutopilotSettings, u64) {
+        self.consensus.autopilot()
+    }
+
+    /// Returns false if `if_index` is given and is not the index of the last change.
+    pub async fn set_autopilot(
+        &self,
+        settings: AutopilotSettings,
+        if_index: Option<u64>,
+    ) -> Result<bool, Error> {
+        self.consensus.set_autopilot(settings, if_index).await
+    }
+
+    pub fn health(&self) -> Result<Vec<Health>, Error> {
+        self.consensus.health(&self.members())
+    }
+
+    /// A server that still runs is added again.
+    pub async fn remove_server(&self, id: ServerId) -> Result<(), Error> {
+        self.consensus.remove(id).await
+    }
+
+    pub async fn transfer_leadership(&self, to: ServerId) -> Result<(), Error> {
+        self.consensus.transfer_leadership(to).await
+    }
+
+    /// The state as it is on this server.
+    pub async fn save_snapshot(&self) -> Result<Archive, Error> {
+        self.consensus.save_snapshot().await
+    }
+
+    /// First make sure that the machine can read `archive`: if it cannot, every server stops.
+    pub async fn restore_snapshot(&self, archive: Archive) -> Result<(), Error> {
+        self.consensus.restore_snapshot(archive).await
+    }
+}

@@ -1,0 +1,36 @@
+//! Raft, gossip, RPC and TLS. It knows nothing of jobs.
+//!
+//! A server starts a [`Cluster`] around its [`Machine`]; a client keeps a [`Link`] to the servers.
+//! Both are handed a [`Platform`], so that whole clusters run in one seeded test.
+
+mod cluster;
+mod config;
+mod error;
+mod forward;
+mod gossip;
+mod link;
+mod machine;
+mod net;
+mod peers;
+pub mod platform;
+mod ports;
+mod raft;
+mod store;
+mod tasks;
+#[cfg(test)]
+mod tests;
+
+pub use cluster::Cluster;
+pub use config::{AutopilotSettings, Config, Profile, Server, Tuning};
+pub use error::StartError;
+pub use gossip::control::{Joined, KeyCensus};
+pub use gossip::{Member, Status};
+pub use link::{Link, LinkConfig};
+pub use machine::{Machine, MachineError, Outcome, Snapshot};
+pub use net::keyring::KeyChange;
+pub use net::seed::Seed;
+pub use net::tls::{Tls, TlsError, TlsSettings};
+pub use platform::Platform;
+pub use raft::autopilot::Health;
+pub use raft::status::{Leadership, RaftStats, Seat, View};
+pub use store::snapshot::{Archive, SnapshotError};

@@ -1,0 +1,173 @@
+//! The gossip keys. The first one seals; any of them opens, so that keys can be rotated live.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use parking_lot::{Mutex, RwLock};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
+use ring::hkdf::{HKDF_SHA256, Salt};
+use serde::{Deserialize, Serialize};
+
+use crate::store::Dir;
+use crate::{Platform, StartError};
+
+const FILE: &str = "gossip-keyring.json";
+/// Every packet may be tried with each key. A rotation needs two.
+const MAX_KEYS: usize = 16;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum KeyChange {
+    Install(String),
+    Use(String),
+    Remove(String),
+}
+
+#[derive(Clone)]
+struct Key {
+    /// In base64, as operators know it.
+    text: String,
+    cipher: LessSafeKey,
+}
+
+impl Key {
+    fn parse(text: &str) -> Result<Self, String> {
+        let secret = STANDARD.decode(text.trim()).map_err(|_| "the key is not base64")?;
+        if ![16, 24, 32].contains(&secret.len()) {
+            return Err(format!("the key has {} bytes, not 16, 24 or 32", secret.len()));
+        }
+        let root = Salt::new(HKDF_SHA256, b"waggon gossip").extract(&secret);
+        let derived = root.expand(&[b"seal"], &CHACHA20_POLY1305).map_err(|it| it.to_string())?;
+        let cipher = LessSafeKey::new(UnboundKey::from(derived));
+        Ok(Self { text: STANDARD.encode(secret), cipher })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    keys: Vec<String>,
+}
+
+/// Without keys, it passes everything through.
+pub(crate) struct Keyring {
+    platform: Platform,
+    dir: Dir,
+    keys: RwLock<Vec<Key>>,
+    changing: Mutex<()>,
+}
+
+impl Keyring {
+    pub(crate) fn check(change: &KeyChange) -> Result<(), String> {
+        let (KeyChange::Install(text) | KeyChange::Use(text) | KeyChange::Remove(text)) = change;
+        Key::parse(text).map(drop)
+    }
+
+    /// Nothing is stored until a key is changed, so until then `encrypt` can simply be edited.
+    pub(crate) fn load(
+        platform: Platform,
+        dir: Dir,
+        encrypt: Option<&str>,
+    ) -> Result<Self, StartError> {
+        let configured = encrypt.map(Key::parse).transpose().map_err(StartError::GossipKey)?;
+        let keys = match dir.load::<Stored>(FILE)? {
+            None => configured.into_iter().collect(),
+            Some(stored) => {
+                if configured.is_some_and(|key| stored.keys.first() != Some(&key.text)) {
+                    let path = dir.path(FILE);
+                    tracing::warn!("the keys in {} take the place of `encrypt`", path.display());
+                }
+                let keys = stored.keys.iter().map(|text| Key::parse(text));
+                let keys = keys.collect::<Result<_, _>>();
+                keys.map_err(|cause| StartError::file(&dir.path(FILE), cause))?
+            }
+        };
+        Ok(Self { platform, dir, keys: RwLock::new(keys), changing: Mutex::new(()) })
+    }
+
+    pub(crate) fn is_keyed(&self) -> bool {
+        !self.keys.read().is_empty()
+    }
+
+    pub(crate) fn list(&self) -> Vec<String> {
+        self.keys.read().iter().map(|key| key.text.clone()).collect()
+    }
+
+    /// `context` must be the same for opening, so that no message can stand in for another.
+    pub(crate) fn seal(&self, context: &[u8], mut plain: Vec<u8>) -> Vec<u8> {
+        if let Some(key) = self.keys.read().first() {
+            let nonce: [u8; NONCE_LEN] = self.platform.random_bytes();
+            let unique = Nonce::assume_unique_for_key(nonce);
+            let sealed =
+                key.cipher.seal_in_place_append_tag(unique, Aad::from(context), &mut plain);
+            sealed.expect("only messages of hundreds of gigabytes cannot be sealed");
+            plain.extend(nonce);
+        }
+        plain
+    }
+
+    pub(crate) fn open(&self, context: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
+        let keys = self.keys.read();
+        if keys.is_empty() {
+            return Some(sealed.to_vec());
+        }
+        let (sealed, nonce) = sealed.split_last_chunk::<NONCE_LEN>()?;
+        keys.iter().find_map(|key| {
+            let (nonce, mut plain) = (Nonce::assume_unique_for_key(*nonce), sealed.to_vec());
+            let length =
+                key.cipher.open_in_place(nonce, Aad::from(context), &mut plain).ok()?.len();
+            plain.truncate(length);
+            Some(plain)
+        })
+    }
+
+    /// Stores the result before it takes effect. This blocks.
+    pub(crate) fn change(&self, change: &KeyChange) -> Result<(), String> {
+        let _changing = self.changing.lock();
+        let mut keys = self.keys.read().clone();
+        if keys.is_empty() {
+            return Err("gossip is not encrypted; set `encrypt` on every server first".into());
+        }
+        let (KeyChange::Install(text) | KeyChange::Use(text) | KeyChange::Remove(text)) = change;
+        let key = Key::parse(text)?;
+        match (change, keys.iter().position(|known| known.text == key.text)) {
+            (KeyChange::Install(_), None) if keys.len() == MAX_KEYS => {
+                return Err(format!("the keyring already holds {MAX_KEYS} keys"));
+            }
+            (KeyChange::Install(_), None) => keys.push(key),
+            (KeyChange::Use(_), Some(place)) => keys.swap(0, place),
+            (KeyChange::Use(_), None) => return Err("the key is not installed".into()),
+            (KeyChange::Remove(_), Some(0)) => return Err("the key is the one in use".into()),
+            (KeyChange::Remove(_), Some(place)) => drop(keys.remove(place)),
+            (KeyChange::Install(_), Some(_)) | (KeyChange::Remove(_), None) => return Ok(()),
+        }
+        let stored = Stored { keys: keys.iter().map(|key| key.text.clone()).collect() };
+        self.dir.save(FILE, stored).map_err(|error| error.to_string())?;
+        *self.keys.write() = keys;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rotation_is_stored_and_shuts_the_old_key_out() {
+        let [old, new] = [1, 2].map(|byte| STANDARD.encode([byte; 32]));
+        let (platform, dir) = (Platform::real(), Dir::new(&Platform::real(), None));
+        let load = || Keyring::load(platform.clone(), dir.clone(), Some(&old)).unwrap();
+        let keyring = load();
+        let early = keyring.seal(b"here", b"text".to_vec());
+        assert_eq!(keyring.open(b"elsewhere", &early), None);
+
+        let refusal = |change| keyring.change(&change).unwrap_err();
+        assert_eq!(refusal(KeyChange::Use(new.clone())), "the key is not installed");
+        assert_eq!(refusal(KeyChange::Remove(old.clone())), "the key is the one in use");
+        assert!(refusal(KeyChange::Install("c2hvcnQ=".into())).contains("5 bytes"));
+
+        keyring.change(&KeyChange::Install(format!("{new}\r\n"))).unwrap();
+        keyring.change(&KeyChange::Use(new.clone())).unwrap();
+        assert_eq!(keyring.open(b"here", &early).unwrap(), b"text");
+        keyring.change(&KeyChange::Remove(old.clone())).unwrap();
+        assert_eq!(keyring.open(b"here", &early), None);
+        assert_eq!(load().list(), [new]);
+    }
+}

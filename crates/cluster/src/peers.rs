@@ -1,0 +1,102 @@
+//! This server's connections to other servers: one to each for Raft, and one for forwarded calls.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, FutureExt, Shared};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use waggon_model::{PeerAddr, ServerId};
+use yamux::Mode;
+
+use crate::Server;
+use crate::gossip::Gossip;
+use crate::net::calls;
+use crate::net::handshake::{Passport, Purpose};
+use crate::net::mux::{Acceptor, Liveness, Mux};
+use crate::tasks::Tasks;
+
+/// Raft has a thread of its own at both ends, so it is soon clear that nobody is there.
+const RAFT: Liveness = Liveness { idle: Duration::from_secs(5), patience: Duration::from_secs(2) };
+/// Calls share their threads with heavy requests, and may cross an ocean.
+const CALLS: Liveness = Liveness { idle: Duration::from_secs(5), patience: Duration::from_secs(8) };
+
+pub(crate) fn liveness(purpose: Purpose) -> Liveness {
+    if purpose == Purpose::Raft { RAFT } else { CALLS }
+}
+
+type Dialling = Shared<BoxFuture<'static, Result<Arc<Mux>, Arc<str>>>>;
+
+struct Slot {
+    addr: PeerAddr,
+    dialling: Dialling,
+}
+
+pub(crate) struct Peers {
+    passport: Passport,
+    gossip: Arc<Gossip>,
+    tasks: Tasks,
+    slots: Mutex<BTreeMap<(ServerId, Purpose), Slot>>,
+}
+
+impl Peers {
+    pub(crate) fn new(passport: Passport, gossip: Arc<Gossip>, tasks: Tasks) -> Arc<Self> {
+        Arc::new(Self { passport, gossip, tasks, slots: Mutex::default() })
+    }
+
+    pub(crate) fn platform(&self) -> &crate::Platform {
+        &self.passport.platform
+    }
+
+    /// Callers share one attempt, which goes on if they give up.
+    pub(crate) async fn connect(&self, server: &Server, purpose: Purpose) -> io::Result<Arc<Mux>> {
+        // Gossip knows of a move before the log can, as the log may need the mover for a quorum.
+        let addr = self.gossip.address_of(server.id).unwrap_or(server.profile.peer);
+        let dialling = {
+            let mut slots = self.slots.lock();
+            let key = (server.id, purpose);
+            let earlier = slots.get(&key).map(|slot| (slot, slot.dialling.clone().now_or_never()));
+            let was_failing = matches!(earlier, Some((_, Some(Err(_)))));
+            match earlier {
+                Some((slot, None)) if slot.addr == addr => slot.dialling.clone(),
+                Some((slot, Some(Ok(mux)))) if slot.addr == addr && !mux.is_closed() => {
+                    return Ok(mux);
+                }
+                _ => {
+                    let dialling = self.dial(server, addr, purpose, was_failing);
+                    slots.insert(key, Slot { addr, dialling: dialling.clone() });
+                    dialling
+                }
+            }
+        };
+        dialling.await.map_err(|cause| io::Error::other(cause.to_string()))
+    }
+
+    fn dial(&self, server: &Server, addr: PeerAddr, purpose: Purpose, quietly: bool) -> Dialling {
+        let (passport, id, name) = (self.passport.clone(), server.id, server.profile.full_name());
+        let (done, result) = oneshot::channel();
+        self.tasks.spawn(async move {
+            match passport.dial(addr.socket(), purpose, Some(id)).await {
+                Ok(io) => {
+                    let (mux, driver) = Mux::new(io, Mode::Client, liveness(purpose));
+                    let _ = done.send(Ok(mux));
+                    let one_way = |_, stream| calls::refuse(stream, "dial this server").boxed();
+                    driver.run(Arc::new(one_way) as Acceptor).await;
+                }
+                Err(cause) => {
+                    let failure = format!("cannot reach server {name} at {addr}: {cause}");
+                    if !quietly {
+                        tracing::warn!("{failure}");
+                    }
+                    let _ = done.send(Err(failure.into()));
+                }
+            }
+        });
+        result
+            .map(|it| it.unwrap_or_else(|_| Err("this server is stopping".into())))
+            .boxed()
+            .shared()
+    }
+}

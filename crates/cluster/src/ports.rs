@@ -1,0 +1,185 @@
+//! A server's two listeners: the RPC port for clients, and the peer port for other servers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use parking_lot::Mutex;
+use tokio::io::AsyncReadExt;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+use waggon_protocol::Caller;
+use yamux::Mode;
+
+use crate::Cluster;
+use crate::link::ServerList;
+use crate::net::calls::{self, Opening, Remote};
+use crate::net::handshake::{Port, Purpose};
+use crate::net::mux::{Liveness, Mux, Stream};
+use crate::net::{frames, within};
+use crate::peers::liveness;
+use crate::platform::{Io, Listener};
+
+/// Clients ping sooner than this, so a server with thousands of them rarely has to.
+const CLIENTS: Liveness =
+    Liveness { idle: Duration::from_secs(45), patience: Duration::from_secs(15) };
+/// Strangers in mid-handshake hold at most this many descriptors of each port.
+const HANDSHAKES: usize = 1024;
+/// Accepting fails when descriptors have run out, and trying again at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// Refused agents keep trying, and should not fill the log.
+const COMPLAINT_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Doorman {
+    connections: Mutex<BTreeMap<IpAddr, usize>>,
+    last_complaint: Mutex<Option<Instant>>,
+}
+
+/// Counts as a connection from an address for as long as it lives.
+struct Ticket<'a>(&'a Doorman, IpAddr);
+
+impl Doorman {
+    fn admit(&self, ip: IpAddr, limit: usize) -> Option<Ticket<'_>> {
+        let mut connections = self.connections.lock();
+        let count = connections.entry(ip).or_default();
+        (limit == 0 || *count < limit).then(|| {
+            *count += 1;
+            Ticket(self, ip)
+        })
+    }
+
+    fn complain(&self, from: SocketAddr, cause: io::Error) {
+        use io::ErrorKind::{ConnectionReset, UnexpectedEof};
+        // Health checks connect and hang up.
+        let idle = matches!(cause.kind(), UnexpectedEof | ConnectionReset);
+        let mut last = self.last_complaint.lock();
+        if idle || last.is_some_and(|at| at.elapsed() < COMPLAINT_PAUSE) {
+            return tracing::debug!("refused {from}: {cause}");
+        }
+        *last = Some(Instant::now());
+        tracing::warn!("refused {from}: {cause}");
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let mut connections = self.0.connections.lock();
+        if let Some(count) = connections.remove(&self.1).filter(|count| *count > 1) {
+            connections.insert(self.1, count - 1);
+        }
+    }
+}
+
+impl Cluster {
+    /// Calls are served on `calls`, so that they never hold up the thread that Raft runs on.
+    pub(crate) async fn listen(self: Arc<Self>, on: Box<dyn Listener>, port: Port, calls: Handle) {
+        let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
+        while let Ok(permit) = handshakes.clone().acquire_owned().await {
+            let (io, from) = match on.accept().await {
+                Ok(accepted) => accepted,
+                Err(cause) => {
+                    tracing::debug!("cannot accept a connection: {cause}");
+                    sleep(ACCEPT_PAUSE).await;
+                    continue;
+                }
+            };
+            let (cluster, calls) = (self.clone(), calls.clone());
+            self.tasks.spawn(async move {
+                let limit =
+                    if port == Port::Rpc { cluster.config.max_connections_per_client } else { 0 };
+                let Some(_ticket) = cluster.doorman.admit(from.ip(), limit) else {
+                    let cause = format!("limits.rpc_max_conns_per_client is {limit}");
+                    return cluster.doorman.complain(from, io::Error::other(cause));
+                };
+                // Boxed, so that its large state does not stay with the connection.
+                let greeting = Box::pin(cluster.passport.accept(io, port));
+                let greeted = within(cluster.config.handshake_timeout, "handshake", greeting).await;
+                drop(permit);
+                match greeted {
+                    Ok((io, purpose)) => cluster.host(io, purpose, from, &calls).await,
+                    Err(cause) => cluster.doorman.complain(from, cause),
+                }
+            });
+        }
+    }
+
+    async fn host(
+        self: &Arc<Self>,
+        io: Box<dyn Io>,
+        purpose: Purpose,
+        from: SocketAddr,
+        calls: &Handle,
+    ) {
+        let cluster = self.clone();
+        match purpose {
+            Purpose::Client => {
+                let (mux, driver) = Mux::new(io, Mode::Server, CLIENTS);
+                let back = Arc::new(Remote { mux, name: format!("client {from}").into() });
+                let caller = Caller::Client { addr: from, back };
+                let accept = move |first, stream| {
+                    cluster.clone().serve_client(first, stream, caller.clone()).boxed()
+                };
+                driver.run(Arc::new(accept)).await;
+            }
+            Purpose::Forward => {
+                let accept = move |first: Bytes, stream| {
+                    let cluster = cluster.clone();
+                    async move { calls::accept(&first, stream, &cluster.local, Caller::Server).await }
+                        .boxed()
+                };
+                let (_, driver) = Mux::new(io, Mode::Server, liveness(purpose));
+                calls.spawn(self.tasks.bound(driver.run(Arc::new(accept))));
+            }
+            Purpose::Raft => {
+                let accept =
+                    move |first, stream| cluster.clone().serve_raft(first, stream, from).boxed();
+                Mux::new(io, Mode::Server, liveness(purpose)).1.run(Arc::new(accept)).await;
+            }
+            Purpose::Control => {
+                if let Err(cause) = Box::pin(self.gossip.answer(io, &self.consensus)).await {
+                    self.doorman.complain(from, cause);
+                }
+            }
+        }
+    }
+
+    async fn serve_raft(self: Arc<Self>, first: Bytes, stream: Stream, from: SocketAddr) {
+        match self.consensus.accept(&first, stream).await {
+            Ok(()) => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WriteZero => {}
+            Err(cause) => self.doorman.complain(from, cause),
+        }
+    }
+
+    async fn serve_client(self: Arc<Self>, first: Bytes, stream: Stream, caller: Caller) {
+        match frames::decode(&first) {
+            Ok(Opening::Call(head)) => {
+                Box::pin(calls::serve(head, stream, &self.local, caller)).await
+            }
+            Ok(Opening::Servers) => drop(self.tell_of_servers(stream).await),
+            Err(cause) => calls::refuse(stream, cause).await,
+        }
+    }
+
+    /// Clients hear of RPC addresses and of no others.
+    async fn tell_of_servers(&self, mut stream: Stream) -> io::Result<()> {
+        let mut views = self.consensus.view.subscribe();
+        loop {
+            let view = views.borrow_and_update().clone();
+            let servers = view.seats.iter().map(|seat| seat.server.profile.rpc).collect();
+            let list = ServerList { servers, knows_leader: view.leader.is_some() };
+            frames::send(&mut stream, &list).await?;
+            tokio::select! {
+                biased;
+                _ = stream.read_u8() => return Ok(()),
+                changed = views.changed() => changed.map_err(io::Error::other)?,
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! A client's link: calls in both directions, streams, and servers that fail.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, FutureExt, join_all, ready};
+use futures::stream::{self, StreamExt};
+use waggon_model::Region;
+use waggon_protocol::{Answer, Call, Error, ErrorKind, Options, Service, frames, items};
+
+use super::toy::Ask;
+use super::world::World;
+
+fn ask(world: &mut World, service: Arc<dyn Service>, ask: Ask) -> Result<usize, Error> {
+    world.run(0, async move { service.ask(ask).await })
+}
+
+struct Constant;
+
+impl Service for Constant {
+    fn call(&self, _: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        ready(Ok(Answer::new(42_usize))).boxed()
+    }
+}
+
+#[test]
+fn a_server_calls_back_and_streams_run_both_ways() {
+    let mut world = World::cluster(1, 1);
+    let link = world.link(Region::default(), &["192.168.0.1"]);
+    link.serve(Arc::new(Constant));
+    assert_eq!(ask(&mut world, link.clone(), Ask::CallBack), Ok(42));
+
+    // More than a stream's window, and an error to end it.
+    let mut sent: Vec<_> = (0..8).map(|n| Ok(n.to_string().repeat(100_000))).collect();
+    sent.push(Err(Error::denied()));
+    let input = Some(frames(stream::iter(sent.clone())));
+    let echoed = world.run(0, async move {
+        let answer = link.call(Call { input, ..Call::new(Ask::Echo, Options::default()) }).await;
+        items::<String>(answer.unwrap().output.unwrap()).collect::<Vec<_>>().await
+    });
+    assert!(echoed == sent);
+}
+
+#[test]
+fn many_blocked_calls_hold_up_no_other_and_end_when_their_caller_does() {
+    let mut world = World::cluster(2, 1);
+    let link = world.link(Region::default(), &["192.168.0.1"]);
+    let hanging = world.server(1).hanging;
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let caller = link.clone();
+    world.start(0, move || async move {
+        let blocking = Options { min_index: 1, ..Options::default() };
+        let calls = (0..1100).map(|_| caller.call(Call::new(Ask::Hang, blocking.clone())));
+        futures::future::select(stopped, join_all(calls)).await;
+    });
+    world.wait("blocked calls", |_| Arc::strong_count(&*hanging) == 1101);
+    world.pass(Duration::from_secs(25));
+    assert_eq!(ask(&mut world, link, Ask::Push(1)), Ok(1));
+    assert_eq!(Arc::strong_count(&*hanging), 1101);
+    drop(stop);
+    world.wait("cancellation", |_| Arc::strong_count(&*hanging) == 1);
+}
+
+#[test]
+fn a_client_learns_all_servers_and_leaves_one_that_falls_silent() {
+    let mut world = World::cluster(3, 3);
+    let link = world.link(Region::default(), &["192.168.0.2"]);
+    world.wait("all servers", |_| link.servers().len() == 3);
+    assert_eq!(link.servers(), [1, 2, 3].map(|n| format!("192.168.0.{n}:4647")));
+    world.isolate(2);
+    assert_eq!(ask(&mut world, link, Ask::Count), Ok(0));
+}
+
+#[test]
+fn a_client_leaves_a_server_that_has_lost_the_others() {
+    let mut world = World::cluster(4, 3);
+    let link = world.link(Region::default(), &["192.168.0.2"]);
+    world.wait("all servers", |_| link.servers().len() == 3);
+    world.isolate(2);
+    world.sim.repair(super::world::ip(0), super::world::ip(2));
+    assert_eq!(ask(&mut world, link, Ask::Count), Ok(0));
+}
+
+#[test]
+fn a_client_that_cannot_join_says_where_it_tried_and_why() {
+    let mut world = World::cluster(5, 1);
+    let link = world.link(Region::new("west"), &["192.168.0.1", "192.168.0.1:4648"]);
+    let error = ask(&mut world, link, Ask::Count).unwrap_err();
+    assert_eq!(error.kind, ErrorKind::Unavailable);
+    assert_eq!(
+        error.message,
+        "no server can be reached: 192.168.0.1:4647 (learned from client.servers as 192.168.0.1): \
+         refused: the server is in region global, not west; check `region`; 192.168.0.1:4648 \
+         (learned from client.servers): refused: that is the `serf` port; clients dial `rpc`"
+    );
+}
