@@ -111,10 +111,13 @@ impl Gossip {
         Some(member.server.profile.peer)
     }
 
-    /// Changes the pool, and carries out what follows from that.
     fn update(self: &Arc<Self>, change: impl FnOnce(&mut Pool)) {
         let mut pool = self.pool.lock();
         change(&mut pool);
+        self.carry_out(&mut pool);
+    }
+
+    fn carry_out(self: &Arc<Self>, pool: &mut Pool) {
         while let Some((to, packet)) = pool.effects.to_send() {
             let packet = self.keyring.seal(PACKET_CONTEXT, [&[PACKET_FORMAT], &*packet].concat());
             if let Err(cause) = self.socket.send(&packet, to.addr.socket()) {

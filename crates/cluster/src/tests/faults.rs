@@ -100,7 +100,7 @@ fn simulate(seed: u64) {
     world.wait("agreement", |world| {
         let lists: Vec<_> = world.running().iter().map(|(_, it)| it.list.lock().clone()).collect();
         let complete =
-            lists.len() == size.into() && lists[0].numbers.len() >= history.lock().longest;
+            lists.len() == usize::from(size) && lists[0].numbers.len() >= history.lock().longest;
         complete && lists.iter().all(|list| *list == lists[0])
     });
 
