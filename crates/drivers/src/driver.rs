@@ -20,6 +20,11 @@ pub trait Driver: Send + Sync {
 
     fn status(&self) -> BoxFuture<'_, DriverStatus>;
 
+    /// Whether `status` asks another program, and so would hold up the agent's start.
+    fn is_slow_to_detect(&self) -> bool {
+        false
+    }
+
     fn isolation(&self) -> Isolation;
 
     /// The user of a task that names none. `None` is the agent's own user, or the image's.

@@ -84,6 +84,10 @@ impl Driver for Java {
         })
     }
 
+    fn is_slow_to_detect(&self) -> bool {
+        true
+    }
+
     fn isolation(&self) -> Isolation {
         Isolation::Root
     }

@@ -60,8 +60,10 @@ pub(crate) fn kill_own_descendants() -> bool {
     pids.filter(|&pid| sys::kill(pid, Signal::KILL).is_ok()).count() > 0
 }
 
+/// A container shares its host's id, so the start of its first process marks its own boots.
 fn boot_id() -> io::Result<String> {
-    Ok(fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim().to_owned())
+    let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{}/{}", kernel.trim(), Stat::of(1).map_or(0, |init| init.start_ticks)))
 }
 
 struct Stat {

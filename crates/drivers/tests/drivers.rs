@@ -96,14 +96,7 @@ impl Node {
 
     async fn stop(self) {
         self.supervisors.stop_spawner().await;
-        let parent = self.temp.path().file_name().unwrap();
-        let [v2, v1] =
-            ["/sys/fs/cgroup", "/sys/fs/cgroup/memory"].map(|d| Path::new(d).join(parent));
-        until(|| {
-            self.supervisors.cgroups().inspect(|cgroups| cgroups.remove_if_unused());
-            !v2.exists() && !v1.exists()
-        })
-        .await;
+        until(|| self.supervisors.cgroups().unwrap().remove_if_unused()).await;
     }
 }
 

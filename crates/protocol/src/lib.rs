@@ -4,6 +4,8 @@
 //! connection to either. Within one process nothing is encoded. The agent that serves a call hands
 //! it to a [`Router`], which checks its permission before any handler sees it.
 
+pub mod alloc_control;
+pub mod alloc_fs;
 mod call;
 pub mod encoding;
 mod error;
@@ -12,6 +14,7 @@ mod payload;
 mod permission;
 mod request;
 mod router;
+pub mod usage;
 
 pub use call::{Answer, Call, Caller, Meta, Options, Served, Service};
 pub use error::{Error, ErrorKind};

@@ -117,16 +117,18 @@ impl Cgroups {
         Ok(parse_cpu_list(&read(&self.cpuset, file)?))
     }
 
-    /// Removes the directories that nothing uses. Another agent may share the parent.
-    pub fn remove_if_unused(&self) {
+    /// Removes the parent unless a spawner or a supervisor is in it, and says whether it did.
+    pub fn remove_if_unused(&self) -> bool {
         let controllers = [&self.memory, &self.cpu, &self.cpuacct, &self.cpuset, &self.freezer];
-        if fs::remove_dir(self.memory.join(SUPERVISORS)).is_ok() {
+        let is_unused = fs::remove_dir(self.memory.join(SUPERVISORS)).is_ok();
+        if is_unused {
             for dir in controllers.into_iter().chain(&self.tracking) {
                 for name in [SUPERVISORS, SHARED, RESERVED, ""] {
                     let _ = fs::remove_dir(dir.join(name));
                 }
             }
         }
+        is_unused
     }
 
     pub(crate) fn supervisor_dirs(&self) -> BTreeSet<PathBuf> {

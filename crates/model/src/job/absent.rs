@@ -71,32 +71,25 @@ const IN_GROUP: &[Row<Group>] = &[
     (Group::UPDATE, "rolling updates", Ignored, |group| is_tuned(&group.update)),
     (Group::MIGRATE, "migration from a draining node", Ignored, |group| is_tuned(&group.migrate)),
     (Group::EPHEMERAL_DISK, "sticky or migrating disks", Ignored, |group| group.ephemeral_disk.sticky || group.ephemeral_disk.migrate),
-    (Group::VOLUMES, "host volumes", Blocks, |group| has_volume(group, VolumeType::Host)),
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
     (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),
-    (Group::SHUTDOWN_DELAY, "shutdown_delay", Ignored, |group| group.shutdown_delay.is_some_and(|delay| !delay.is_zero())),
-    (Group::STOP_AFTER_CLIENT_DISCONNECT, "stop_after_client_disconnect", Ignored, |group| group.stop_after_client_disconnect.is_some()),
     (Group::MAX_CLIENT_DISCONNECT, "max_client_disconnect", Ignored, |group| group.max_client_disconnect.is_some()),
     (Group::PREVENT_RESCHEDULE_ON_LOST, "prevent_reschedule_on_lost", Blocks, |group| group.prevent_reschedule_on_lost),
     (Group::DISCONNECT, "the disconnect block", Ignored, |group| group.disconnect.is_some()),
     (Group::SCALING, "scaling policies", Ignored, |group| group.scaling.is_some()),
     (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
     (Group::SECRETS, "secret blocks", Blocks, |group| !group.secrets.is_empty()),
-    (Group::MAX_RUN_DURATION, "max_run_duration", Blocks, |group| group.max_run_duration.is_some()),
 ];
 
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
     (Task::AFFINITIES, "affinities", Ignored, |task| !task.affinities.is_empty()),
-    (Task::LIFECYCLE, "lifecycle hooks", Blocks, |task| task.lifecycle.is_some()),
-    (Task::LEADER, "leader tasks", Blocks, |task| task.leader),
     (Task::ARTIFACTS, "artifacts", Blocks, |task| !task.artifacts.is_empty()),
     (Task::TEMPLATES, "templates", Blocks, |task| !task.templates.is_empty()),
     (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
     (Task::DISPATCH_PAYLOAD, "dispatch payloads", Blocks, |task| task.dispatch_payload.is_some()),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
-    (Task::SHUTDOWN_DELAY, "shutdown_delay", Ignored, |task| !task.shutdown_delay.is_zero()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
     (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
     (Task::IDENTITIES, "workload identities", Blocks, |task| !task.identities.is_empty()),
@@ -108,11 +101,8 @@ const IN_TASK: &[Row<Task>] = &[
 
 #[rustfmt::skip]
 const IN_RESOURCES: &[Row<Resources>] = &[
-    (Resources::CORES, "reserved cores", Blocks, |resources| resources.cores > 0),
-    (Resources::MEMORY_MAX, "memory oversubscription", Ignored, |resources| resources.memory_max != MemoryMax::Unset),
     (Resources::DEVICES, "devices", Blocks, |resources| !resources.devices.is_empty()),
     (Resources::NUMA, "NUMA placement", Ignored, |resources| is_tuned(&resources.numa)),
-    (Resources::SECRETS, "a size for secrets/", Ignored, |resources| resources.secrets.0 > 0),
 ];
 
 #[rustfmt::skip]

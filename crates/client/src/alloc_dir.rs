@@ -1,0 +1,169 @@
+//! An allocation's directory.
+//!
+//! ```text
+//! alloc/{data,logs,tmp}      shared by its tasks
+//! TASK/{local,tmp}           one task's own
+//! TASK/secrets               in memory, and never served
+//! ```
+//!
+//! Promise: tasks can write here, so everything is opened below a directory handle, and no link
+//! leads out even if it is swapped meanwhile. Each step can be repeated.
+
+use std::ffi::CString;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use cap_std::fs::{Dir, MetadataExt};
+use rustix::fs::{Mode, OFlags, XattrFlags};
+use rustix::mount::{MountFlags, UnmountFlags};
+use waggon_drivers::User;
+use waggon_model::{AllocId, NodeId, TaskName};
+
+pub(crate) const SHARED: &str = "alloc";
+pub(crate) const LOGS: &str = "alloc/logs";
+pub(crate) const LOCAL: &str = "local";
+pub(crate) const SECRETS: &str = "secrets";
+
+/// The extended attribute that holds the id of the node which built the directory.
+const OWNER: &str = "user.waggon.node";
+/// Tasks of one allocation may run as different users.
+const OPEN: u32 = 0o777;
+/// As `OPEN`, but only an entry's owner may replace it.
+const STICKY: u32 = 0o1777;
+
+#[derive(Clone, Debug)]
+pub(crate) struct AllocDir(PathBuf);
+
+impl AllocDir {
+    pub(crate) fn new(all_allocs: &Path, id: AllocId) -> Self {
+        Self(all_allocs.join(id.to_string()))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(crate) fn task_path(&self, task: &TaskName) -> PathBuf {
+        self.0.join(task.as_str())
+    }
+
+    pub(crate) fn open(&self) -> io::Result<Dir> {
+        Dir::open_ambient_dir(&self.0, cap_std::ambient_authority())
+    }
+
+    pub(crate) fn build(&self, node: NodeId) -> io::Result<()> {
+        fs::create_dir_all(&self.0)?;
+        fs::set_permissions(&self.0, fs::Permissions::from_mode(0o755))?;
+        let root = self.open()?;
+        // Where the file system has no attributes, a stray directory is left for the operator.
+        let _ =
+            rustix::fs::setxattr(&self.0, OWNER, node.to_string().as_bytes(), XattrFlags::empty());
+        let shared = make_dir(&root, SHARED, STICKY)?;
+        for (name, mode) in [("data", OPEN), ("logs", STICKY), ("tmp", STICKY)] {
+            make_dir(&shared, name, mode)?;
+        }
+        Ok(())
+    }
+
+    /// Whether this node built it. Another agent may keep its allocations in the same place.
+    pub(crate) fn is_marked_for(&self, node: NodeId) -> bool {
+        let mut mark = [0; 64];
+        let length = rustix::fs::getxattr(&self.0, OWNER, &mut mark).unwrap_or(0);
+        mark[..length] == *node.to_string().as_bytes()
+    }
+
+    /// With no `owner`, the task runs as the agent does.
+    pub(crate) fn build_task(
+        &self,
+        task: &TaskName,
+        owner: Option<&User>,
+        secrets_mb: u64,
+    ) -> io::Result<()> {
+        if task.as_str().contains('/') || ["", ".", "..", SHARED].contains(&task.as_str()) {
+            return Err(io::Error::other(format!("a task's directory cannot be named {task:?}")));
+        }
+        let dir = make_dir(&self.open()?, task.as_str(), STICKY)?;
+        make_dir(&dir, LOCAL, OPEN)?;
+        make_dir(&dir, "tmp", STICKY)?;
+        let secrets = make_dir(&dir, SECRETS, 0o700)?;
+        let is_mounted = secrets.dir_metadata()?.dev() != dir.dir_metadata()?.dev();
+        if is_mounted || !rustix::process::geteuid().is_root() {
+            return Ok(());
+        }
+        let (uid, gid) = owner.map_or((0, 0), |user| (user.uid, user.gid));
+        // A task that starts as root may drop to a user that nobody told us about.
+        let mode = if uid == 0 { OPEN } else { 0o700 };
+        let options = format!("size={secrets_mb}m,mode={mode:o},uid={uid},gid={gid}");
+        let mount = |options: String| {
+            let flags = MountFlags::NOEXEC | MountFlags::NOSUID | MountFlags::NODEV;
+            let options = CString::new(options)?;
+            io::Result::Ok(rustix::mount::mount(
+                "tmpfs",
+                by_handle(&secrets),
+                "tmpfs",
+                flags,
+                &*options,
+            )?)
+        };
+        // Kernels before 6.4 lack `noswap`.
+        mount(format!("{options},noswap")).or_else(|_| mount(options)).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot mount secrets/ in memory: {error}"))
+        })
+    }
+
+    /// Forgets the secrets of every task. No process of the allocation may be left.
+    pub(crate) fn drop_secrets(&self) {
+        for task in fs::read_dir(&self.0).into_iter().flatten().flatten() {
+            if task.file_name() != SHARED {
+                let secrets = task.path().join(SECRETS);
+                let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
+                while rustix::mount::unmount(&secrets, flags).is_ok() {}
+                let _ = fs::remove_dir_all(secrets);
+            }
+        }
+    }
+
+    pub(crate) fn destroy(&self) -> io::Result<()> {
+        self.drop_secrets();
+        match fs::remove_dir_all(&self.0) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                unlock_tree(&self.open()?);
+                fs::remove_dir_all(&self.0)
+            }
+            other => other,
+        }
+    }
+}
+
+/// A path that names exactly what `handle` has open.
+pub(crate) fn by_handle(handle: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", handle.as_fd().as_raw_fd()).into()
+}
+
+/// Leaves an existing directory as it is, and refuses a link in its place.
+fn make_dir(parent: &Dir, name: &str, mode: u32) -> io::Result<Dir> {
+    let is_new = match rustix::fs::mkdirat(parent, name, Mode::from(mode)) {
+        Err(rustix::io::Errno::EXIST) => false,
+        made => made.map(|()| true)?,
+    };
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let dir = rustix::fs::openat(parent, name, flags, Mode::empty())?;
+    if is_new {
+        // `mkdir` applies the umask.
+        rustix::fs::fchmod(&dir, Mode::from(mode))?;
+    }
+    Ok(Dir::from(dir))
+}
+
+/// Without root, a directory that a task made read-only cannot be emptied.
+fn unlock_tree(dir: &Dir) {
+    let entries = dir.entries().into_iter().flatten().flatten();
+    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        let writable = cap_std::fs::Permissions::from_std(fs::Permissions::from_mode(0o700));
+        let _ = dir.set_permissions(entry.file_name(), writable);
+        let _ = entry.open_dir().inspect(unlock_tree);
+    }
+}

@@ -1,0 +1,205 @@
+//! Starts and stops a client.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, join_all};
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use waggon_drivers::{Cgroups, RunId, Supervisors};
+use waggon_model::{NodeId, NodeInfo};
+use waggon_protocol::{Answer, Call, Error, Router, Service};
+
+use crate::allocs::Allocs;
+use crate::lifecycle::Wanted;
+use crate::node::{self, Node};
+use crate::outbox::Outbox;
+use crate::sampler::Sampler;
+use crate::store::{self, Store};
+use crate::watcher::Watcher;
+use crate::{CGROUP_ROOT, Config, StartError, env, fingerprint, gc, requests, session};
+
+/// The time that a restarted agent has to reach the servers before it counts as cut off.
+const FIRST_LEASE: Duration = Duration::from_secs(10);
+/// A supervisor leaves its cgroup a moment after it has told of its task's end. The tries are few,
+/// because another agent that shares the parent never leaves.
+const CGROUP_TRIES: u32 = 20;
+const CGROUP_PAUSE: Duration = Duration::from_millis(5);
+
+pub struct Client {
+    node: Arc<Node>,
+    router: Router<Node>,
+    /// Ends the connection to the servers ahead of the rest.
+    hang_up: CancellationToken,
+}
+
+impl Client {
+    /// Takes back the tasks of an earlier run, and registers in the background.
+    ///
+    /// The program's `main` must begin with [`crate::supervise_if_asked`].
+    pub async fn start(
+        mut config: Config,
+        servers: Arc<dyn Service>,
+    ) -> Result<Arc<Self>, StartError> {
+        // Supervisors and tasks work in other directories than the agent's.
+        for dir in [&mut config.state_dir, &mut config.alloc_dir] {
+            *dir = std::path::absolute(&*dir).map_err(StartError::at(dir))?;
+        }
+        let store = Store::open(&config.state_dir)?;
+        let stored = store.allocs()?;
+        store::make_dir(&config.alloc_dir, 0o711).map_err(StartError::at(&config.alloc_dir))?;
+        let supervisors =
+            Supervisors::start(&store.runs_dir(), cgroups(&config)).map_err(StartError::Spawner)?;
+        let identity = store.node();
+        let info = fingerprint::fingerprint(&config, identity.id, supervisors.cgroups()).await?;
+
+        let tasks = stored.iter().flat_map(|stored| stored.lifecycle.tasks.values());
+        let runs: Vec<&RunId> = tasks.filter_map(|task| task.run()).collect();
+        supervisors
+            .sweep(|run| runs.contains(&run))
+            .await
+            .map_err(StartError::at(&store.runs_dir()))?;
+
+        let node = Arc::new(Node {
+            id: identity.id,
+            secret: identity.secret,
+            inherited_env: env::inherited(&config),
+            info: watch::Sender::new(Arc::new(info)),
+            servers,
+            connected: watch::Sender::new(false),
+            lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
+            store,
+            drivers: node::drivers(&config, &supervisors),
+            supervisors,
+            allocs: Allocs::default(),
+            outbox: Outbox::default(),
+            watcher: Watcher::new().map_err(StartError::Inotify)?,
+            cpu_sampler: Sampler::default(),
+            garbage: Notify::new(),
+            loops: TaskTracker::new(),
+            shutdown: CancellationToken::new(),
+            config,
+        });
+        node.publish_meta();
+        node.allocs.restore(&node, stored);
+        detect_drivers(&node).await;
+        let hang_up = CancellationToken::new();
+        node.spawn(
+            hang_up
+                .clone()
+                .run_until_cancelled_owned(session::keep_connected(node.clone()))
+                .map(drop),
+        );
+        node.spawn(session::stop_work_when_cut_off(node.clone()));
+        node.spawn(node.watcher.clone().run());
+        node.spawn(gc::keep_collecting(node.clone()));
+        Ok(Arc::new(Self { node, router: requests::router(), hang_up }))
+    }
+
+    pub fn node_id(&self) -> NodeId {
+        self.node.id
+    }
+
+    pub fn node_info(&self) -> Arc<NodeInfo> {
+        self.node.info()
+    }
+
+    /// Whether the node is registered and has its assignment.
+    pub fn connected(&self) -> watch::Receiver<bool> {
+        self.node.connected.subscribe()
+    }
+
+    /// How many allocations have files here, ended ones included.
+    pub fn alloc_count(&self) -> usize {
+        self.node.allocs.all().len()
+    }
+
+    pub fn has_alloc(&self, alloc: waggon_model::AllocId) -> bool {
+        self.node.allocs.get(alloc).is_ok()
+    }
+
+    pub fn serves(&self, request_name: &str) -> bool {
+        self.router.serves(request_name)
+    }
+
+    /// Leaves every task running, for the next agent to take back.
+    pub async fn shutdown(&self) {
+        self.node.shutdown.cancel();
+        self.node.loops.close();
+        self.node.loops.wait().await;
+        self.node.supervisors.stop_spawner().await;
+    }
+
+    /// For dev mode: stops every task, and removes their files, mounts and cgroups. What is left
+    /// in the data directory is plain files.
+    pub async fn destroy(&self) {
+        self.hang_up.cancel();
+        while self.node.allocs.has_work() {
+            let all = self.node.allocs.all();
+            all.iter().for_each(|resident| resident.want(Wanted::Gone));
+            join_all(all.iter().map(|resident| resident.ended())).await;
+        }
+        self.shutdown().await;
+        self.node.allocs.all().iter().for_each(|resident| resident.set_settled(true));
+        gc::collect_all(&self.node).await;
+        let cgroups = self.node.supervisors.cgroups();
+        for _ in (0..CGROUP_TRIES).take_while(|_| cgroups.is_some_and(|it| !it.remove_if_unused()))
+        {
+            tokio::time::sleep(CGROUP_PAUSE).await;
+        }
+    }
+}
+
+impl Service for Client {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        self.router.dispatch(self.node.clone(), call)
+    }
+}
+
+fn cgroups(config: &Config) -> Option<Cgroups> {
+    let parent = config.cgroup_parent.as_ref()?;
+    if !rustix::process::geteuid().is_root() {
+        tracing::warn!(
+            "not running as root, so these are off: CPU and memory limits, the exec and java \
+             drivers, other users, and secrets/ in memory"
+        );
+        return None;
+    }
+    let warn = |error: &std::io::Error| {
+        tracing::warn!(
+            "cannot use cgroups, so limits and the exec and java drivers are off: {error}"
+        );
+    };
+    Cgroups::prepare(Path::new(CGROUP_ROOT), parent).inspect_err(warn).ok()
+}
+
+/// A driver that is slow to answer is added after the node has registered. But a node with work
+/// waits for it, so that the servers never see that work on a node without its driver.
+async fn detect_drivers(node: &Arc<Node>) {
+    for driver in node.drivers.iter().filter(|it| node::is_driver_allowed(&node.config, it.name()))
+    {
+        let (name, is_slow) = (driver.name(), driver.is_slow_to_detect());
+        let (shared, driver) = (node.clone(), driver.clone());
+        let detect = async move {
+            let status = driver.status().await;
+            tracing::debug!(driver = name, healthy = status.healthy, "{}", status.description);
+            shared.change_info(|info| fingerprint::set_driver(info, name, status));
+        };
+        let uses_it = |resident: &Arc<crate::allocs::Resident>| {
+            !resident.has_ended()
+                && resident.assigned().group().tasks.iter().any(|task| task.driver == name)
+        };
+        if is_slow && !node.allocs.all().iter().any(uses_it) {
+            let mut connected = node.connected.subscribe();
+            node.spawn(async move {
+                let _ = connected.wait_for(|&connected| connected).await;
+                detect.await;
+            });
+        } else {
+            detect.await;
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! A client's settings, with every default applied and every text parsed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use smol_str::SmolStr;
+use waggon_drivers::{ExecOptions, RawExecOptions};
+use waggon_model::{
+    Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NodeNetworks, PortSet,
+    Region,
+};
+
+/// Fields are named after their keys in the agent's config.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub alloc_dir: PathBuf,
+    /// None is the host's name.
+    pub name: Option<SmolStr>,
+    pub region: Region,
+    pub datacenter: SmolStr,
+    pub node_class: SmolStr,
+    pub node_pool: SmolStr,
+    pub meta: Attributes,
+    /// The advertised address.
+    pub http: Option<HttpAddr>,
+    pub https: bool,
+
+    /// Each of these four replaces what is measured.
+    pub cpu_total_compute: Option<CpuMhz>,
+    pub memory_total_mb: Option<MemoryMb>,
+    pub disk_total_mb: Option<DiskMb>,
+    pub disk_free_mb: Option<DiskMb>,
+    pub reserved: Capacity,
+    pub reserved_cores: BTreeSet<u16>,
+    /// None is every core of the cgroup parent.
+    pub reservable_cores: Option<BTreeSet<u16>>,
+    pub reserved_ports: PortSet,
+    pub dynamic_ports: RangeInclusive<u16>,
+    /// None is the interface with the default route.
+    pub network_interface: Option<String>,
+    /// `preferred_address_family = "ipv6"`.
+    pub prefer_ipv6: bool,
+    pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+
+    /// None runs tasks with no cgroups, and so with no limits.
+    pub cgroup_parent: Option<String>,
+    pub max_kill_timeout: Duration,
+    pub disable_remote_exec: bool,
+    pub chroot_env: BTreeMap<PathBuf, PathBuf>,
+    /// `client.options`: the allow and deny lists of drivers, users and variables.
+    pub options: BTreeMap<String, String>,
+    pub raw_exec: RawExecOptions,
+    pub exec: ExecOptions,
+    pub java: ExecOptions,
+    pub gc: GcConfig,
+}
+
+/// When the files of allocations that have ended are deleted.
+#[derive(Clone, Debug)]
+pub struct GcConfig {
+    pub interval: Duration,
+    pub max_allocs: usize,
+    /// In percent.
+    pub disk_usage_threshold: f64,
+    pub inode_usage_threshold: f64,
+}
+
+impl Config {
+    /// The defaults, with both directories below `data_dir`.
+    pub fn new(data_dir: &Path) -> Self {
+        Self {
+            state_dir: data_dir.join("client"),
+            alloc_dir: data_dir.join("alloc"),
+            name: None,
+            region: Region::default(),
+            datacenter: "dc1".into(),
+            node_class: SmolStr::default(),
+            node_pool: "default".into(),
+            meta: Attributes::new(),
+            http: None,
+            https: false,
+            cpu_total_compute: None,
+            memory_total_mb: None,
+            disk_total_mb: None,
+            disk_free_mb: None,
+            reserved: Capacity::default(),
+            reserved_cores: BTreeSet::new(),
+            reservable_cores: None,
+            reserved_ports: PortSet::default(),
+            dynamic_ports: NodeNetworks::default().dynamic_ports,
+            network_interface: None,
+            prefer_ipv6: false,
+            host_volumes: BTreeMap::new(),
+            cgroup_parent: Some("waggon.slice".to_owned()),
+            max_kill_timeout: Duration::from_secs(30),
+            disable_remote_exec: false,
+            chroot_env: waggon_drivers::default_chroot_env(),
+            options: BTreeMap::new(),
+            raw_exec: RawExecOptions::default(),
+            exec: ExecOptions::default(),
+            java: ExecOptions::default(),
+            gc: GcConfig {
+                interval: Duration::from_secs(60),
+                max_allocs: 50,
+                disk_usage_threshold: 80.0,
+                inode_usage_threshold: 70.0,
+            },
+        }
+    }
+
+    /// The items of a list in `options`, under its name or its older one.
+    pub(crate) fn option_list<'a>(&'a self, key: &str, default: &'a str) -> Vec<&'a str> {
+        let older = key.replace("allowlist", "whitelist").replace("denylist", "blacklist");
+        let text = self.options.get(key).or(self.options.get(&older)).map_or(default, |text| text);
+        text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+    }
+}

@@ -1,0 +1,245 @@
+//! The one function that builds a task's environment.
+//!
+//! Promise: the process, its arguments, its `env` block and its templates all read this one value,
+//! so they agree on both sides of every port.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use waggon_drivers::{Isolation, User, format_cpu_list};
+use waggon_model::interpolation::{Interpolate, Phase, resolve};
+use waggon_model::job::{Group, Job, MemoryMax, Task, TextMap};
+use waggon_model::{Alloc, Binding, NodeInfo, Region};
+
+use crate::Config;
+use crate::alloc_dir::{AllocDir, LOCAL, SECRETS, SHARED};
+
+/// The agent's own credentials, which no task inherits unless `env.denylist` is set.
+const DEFAULT_DENYLIST: &str = "CONSUL_TOKEN,CONSUL_HTTP_TOKEN,CONSUL_HTTP_TOKEN_FILE,VAULT_TOKEN,\
+    NOMAD_TOKEN,WAGGON_TOKEN,NOMAD_LICENSE,AWS_ACCESS_KEY_ID,AWS_SECRET_ACCESS_KEY,\
+    AWS_SESSION_TOKEN,GOOGLE_APPLICATION_CREDENTIALS";
+
+/// Everything that a task's environment is made from.
+pub(crate) struct Sources<'a> {
+    pub config: &'a Config,
+    /// From [`inherited`].
+    pub inherited: &'a TextMap,
+    pub node: &'a NodeInfo,
+    pub alloc: &'a Alloc,
+    pub job: &'a Job,
+    pub group: &'a Group,
+    pub task: &'a Task,
+    pub isolation: Isolation,
+    pub user: Option<&'a User>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TaskEnv {
+    pub variables: TextMap,
+    node: NodeInfo,
+    region: Region,
+}
+
+/// The agent's variables that tasks get too.
+pub(crate) fn inherited(config: &Config) -> TextMap {
+    let denied = config.option_list("env.denylist", DEFAULT_DENYLIST);
+    let all = std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    // With the first, a task would speak to systemd in the agent's name.
+    all.filter(|(name, _)| name != "NOTIFY_SOCKET" && !denied.contains(&name.as_str())).collect()
+}
+
+impl TaskEnv {
+    /// Later layers win: the agent's, the `NOMAD_` variables, the user's, the `env` block.
+    pub(crate) fn build(sources: &Sources<'_>) -> Self {
+        let (node, region) = (sources.node.clone(), sources.config.region.clone());
+        let mut env = Self { variables: sources.inherited.clone(), node, region };
+        env.add_identity(sources);
+        env.add_directories(sources);
+        env.add_resources(sources);
+        for binding in &sources.alloc.held.ports {
+            env.add_binding(binding, sources.task);
+        }
+        let meta = env.resolved(&sources.job.meta_of(sources.group, sources.task));
+        for (key, value) in &meta {
+            env.set(&format!("NOMAD_META_{}", key.to_uppercase()), value);
+        }
+        for (key, value) in &meta {
+            env.set(&format!("NOMAD_META_{key}"), value);
+        }
+        if let Some(user) = sources.user {
+            env.set("HOME", &user.home);
+            env.set("USER", &user.name);
+            env.set("LOGNAME", &user.name);
+        }
+        env.variables.extend(env.resolved(&sources.task.env));
+        env
+    }
+
+    /// The value of a variable, or of a reference such as `attr.cpu.arch`.
+    pub(crate) fn lookup(&self, name: &str) -> Option<String> {
+        let variable = self.variables.get(name).or_else(|| {
+            name.starts_with("NOMAD_").then(|| self.variables.get(&variable_name(name))).flatten()
+        });
+        match variable {
+            Some(value) => Some(value.clone()),
+            None if name == "node.region" => Some(self.region.to_string()),
+            None => self.node.lookup(name).map(String::from),
+        }
+    }
+
+    /// A copy of any block with every reference that is known by now replaced.
+    pub(crate) fn resolved<T: Interpolate + Clone>(&self, block: &T) -> T {
+        let mut block = block.clone();
+        block.interpolate(Phase::Start, &|name| self.lookup(name));
+        block
+    }
+
+    fn set(&mut self, name: &str, value: impl Display) {
+        self.variables.insert(variable_name(name), value.to_string());
+    }
+
+    fn add_identity(&mut self, Sources { config, node, alloc, job, task, .. }: &Sources<'_>) {
+        self.set("NOMAD_ALLOC_ID", alloc.id);
+        self.set("NOMAD_SHORT_ALLOC_ID", alloc.id.short());
+        self.set("NOMAD_ALLOC_NAME", alloc.name());
+        self.set("NOMAD_ALLOC_INDEX", alloc.index);
+        self.set("NOMAD_TASK_NAME", &task.name);
+        self.set("NOMAD_GROUP_NAME", &alloc.group);
+        self.set("NOMAD_JOB_ID", &job.id);
+        self.set("NOMAD_JOB_NAME", &*job.name);
+        if !job.parent_id.as_str().is_empty() {
+            self.set("NOMAD_JOB_PARENT_ID", &job.parent_id);
+        }
+        self.set("NOMAD_NAMESPACE", &alloc.job.namespace);
+        self.set("NOMAD_DC", &node.datacenter);
+        self.set("NOMAD_REGION", &config.region);
+        if let Some(parent) = &config.cgroup_parent {
+            self.set("NOMAD_PARENT_CGROUP", parent);
+        }
+    }
+
+    fn add_directories(&mut self, Sources { config, alloc, task, isolation, .. }: &Sources<'_>) {
+        let dir = AllocDir::new(&config.alloc_dir, alloc.id);
+        let (shared, own) = match isolation {
+            Isolation::None => (dir.path().join(SHARED), dir.task_path(&task.name)),
+            Isolation::Root => {
+                // The agent's would name a directory that the task does not have.
+                self.variables.remove("TMPDIR");
+                (Path::new("/").join(SHARED), "/".into())
+            }
+        };
+        self.set("NOMAD_ALLOC_DIR", shared.display());
+        self.set("NOMAD_TASK_DIR", own.join(LOCAL).display());
+        self.set("NOMAD_SECRETS_DIR", own.join(SECRETS).display());
+    }
+
+    fn add_resources(&mut self, Sources { node, alloc, task, .. }: &Sources<'_>) {
+        self.set("NOMAD_CPU_LIMIT", cpu_mhz(node, task));
+        if let Some(cores) = alloc.held.cores.get(&task.name) {
+            self.set("NOMAD_CPU_CORES", format_cpu_list(cores.iter().copied()));
+        }
+        self.set("NOMAD_MEMORY_LIMIT", task.resources.memory.0);
+        if let MemoryMax::Limit(most) = memory_max(alloc, task) {
+            self.set("NOMAD_MEMORY_MAX_LIMIT", most.0);
+        }
+    }
+
+    fn add_binding(&mut self, binding: &Binding, task: &Task) {
+        let label = resolve(&binding.label, &|name| self.lookup(name));
+        let label = match &binding.task {
+            Some(other) if *other != task.name => format!("{other}_{label}"),
+            _ => label,
+        };
+        let mut set =
+            |kind: &str, value: &dyn Display| self.set(&format!("NOMAD_{kind}_{label}"), value);
+        set("PORT", &binding.task_port());
+        set("ALLOC_PORT", &binding.task_port());
+        set("HOST_PORT", &binding.host_port);
+        set("IP", &binding.host_ip);
+        set("HOST_IP", &binding.host_ip);
+        set("ADDR", &binding.host());
+        set("HOST_ADDR", &binding.host());
+        if binding.host_ip.is_ipv6() {
+            set("IPv6", &binding.host_ip);
+        }
+    }
+}
+
+/// Shells drop a variable whose name has a dash.
+fn variable_name(name: &str) -> String {
+    name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '.', "_")
+}
+
+/// A task with whole cores has their share of the node.
+pub(crate) fn cpu_mhz(node: &NodeInfo, task: &Task) -> u64 {
+    match u64::from(task.resources.cores) {
+        0 => task.resources.cpu.0,
+        cores => cores * node.total.cpu.0 / u64::from(node.core_count.max(1)),
+    }
+}
+
+/// A job's `memory_max` counts only where the operator allowed it when it was placed.
+pub(crate) fn memory_max(alloc: &Alloc, task: &Task) -> MemoryMax {
+    if alloc.held.may_burst { task.resources.memory_max } else { MemoryMax::Unset }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use waggon_model::NodeId;
+
+    use super::*;
+    use crate::testing;
+
+    fn env(isolation: Isolation) -> TaskEnv {
+        let block =
+            json!({"URL": "${NOMAD_ADDR_admin-ui}/${NOMAD_META_tier}", "PATH": "/opt:${PATH}"});
+        let group = json!({"Meta": {"tier": "${node.datacenter}"}, "Tasks": [{"Name": "app", "Env": block}]});
+        let job = testing::job("service", group);
+        let mut alloc = testing::alloc(1, &job);
+        alloc.held.ports = serde_json::from_value(json!([
+            {"label": "admin-ui", "network": "default", "host_ip": "10.0.0.1", "host_port": 25000, "to": 80},
+            {"label": "db", "network": "default", "host_ip": "fd00::1", "host_port": 25001, "task": "pg"},
+        ]))
+        .unwrap();
+        TaskEnv::build(&Sources {
+            config: &Config::new("/data".as_ref()),
+            inherited: &TextMap::from(
+                [("PATH", "/bin"), ("NOMAD_DC", "wrong")].map(|(k, v)| (k.into(), v.into())),
+            ),
+            node: &NodeInfo::bare(NodeId::MIN, "node"),
+            alloc: &alloc,
+            job: &job,
+            group: &job.groups[0],
+            task: &job.groups[0].tasks[0],
+            isolation,
+            user: None,
+        })
+    }
+
+    #[test]
+    fn every_view_has_both_sides_of_a_port() {
+        let env = env(Isolation::Root);
+        for (name, value) in [
+            ("NOMAD_PORT_admin_ui", "80"),
+            ("NOMAD_HOST_PORT_admin_ui", "25000"),
+            ("NOMAD_ADDR_pg_db", "[fd00::1]:25001"),
+            ("URL", "10.0.0.1:25000/dc1"),
+            ("PATH", "/opt:/bin"),
+            ("NOMAD_DC", "dc1"),
+            ("NOMAD_META_TIER", "dc1"),
+            ("NOMAD_ALLOC_NAME", "shop.web[2]"),
+            ("NOMAD_TASK_DIR", "/local"),
+        ] {
+            assert_eq!(env.variables[name], value, "{name}");
+            assert_eq!(env.resolved(&format!("${{{name}}}")), value, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_task_with_no_root_of_its_own_gets_the_hosts_paths() {
+        let expected = "/data/alloc/00000000-0000-0000-0000-000000000001/app/secrets";
+        assert_eq!(env(Isolation::None).variables["NOMAD_SECRETS_DIR"], expected);
+    }
+}

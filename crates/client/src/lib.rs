@@ -1,0 +1,54 @@
+//! The client role: offers a node to the servers, and runs the allocations that they assign to it.
+//!
+//! ```text
+//! session -> allocs -> runner <-> lifecycle (pure)      requests -> files, runner
+//!    ^                   |  \-> drivers
+//!    +----- outbox ------+
+//! ```
+//!
+//! Promise: tasks and their files depend neither on this process nor on the servers being up.
+
+mod alloc_dir;
+mod allocs;
+mod client;
+mod config;
+mod env;
+mod error;
+mod files;
+mod fingerprint;
+mod gc;
+mod host_stats;
+mod lifecycle;
+mod node;
+mod outbox;
+mod pollable;
+mod requests;
+mod runner;
+mod sampler;
+mod session;
+mod store;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod watcher;
+
+pub use client::Client;
+pub use config::{Config, GcConfig};
+pub use error::StartError;
+pub use waggon_drivers::{
+    DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,
+};
+
+const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+
+fn now() -> waggon_model::Timestamp {
+    std::time::SystemTime::now().into()
+}
+
+/// Runs work that may wait for the disk on a thread of its own.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> std::io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

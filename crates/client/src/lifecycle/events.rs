@@ -1,0 +1,145 @@
+//! The events of a task's story. Tools match on their types and details, which are Nomad's.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use smol_str::ToSmolStr;
+use waggon_drivers::{Exit, Signal};
+use waggon_model::{TaskEvent, TaskName};
+
+/// Ten events a task are replicated to every server, so one long error must not swell them.
+const MAX_TEXT_BYTES: usize = 1024;
+
+fn clipped(text: impl Display) -> String {
+    let mut text = text.to_string();
+    if text.len() > MAX_TEXT_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        text.push('…');
+    }
+    text
+}
+
+fn event(kind: &'static str, shown: impl Display, details: &[(&str, &dyn Display)]) -> TaskEvent {
+    let details = details.iter().map(|(key, value)| (key.to_smolstr(), clipped(value).into()));
+    let (kind, display_message) = (kind.into(), clipped(shown));
+    TaskEvent { kind, display_message, details: details.collect(), ..TaskEvent::default() }
+}
+
+fn go(duration: Duration) -> waggon_model::Duration {
+    duration.into()
+}
+
+/// Marks the event that makes its task fail.
+pub(super) fn failing(mut event: TaskEvent) -> TaskEvent {
+    event.details.insert("fails_task".into(), "true".into());
+    TaskEvent { fails_task: true, ..event }
+}
+
+pub(super) fn received() -> TaskEvent {
+    event("Received", "Task received by client", &[])
+}
+
+pub(crate) fn setup(message: impl Display) -> TaskEvent {
+    TaskEvent {
+        message: clipped(&message),
+        ..event("Task Setup", &message, &[("message", &message)])
+    }
+}
+
+pub(crate) fn setup_failure(error: impl Display) -> TaskEvent {
+    event("Setup Failure", &error, &[("setup_error", &error)])
+}
+
+pub(crate) fn invalid(error: impl Display) -> TaskEvent {
+    event("Failed Validation", &error, &[("validation_error", &error)])
+}
+
+pub(crate) fn driver_failure(error: impl Display) -> TaskEvent {
+    event("Driver Failure", &error, &[("driver_error", &error)])
+}
+
+pub(super) fn started() -> TaskEvent {
+    event("Started", "Task started by client", &[])
+}
+
+pub(super) fn terminated(exit: &Exit) -> TaskEvent {
+    let Exit { code, signal, oom_killed, .. } = *exit;
+    let mut shown = format!("Exit Code: {code}");
+    if signal != 0 {
+        shown += &format!(", Signal: {signal}");
+    }
+    let details: [(_, &dyn Display); 3] =
+        [("exit_code", &code), ("signal", &signal), ("oom_killed", &oom_killed)];
+    let mut details = details.to_vec();
+    let message = exit.lost.as_deref().or(oom_killed.then_some("OOM Killed"));
+    if let Some(message) = &message {
+        shown += &format!(", Exit Message: {message:?}");
+        details.push(("exit_message", message));
+    }
+    let message = message.unwrap_or_default().to_owned();
+    TaskEvent { exit_code: code, signal, message, ..event("Terminated", shown, &details) }
+}
+
+pub(super) fn restarting(reason: &str, delay: Duration) -> TaskEvent {
+    let shown = match reason {
+        "" | "Restart within policy" => format!("Task restarting in {}", go(delay)),
+        _ => format!("{reason} - Task restarting in {}", go(delay)),
+    };
+    event("Restarting", shown, &[("restart_reason", &reason), ("start_delay", &delay.as_nanos())])
+}
+
+pub(super) fn not_restarting(reason: &str) -> TaskEvent {
+    event("Not Restarting", reason, &[("restart_reason", &reason)])
+}
+
+pub(super) fn restart_signaled(reason: &str) -> TaskEvent {
+    event("Restart Signaled", reason, &[("restart_reason", &reason)])
+}
+
+pub(crate) fn signaling(signal: Signal, reason: &str) -> TaskEvent {
+    let shown = format!("Task being sent signal {signal}: {reason}");
+    event("Signaling", shown, &[("signal", &signal), ("task_signal_reason", &reason)])
+}
+
+pub(super) fn lingering(delay: Duration) -> TaskEvent {
+    let shown = format!("Waiting for shutdown_delay of {} before killing the task", go(delay));
+    event("Waiting for shutdown delay", shown, &[])
+}
+
+pub(super) fn killing(timeout: Duration) -> TaskEvent {
+    let shown = format!("Sent interrupt. Waiting {} before force killing", go(timeout));
+    event("Killing", shown, &[("kill_timeout", &go(timeout))])
+}
+
+pub(super) fn killed() -> TaskEvent {
+    event("Killed", "Task successfully killed", &[])
+}
+
+pub(super) fn cancelled() -> TaskEvent {
+    event("Killed", "Task was stopped while it was not running", &[])
+}
+
+pub(super) fn sibling_failed(sibling: &TaskName) -> TaskEvent {
+    let shown = format!("Task's sibling {sibling:?} failed");
+    event("Sibling Task Failed", shown, &[("failed_sibling", sibling)])
+}
+
+pub(super) fn leader_dead() -> TaskEvent {
+    event("Leader Task Dead", "Leader Task in Group dead", &[])
+}
+
+pub(super) fn main_dead() -> TaskEvent {
+    event("Main Tasks Dead", "Main tasks in the group died", &[])
+}
+
+pub(super) fn out_of_time() -> TaskEvent {
+    event("Max Run Duration Exceeded", "The group's max_run_duration has passed", &[])
+}
+
+pub(super) fn unhealthy(min_healthy_time: Duration, deadline: Duration) -> TaskEvent {
+    let (time, deadline) = (go(min_healthy_time), go(deadline));
+    let shown = format!(
+        "Task not running for min_healthy_time of {time} by healthy_deadline of {deadline}"
+    );
+    event("Alloc Unhealthy", shown, &[])
+}

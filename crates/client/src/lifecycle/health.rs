@@ -1,0 +1,106 @@
+//! Judges an allocation's health for its deployment or its migration, from its tasks' states.
+//!
+//! Promise: there is one verdict for each deployment, and it never changes.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::HealthCheck;
+use waggon_model::{DeploymentId, Health, Timestamp};
+
+use super::task::Phase;
+use super::{Cause, Context, Lifecycle, Role, events};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct HealthWatch {
+    /// None for a migration.
+    deployment: Option<DeploymentId>,
+    since: Timestamp,
+    #[serde(default)]
+    verdict: Option<Health>,
+}
+
+impl HealthWatch {
+    pub(super) fn verdict(&self) -> Option<Health> {
+        self.verdict
+    }
+}
+
+struct Standard {
+    min_healthy_time: Duration,
+    deadline: Duration,
+}
+
+/// None if the client is not the judge.
+fn standard(context: &Context<'_>) -> Option<Standard> {
+    let (update, migrate) = (context.group.update.as_ref(), context.group.migrate.as_ref());
+    let (check, min_healthy_time, deadline) = if context.alloc.deployment.is_some() {
+        update.map(|it| (it.health_check, it.min_healthy_time, it.healthy_deadline))?
+    } else {
+        let migrate = migrate.filter(|_| context.alloc.migrated);
+        migrate.map(|it| (it.health_check, it.min_healthy_time, it.healthy_deadline))?
+    };
+    let standard =
+        Standard { min_healthy_time: min_healthy_time.into(), deadline: deadline.into() };
+    (check != HealthCheck::Manual).then_some(standard)
+}
+
+impl Lifecycle {
+    pub(super) fn judge_health(&mut self, context: &Context<'_>) {
+        let (deployment, now) = (context.alloc.deployment, context.now);
+        let Some(standard) = standard(context) else { return };
+        // The clock starts once what it replaces has made way.
+        let is_new = self.health.as_ref().is_none_or(|watch| watch.deployment != deployment);
+        if is_new && (self.arrived || self.has_ended()) {
+            self.health = Some(HealthWatch { deployment, since: now, verdict: None });
+        }
+        let Some(since) = self.open_watch().map(|watch| watch.since) else { return };
+        let healthy = if self.is_ending() {
+            false
+        } else if self.healthy_at(since, &standard, context).is_some_and(|at| now >= at) {
+            true
+        } else if now >= since + standard.deadline {
+            self.note_for_all(
+                &events::unhealthy(standard.min_healthy_time, standard.deadline),
+                now,
+            );
+            false
+        } else {
+            return;
+        };
+        let verdict = Some(Health { deployment, healthy, time: now });
+        self.health = Some(HealthWatch { deployment, since, verdict });
+    }
+
+    pub(super) fn health_deadline(&self, context: &Context<'_>) -> Option<Timestamp> {
+        let (since, standard) = (self.open_watch()?.since, standard(context)?);
+        self.healthy_at(since, &standard, context)
+            .into_iter()
+            .chain([since + standard.deadline])
+            .min()
+    }
+
+    /// Being stopped says nothing about health, so it closes the watch with no verdict.
+    fn open_watch(&self) -> Option<&HealthWatch> {
+        let is_stopped = self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped);
+        self.health.as_ref().filter(|watch| watch.verdict.is_none() && !is_stopped)
+    }
+
+    /// When the tasks will have run for long enough, if all that should run does.
+    fn healthy_at(
+        &self,
+        since: Timestamp,
+        standard: &Standard,
+        context: &Context<'_>,
+    ) -> Option<Timestamp> {
+        let mut latest = since;
+        for (block, task) in self.each(context) {
+            match (Role::of(block), &task.phase) {
+                (Role::Poststop, _) | (Role::Init | Role::Poststart, Phase::Dead) => {}
+                (_, Phase::Running { .. }) => latest = latest.max(task.state.started_at?),
+                _ => return None,
+            }
+        }
+        Some(latest + standard.min_healthy_time)
+    }
+}

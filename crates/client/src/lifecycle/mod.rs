@@ -1,0 +1,319 @@
+//! The life of an allocation and its tasks, as pure tables.
+//!
+//! Promise: nothing here does I/O or reads a clock. A step changes the state and returns actions;
+//! the runner stores the state and only then acts, so every action can be repeated after a crash.
+//!
+//! [`task`] knows one task. This module decides, after every step, which tasks start and stop.
+
+pub(crate) mod events;
+mod health;
+mod restart;
+pub(crate) mod task;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::{Group, Job, LifecycleHook, Task as TaskBlock};
+use waggon_model::{Alloc, ClientStatus, Report, TaskEvent, TaskName, Timestamp};
+
+use self::health::HealthWatch;
+use self::task::{Action, Event, Phase, Rules, Task};
+
+/// What a step may know beyond its own state.
+pub(crate) struct Context<'a> {
+    pub alloc: &'a Alloc,
+    pub job: &'a Job,
+    pub group: &'a Group,
+    pub wanted: Wanted,
+    pub max_kill_timeout: Duration,
+    pub now: Timestamp,
+    /// From 0 to 1.
+    pub random: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    /// The agent has restarted and not yet heard from the servers. What runs may run on.
+    Unconfirmed,
+    Running,
+    Stopped,
+    /// Stopped with no delay and no poststop task, because a dev agent is ending.
+    Gone,
+}
+
+pub(crate) type Actions = Vec<(TaskName, Action)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Lifecycle {
+    /// What it replaces has exited, and its directory is ready.
+    pub arrived: bool,
+    pub tasks: BTreeMap<TaskName, Task>,
+    /// When its first task started.
+    running_since: Option<Timestamp>,
+    ending: Option<Ending>,
+    /// Every task is being stopped, to start again from the first hook.
+    rewinding: bool,
+    health: Option<HealthWatch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Ending {
+    cause: Cause,
+    since: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Cause {
+    Stopped,
+    TaskFailed(TaskName),
+    LeaderDead,
+    MainDead,
+    /// The group's `max_run_duration` has passed.
+    OutOfTime,
+}
+
+/// A task's place in its group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Init,
+    Sidecar,
+    Main,
+    Poststart,
+    PoststartSidecar,
+    Poststop,
+}
+
+impl Role {
+    fn of(task: &TaskBlock) -> Self {
+        match task.lifecycle.as_ref().map(|lifecycle| (lifecycle.hook, lifecycle.sidecar)) {
+            None => Self::Main,
+            Some((LifecycleHook::Prestart, false)) => Self::Init,
+            Some((LifecycleHook::Prestart, true)) => Self::Sidecar,
+            Some((LifecycleHook::Poststart, false)) => Self::Poststart,
+            Some((LifecycleHook::Poststart, true)) => Self::PoststartSidecar,
+            Some((LifecycleHook::Poststop, _)) => Self::Poststop,
+        }
+    }
+
+    fn is_sidecar(self) -> bool {
+        matches!(self, Self::Sidecar | Self::PoststartSidecar)
+    }
+}
+
+impl Context<'_> {
+    fn rules<'a>(&self, task: &'a TaskBlock) -> Rules<'a> {
+        let role = Role::of(task);
+        Rules {
+            restart: &task.restart,
+            is_meant_to_end: !role.is_sidecar() && (role != Role::Main || self.job.kind.is_batch()),
+            kill_timeout: task.kill_timeout.to_std().min(self.max_kill_timeout),
+            shutdown_delay: self.delay(task.shutdown_delay),
+            now: self.now,
+            random: self.random,
+        }
+    }
+
+    fn delay(&self, delay: waggon_model::Duration) -> Duration {
+        let is_waived = self.alloc.no_shutdown_delay || self.wanted == Wanted::Gone;
+        if is_waived { Duration::ZERO } else { delay.to_std() }
+    }
+}
+
+impl Lifecycle {
+    pub(crate) fn new(group: &Group, now: Timestamp) -> Self {
+        let tasks = group.tasks.iter().map(|task| (task.name.clone(), Task::new(now)));
+        Self { tasks: tasks.collect(), ..Self::default() }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.tasks.values().all(Task::is_dead)
+    }
+
+    pub(crate) fn is_ending(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    /// Applies one task's event. Follow it with [`Self::steer`].
+    pub(crate) fn step(&mut self, name: &TaskName, event: Event, context: &Context<'_>) -> Actions {
+        let found = self.tasks.get_mut(name).zip(context.group.task(name.as_str()));
+        let action = found.and_then(|(task, block)| task.step(event, &context.rules(block)));
+        Vec::from_iter(action.map(|action| (name.clone(), action)))
+    }
+
+    pub(crate) fn restart_all(&mut self) {
+        self.rewinding = true;
+    }
+
+    /// The allocation's own set-up failed, so no task can run.
+    pub(crate) fn fail(&mut self, why: &str, now: Timestamp) {
+        self.tasks.values_mut().for_each(|task| task.fail(events::setup_failure(why), now));
+    }
+
+    pub(crate) fn note_for_all(&mut self, event: &TaskEvent, now: Timestamp) {
+        self.tasks.values_mut().for_each(|task| task.note(event.clone(), now));
+    }
+
+    /// Starts and stops tasks until nothing more is due.
+    pub(crate) fn steer(&mut self, context: &Context<'_>) -> Actions {
+        let mut actions = Actions::new();
+        loop {
+            let before: Vec<Phase> = self.tasks.values().map(|task| task.phase.clone()).collect();
+            self.notice_end(context);
+            self.rewinding &=
+                self.ending.is_none() && !self.all(context, |_, task| task.is_waiting());
+            for block in &context.group.tasks {
+                actions.extend(self.step(&block.name, Event::Tick, context));
+                if let Some(event) = self.order_for(block, context) {
+                    actions.extend(self.step(&block.name, event, context));
+                }
+            }
+            if self.tasks.values().map(|task| &task.phase).eq(&before) {
+                self.judge_health(context);
+                return actions;
+            }
+        }
+    }
+
+    /// When [`Self::steer`] next has something to do by itself.
+    pub(crate) fn deadline(&self, context: &Context<'_>) -> Option<Timestamp> {
+        let tasks =
+            self.each(context).filter_map(|(block, task)| task.deadline(&context.rules(block)));
+        let signals = self.signals_begin(context).filter(|&at| at > context.now);
+        tasks
+            .chain(signals)
+            .chain(self.time_is_up_at(context))
+            .chain(self.health_deadline(context))
+            .min()
+    }
+
+    fn each<'a>(
+        &'a self,
+        context: &Context<'a>,
+    ) -> impl Iterator<Item = (&'a TaskBlock, &'a Task)> {
+        context.group.tasks.iter().filter_map(|block| Some((block, self.tasks.get(&block.name)?)))
+    }
+
+    fn all(&self, context: &Context<'_>, test: impl Fn(Role, &Task) -> bool) -> bool {
+        self.each(context).all(|(block, task)| test(Role::of(block), task))
+    }
+
+    fn notice_end(&mut self, context: &Context<'_>) {
+        if self.ending.is_some() {
+            return;
+        }
+        let first_start = self.tasks.values().filter_map(|task| task.state.started_at).min();
+        self.running_since = self.running_since.or(first_start);
+        let work_is_done = |role, task: &Task| {
+            task.is_dead() || !matches!(role, Role::Init | Role::Main | Role::Poststart)
+        };
+        let cause = if matches!(context.wanted, Wanted::Stopped | Wanted::Gone) {
+            Cause::Stopped
+        } else if let Some((name, _)) = self.tasks.iter().find(|(_, task)| task.state.failed) {
+            Cause::TaskFailed(name.clone())
+        } else if self.each(context).any(|(block, task)| block.leader && task.is_dead()) {
+            Cause::LeaderDead
+        } else if self.all(context, work_is_done) {
+            Cause::MainDead
+        } else if self.time_is_up_at(context).is_some_and(|at| context.now >= at) {
+            Cause::OutOfTime
+        } else {
+            return;
+        };
+        let news = match &cause {
+            Cause::Stopped => None,
+            Cause::TaskFailed(name) => Some(events::sibling_failed(name)),
+            Cause::LeaderDead => Some(events::leader_dead()),
+            Cause::MainDead => Some(events::main_dead()),
+            Cause::OutOfTime => Some(events::out_of_time()),
+        };
+        for block in context.group.tasks.iter().filter(|block| Role::of(block) != Role::Poststop) {
+            let task = self.tasks.get_mut(&block.name).filter(|task| !task.is_dead());
+            if let Some((task, news)) = task.zip(news.clone()) {
+                task.note(news, context.now);
+            }
+        }
+        self.ending = Some(Ending { cause, since: context.now });
+    }
+
+    fn time_is_up_at(&self, context: &Context<'_>) -> Option<Timestamp> {
+        let limit =
+            context.group.max_run_duration.filter(|limit| !limit.is_zero() && !self.is_ending())?;
+        Some(self.running_since? + limit.to_std())
+    }
+
+    /// The end of the group's `shutdown_delay`.
+    fn signals_begin(&self, context: &Context<'_>) -> Option<Timestamp> {
+        let ending = self.ending.as_ref()?;
+        let delay = context.group.shutdown_delay.filter(|_| ending.cause == Cause::Stopped);
+        Some(ending.since + context.delay(delay.unwrap_or_default()))
+    }
+
+    fn order_for(&self, block: &TaskBlock, context: &Context<'_>) -> Option<Event> {
+        let (role, task) = (Role::of(block), self.tasks.get(&block.name)?);
+        let may_begin = self.arrived && context.wanted != Wanted::Unconfirmed;
+        let Some(signals_begin) = self.signals_begin(context) else {
+            return match self.rewinding {
+                true => Some(Event::Restart("User requested all tasks to restart".to_owned())),
+                false => (may_begin && self.is_turn_of(role, context)).then_some(Event::Begin),
+            };
+        };
+        let is_cut_short = context.wanted == Wanted::Gone
+            || self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::OutOfTime);
+        if role == Role::Poststop && self.arrived && !is_cut_short {
+            let others_are_dead =
+                self.all(context, |role, task| role == Role::Poststop || task.is_dead());
+            return (may_begin && others_are_dead).then_some(Event::Begin);
+        }
+        // The leader goes first and sidecars go last, so that they serve the others to the end.
+        let rank = |block: &TaskBlock| (!block.leader, Role::of(block).is_sidecar());
+        let is_ahead =
+            |(other, task): (&TaskBlock, &Task)| rank(other) < rank(block) && task.run().is_some();
+        let is_due = context.now >= signals_begin && !self.each(context).any(is_ahead);
+        (task.run().is_none() || is_due).then_some(Event::Stop)
+    }
+
+    fn is_turn_of(&self, role: Role, context: &Context<'_>) -> bool {
+        match role {
+            Role::Init | Role::Sidecar => true,
+            Role::Main => self.all(context, |role, task| match role {
+                Role::Init => task.is_dead(),
+                Role::Sidecar => task.is_running(),
+                _ => true,
+            }),
+            Role::Poststart | Role::PoststartSidecar => self.all(context, |role, task| {
+                role != Role::Main || task.is_running() || task.is_dead()
+            }),
+            Role::Poststop => false,
+        }
+    }
+
+    /// The allocation has ended only when every task is gone, because its report frees its ports.
+    pub(crate) fn report(&self) -> Report {
+        let tasks = || self.tasks.values();
+        let (status, description) = if !self.has_ended() {
+            match tasks().any(Task::is_running) || (self.arrived && self.is_ending()) {
+                true => (ClientStatus::Running, "Tasks are running"),
+                false => (ClientStatus::Pending, "No tasks have started"),
+            }
+        } else if tasks().any(|task| task.state.failed) {
+            (ClientStatus::Failed, "Failed tasks")
+        } else {
+            (ClientStatus::Complete, "All tasks have completed")
+        };
+        Report {
+            status,
+            description: description.into(),
+            tasks: self
+                .tasks
+                .iter()
+                .map(|(name, task)| (name.clone(), task.state.clone()))
+                .collect(),
+            health: self.health.as_ref().and_then(HealthWatch::verdict),
+            ..Report::default()
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Applies a task's `restart` policy.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::Timestamp;
+use waggon_model::job::{RestartMode, RestartPolicy};
+
+/// The most that is added to a delay, so that tasks which failed together do not return together.
+const JITTER: f64 = 0.25;
+
+/// The restarts of the current interval.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Attempts {
+    since: Timestamp,
+    count: u32,
+}
+
+pub(super) enum Verdict {
+    Restart { delay: Duration, reason: &'static str },
+    GiveUp(String),
+}
+
+impl Attempts {
+    pub(super) fn new(now: Timestamp) -> Self {
+        Self { since: now, count: 0 }
+    }
+
+    pub(super) fn charge(
+        &mut self,
+        policy: &RestartPolicy,
+        now: Timestamp,
+        random: f64,
+    ) -> Verdict {
+        let RestartPolicy { attempts, interval, .. } = *policy;
+        if now >= self.since + interval.to_std() {
+            *self = Self::new(now);
+        }
+        self.count = self.count.saturating_add(1);
+        match policy.mode {
+            _ if self.count <= attempts => Verdict::Restart {
+                delay: policy.delay.to_std().mul_f64(1.0 + JITTER * random),
+                reason: "Restart within policy",
+            },
+            RestartMode::Delay => Verdict::Restart {
+                delay: (self.since + interval.to_std()).since(now),
+                reason: "Exceeded allowed attempts, applying a delay",
+            },
+            RestartMode::Fail if attempts == 0 => {
+                Verdict::GiveUp("Policy allows no restarts".into())
+            }
+            RestartMode::Fail => Verdict::GiveUp(format!(
+                "Exceeded allowed attempts {attempts} in interval {interval} and mode is \"fail\""
+            )),
+        }
+    }
+}

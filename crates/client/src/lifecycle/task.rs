@@ -1,0 +1,331 @@
+//! The table of one task's phases.
+//!
+//! Invariant: a phase that may have a process holds the name of its run, from before the start
+//! until the end is known. Events repeat after an agent restart, and a repeat changes nothing.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use waggon_drivers::{Exit, RunId};
+use waggon_model::job::RestartPolicy;
+use waggon_model::{TaskEvent, TaskPhase, TaskState, Timestamp};
+
+use super::events;
+use super::restart::{Attempts, Verdict};
+
+/// As on Nomad. Every event is sent to the servers and stored there with each report.
+const KEPT_EVENTS: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Task {
+    pub phase: Phase,
+    /// What the servers are told.
+    pub state: TaskState,
+    attempts: Attempts,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Phase {
+    /// For its turn among the group's tasks.
+    #[default]
+    Waiting,
+    /// Its directory, artifacts and templates.
+    Preparing,
+    Starting {
+        run: RunId,
+    },
+    Running {
+        run: RunId,
+    },
+    /// It is to stop, and serves on for its `shutdown_delay`.
+    Lingering {
+        run: RunId,
+        since: Timestamp,
+        then: Then,
+    },
+    Stopping {
+        run: RunId,
+        kill_at: Timestamp,
+        then: Then,
+    },
+    Killed {
+        run: RunId,
+        then: Then,
+    },
+    Resting {
+        until: Timestamp,
+    },
+    Dead,
+}
+
+/// What follows once a task that we stop has exited.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Then {
+    Restart,
+    End,
+    Fail,
+}
+
+#[derive(Debug)]
+pub(crate) enum Event {
+    Begin,
+    Prepared(RunId),
+    Started(Timestamp),
+    /// It could not be prepared or started, or must not run on.
+    Failed(Failure),
+    Exited(Exit),
+    /// The agent restarted, and found that the run never began.
+    NeverStarted,
+    /// The host restarted under it.
+    Rebooted,
+    Stop,
+    Restart(String),
+    Note(TaskEvent),
+    Tick,
+}
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub event: TaskEvent,
+    /// Whether the restart policy gets a say.
+    pub may_pass: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Action {
+    Prepare,
+    AbandonPreparation,
+    Start,
+    SendStopSignal,
+    Kill,
+    Forget(RunId),
+}
+
+pub(super) struct Rules<'a> {
+    pub restart: &'a RestartPolicy,
+    pub is_meant_to_end: bool,
+    pub kill_timeout: Duration,
+    pub shutdown_delay: Duration,
+    pub now: Timestamp,
+    pub random: f64,
+}
+
+impl Task {
+    pub(super) fn new(now: Timestamp) -> Self {
+        let mut task = Self { attempts: Attempts::new(now), ..Self::default() };
+        task.note(events::received(), now);
+        task
+    }
+
+    pub(crate) fn run(&self) -> Option<&RunId> {
+        use Phase::*;
+        match &self.phase {
+            Starting { run } | Running { run } | Lingering { run, .. } => Some(run),
+            Stopping { run, .. } | Killed { run, .. } => Some(run),
+            Waiting | Preparing | Resting { .. } | Dead => None,
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.phase == Phase::Waiting
+    }
+
+    /// Whether it has a process, even one that is being stopped.
+    pub(crate) fn is_running(&self) -> bool {
+        self.state.state == TaskPhase::Running
+    }
+
+    pub(super) fn is_dead(&self) -> bool {
+        self.phase == Phase::Dead
+    }
+
+    pub(super) fn deadline(&self, rules: &Rules<'_>) -> Option<Timestamp> {
+        match self.phase {
+            Phase::Lingering { since, .. } => Some(since + rules.shutdown_delay),
+            Phase::Stopping { kill_at: at, .. } | Phase::Resting { until: at } => Some(at),
+            _ => None,
+        }
+    }
+
+    pub(super) fn step(&mut self, event: Event, rules: &Rules<'_>) -> Option<Action> {
+        use {Event::*, Phase::*};
+        let now = rules.now;
+        let is_due = self.deadline(rules).is_some_and(|deadline| now >= deadline);
+        let (phase, action) = match (std::mem::take(&mut self.phase), event) {
+            (Waiting, Begin) => {
+                if self.state.started_at.is_none() && self.state.restarts == 0 {
+                    self.note(events::setup("Building Task Directory"), now);
+                }
+                (Preparing, Some(Action::Prepare))
+            }
+            (Preparing, Prepared(run)) => (Starting { run }, Some(Action::Start)),
+            (Preparing, Failed(failure)) => (self.after_failure(failure, rules), None),
+            (Preparing, Stop) => (self.cancelled(now), Some(Action::AbandonPreparation)),
+            (Preparing, Restart(_)) => (Waiting, Some(Action::AbandonPreparation)),
+            (Preparing, NeverStarted) => (Waiting, None),
+
+            (Starting { run }, Started(at)) => {
+                self.state.started_at = Some(at);
+                self.note(events::started(), at);
+                (Running { run }, None)
+            }
+            (Starting { run }, Failed(failure)) => {
+                (self.after_failure(failure, rules), Some(Action::Forget(run)))
+            }
+            (Starting { run }, NeverStarted) => (Waiting, Some(Action::Forget(run))),
+
+            (Running { run }, Stop) => self.linger(run, Then::End, rules),
+            (Running { run }, Restart(reason)) => {
+                self.note(events::restart_signaled(&reason), now);
+                self.linger(run, Then::Restart, rules)
+            }
+            (Running { run }, Failed(failure)) => {
+                self.note(events::failing(failure.event), now);
+                self.linger(run, Then::Fail, rules)
+            }
+            (Starting { run } | Running { run }, Exited(exit)) => {
+                (self.after_exit(&exit, rules), Some(Action::Forget(run)))
+            }
+            // The task did nothing wrong, so its restart policy is not charged.
+            (Starting { run } | Running { run }, Rebooted | NeverStarted) => {
+                self.restarting("The host restarted", Duration::ZERO, now);
+                (Waiting, Some(Action::Forget(run)))
+            }
+
+            (Lingering { run, then, .. }, Tick) if is_due => self.signal(run, then, rules),
+            (Stopping { run, then, .. }, Tick) if is_due => {
+                (Killed { run, then }, Some(Action::Kill))
+            }
+            (Lingering { run, since, then: Then::Restart }, Stop) => {
+                (Lingering { run, since, then: Then::End }, None)
+            }
+            (Stopping { run, kill_at, then: Then::Restart }, Stop) => {
+                (Stopping { run, kill_at, then: Then::End }, None)
+            }
+            (Killed { run, then: Then::Restart }, Stop) => (Killed { run, then: Then::End }, None),
+            (
+                Lingering { run, then, .. } | Stopping { run, then, .. } | Killed { run, then },
+                end @ (Exited(_) | Rebooted | NeverStarted),
+            ) => {
+                if let Exited(exit) = end {
+                    self.note(events::terminated(&exit), exit.at.into());
+                }
+                (self.after_stop(then, now), Some(Action::Forget(run)))
+            }
+
+            (Resting { .. }, Tick) if is_due => (Waiting, None),
+            (Resting { .. }, Restart(_)) => (Waiting, None),
+            (Waiting | Resting { .. }, Stop) => (self.cancelled(now), None),
+            (Dead, Restart(reason)) => {
+                self.note(events::restart_signaled(&reason), now);
+                self.restarting("", Duration::ZERO, now);
+                (Waiting, None)
+            }
+
+            (phase, Note(event)) => {
+                self.note(event, now);
+                (phase, None)
+            }
+            // An order that does not fit now is given again after the next step.
+            (phase, Begin | Stop | Restart(_) | Tick) => (phase, None),
+            (phase, Prepared(_) | Started(_) | Failed(_) | Exited(_) | NeverStarted | Rebooted) => {
+                (phase, None)
+            }
+        };
+        self.enter(phase, now);
+        action
+    }
+
+    fn enter(&mut self, phase: Phase, now: Timestamp) {
+        use Phase::*;
+        self.state.state = match phase {
+            Waiting | Preparing | Starting { .. } | Resting { .. } => TaskPhase::Pending,
+            Running { .. } | Lingering { .. } | Stopping { .. } | Killed { .. } => {
+                TaskPhase::Running
+            }
+            Dead => TaskPhase::Dead,
+        };
+        self.state.finished_at = (phase == Dead).then(|| self.state.finished_at.unwrap_or(now));
+        self.phase = phase;
+    }
+
+    pub(super) fn note(&mut self, event: TaskEvent, time: Timestamp) {
+        let events = &mut self.state.events;
+        events.drain(..events.len().saturating_sub(KEPT_EVENTS - 1));
+        events.push(TaskEvent { time, ..event });
+    }
+
+    pub(super) fn fail(&mut self, event: TaskEvent, now: Timestamp) {
+        self.note(events::failing(event), now);
+        self.state.failed = true;
+        self.enter(Phase::Dead, now);
+    }
+
+    fn cancelled(&mut self, now: Timestamp) -> Phase {
+        self.note(events::cancelled(), now);
+        Phase::Dead
+    }
+
+    fn linger(&mut self, run: RunId, then: Then, rules: &Rules<'_>) -> (Phase, Option<Action>) {
+        if rules.shutdown_delay.is_zero() {
+            return self.signal(run, then, rules);
+        }
+        self.note(events::lingering(rules.shutdown_delay), rules.now);
+        (Phase::Lingering { run, since: rules.now, then }, None)
+    }
+
+    fn signal(&mut self, run: RunId, then: Then, rules: &Rules<'_>) -> (Phase, Option<Action>) {
+        if then != Then::Restart {
+            self.note(events::killing(rules.kill_timeout), rules.now);
+        }
+        let kill_at = rules.now + rules.kill_timeout;
+        (Phase::Stopping { run, kill_at, then }, Some(Action::SendStopSignal))
+    }
+
+    fn after_stop(&mut self, then: Then, now: Timestamp) -> Phase {
+        if then == Then::Restart {
+            self.restarting("", Duration::ZERO, now);
+            return Phase::Waiting;
+        }
+        self.note(events::killed(), now);
+        self.state.failed = then == Then::Fail;
+        Phase::Dead
+    }
+
+    fn after_exit(&mut self, exit: &Exit, rules: &Rules<'_>) -> Phase {
+        self.note(events::terminated(exit), exit.at.into());
+        self.state.finished_at = Some(exit.at.into());
+        if exit.is_success() && rules.is_meant_to_end { Phase::Dead } else { self.retry(rules) }
+    }
+
+    fn after_failure(&mut self, failure: Failure, rules: &Rules<'_>) -> Phase {
+        self.note(failure.event, rules.now);
+        if failure.may_pass {
+            self.retry(rules)
+        } else {
+            self.give_up("Error was unrecoverable", rules.now)
+        }
+    }
+
+    fn retry(&mut self, rules: &Rules<'_>) -> Phase {
+        match self.attempts.charge(rules.restart, rules.now, rules.random) {
+            Verdict::Restart { delay, reason } => {
+                self.restarting(reason, delay, rules.now);
+                Phase::Resting { until: rules.now + delay }
+            }
+            Verdict::GiveUp(reason) => self.give_up(&reason, rules.now),
+        }
+    }
+
+    fn restarting(&mut self, reason: &str, delay: Duration, now: Timestamp) {
+        self.note(events::restarting(reason, delay), now);
+        self.state.restarts += 1;
+        self.state.last_restart = Some(now);
+    }
+
+    fn give_up(&mut self, reason: &str, now: Timestamp) -> Phase {
+        self.fail(events::not_restarting(reason), now);
+        Phase::Dead
+    }
+}

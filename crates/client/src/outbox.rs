@@ -1,0 +1,45 @@
+//! The reports that the servers have not had yet.
+//!
+//! Promise: a report leaves at once when the line is idle. While one batch is on its way the next
+//! gathers, and holds only the newest report of each allocation.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use waggon_model::{AllocId, ClientStatus, Report};
+
+/// A task usually runs within this time, and then its `pending` report never costs a write.
+const PENDING_PATIENCE: Duration = Duration::from_millis(50);
+/// At a few kilobytes a report, a batch stays near one megabyte.
+const MAX_BATCH: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    reports: Mutex<BTreeMap<AllocId, Arc<Report>>>,
+    posted: Notify,
+}
+
+impl Outbox {
+    pub(crate) fn post(&self, alloc: AllocId, report: Arc<Report>) {
+        self.reports.lock().insert(alloc, report);
+        self.posted.notify_one();
+    }
+
+    /// A batch that is lost needs no putting back: each connection begins by comparing all reports.
+    pub(crate) async fn next_batch(&self) -> Vec<(AllocId, Arc<Report>)> {
+        self.wait_for(|_| true).await;
+        let urgent = self.wait_for(|report| report.status != ClientStatus::Pending);
+        let _ = tokio::time::timeout(PENDING_PATIENCE, urgent).await;
+        let mut reports = self.reports.lock();
+        std::iter::from_fn(|| reports.pop_first()).take(MAX_BATCH).collect()
+    }
+
+    async fn wait_for(&self, test: impl Fn(&Report) -> bool) {
+        while !self.reports.lock().values().any(|report| test(report)) {
+            self.posted.notified().await;
+        }
+    }
+}

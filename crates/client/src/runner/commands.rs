@@ -1,0 +1,123 @@
+//! What the rest of the client may ask of a runner.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+use waggon_drivers::{Handle, Signal, Usage};
+use waggon_model::TaskName;
+use waggon_protocol::alloc_control::RestartTasks;
+use waggon_protocol::{Error, ErrorKind};
+
+use super::Runner;
+use super::prepare::Setting;
+use crate::allocs::Resident;
+use crate::lifecycle::events;
+use crate::lifecycle::task::Event;
+use crate::sampler::Sampler;
+
+type Reply<T> = oneshot::Sender<Result<T, Error>>;
+
+/// Where no task is named, every running one is meant.
+pub(crate) enum Command {
+    Signal(Option<TaskName>, Signal, Reply<()>),
+    Restart(RestartTasks, Reply<()>),
+    Running(Option<TaskName>, Reply<Vec<RunningTask>>),
+}
+
+pub(crate) struct RunningTask {
+    pub name: TaskName,
+    pub handle: Arc<dyn Handle>,
+    pub sampler: Arc<Sampler<Usage>>,
+    pub setting: Option<Arc<Setting>>,
+}
+
+fn not_running(what: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Conflict, format!("Task not running: {what}"))
+}
+
+impl Resident {
+    pub(crate) async fn ask<T>(
+        &self,
+        command: impl FnOnce(Reply<T>) -> Command,
+    ) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        // If the runner has ended, the reply is dropped with the command.
+        let _ = self.commands.send(command(reply)).await;
+        answer.await.unwrap_or_else(|_| Err(not_running("the allocation has ended")))
+    }
+
+    pub(crate) fn check_task(&self, task: &TaskName) -> Result<(), Error> {
+        let report = self.report.borrow();
+        if report.tasks.contains_key(task) {
+            return Ok(());
+        }
+        let names: Vec<_> = report.tasks.keys().map(TaskName::as_str).collect();
+        Err(Error::invalid(format!(
+            "unknown task name {task:?}; the allocation has {}",
+            names.join(", ")
+        )))
+    }
+}
+
+impl Runner {
+    pub(super) async fn obey(&mut self, command: Command) {
+        // A caller that has gone needs no answer.
+        match command {
+            Command::Running(task, reply) => drop(reply.send(self.running(task.as_ref()))),
+            Command::Restart(tasks, reply) => {
+                let restarted = self.restart(tasks);
+                self.advance().await;
+                let _ = reply.send(restarted);
+            }
+            Command::Signal(task, signal, reply) => {
+                let tasks = self.some_running(task.as_ref());
+                for RunningTask { name, handle, .. } in tasks.iter().flatten() {
+                    self.step(name, Event::Note(events::signaling(signal, "requested by a user")));
+                    handle.signal(signal).await;
+                }
+                let _ = reply.send(tasks.map(drop));
+            }
+        }
+    }
+
+    fn restart(&mut self, tasks: RestartTasks) -> Result<(), Error> {
+        let only = match tasks {
+            _ if self.life.is_ending() => return Err(not_running("the allocation is stopping")),
+            RestartTasks::One(task) => Some(task),
+            RestartTasks::Running => None,
+            RestartTasks::All => {
+                self.life.restart_all();
+                return Ok(());
+            }
+        };
+        for task in self.some_running(only.as_ref())? {
+            self.step(&task.name, Event::Restart("User requested task to restart".to_owned()));
+        }
+        Ok(())
+    }
+
+    fn running(&self, only: Option<&TaskName>) -> Result<Vec<RunningTask>, Error> {
+        only.map(|task| self.resident.check_task(task)).transpose()?;
+        let wanted = self.live.iter().filter(|(name, _)| only.is_none_or(|only| only == *name));
+        let running = wanted.filter_map(|(name, live)| {
+            let (name, handle) = (name.clone(), live.handle.clone()?);
+            Some(RunningTask {
+                name,
+                handle,
+                sampler: live.sampler.clone(),
+                setting: live.setting.clone(),
+            })
+        });
+        Ok(running.collect())
+    }
+
+    fn some_running(&self, only: Option<&TaskName>) -> Result<Vec<RunningTask>, Error> {
+        match (self.running(only)?, only) {
+            (tasks, Some(task)) if tasks.is_empty() => Err(not_running(task)),
+            (tasks, None) if tasks.is_empty() => {
+                Err(not_running("the allocation has no running task"))
+            }
+            (tasks, _) => Ok(tasks),
+        }
+    }
+}

@@ -1,0 +1,316 @@
+//! The thin loop round one allocation's [`Lifecycle`]: wait, step, store, act, report.
+//!
+//! Promise: the state is stored before any action on it, and an end is reported only after the
+//! allocation's secrets are gone. Dropping the loop leaves the tasks running.
+
+mod arrival;
+mod commands;
+mod prepare;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::{AbortHandle, Abortable, BoxFuture, FutureExt, OptionFuture};
+use futures::stream::{FuturesUnordered, StreamExt};
+use tokio::sync::mpsc;
+use waggon_drivers::{Driver, Exit, Found, Handle, Signal, StartError, TaskSpec, Usage};
+use waggon_model::TaskName;
+
+pub(crate) use self::commands::{Command, RunningTask};
+use self::prepare::{Prepared, Setting};
+use crate::allocs::{Orders, Resident};
+use crate::blocking;
+use crate::lifecycle::task::{Action, Event, Failure, Phase};
+use crate::lifecycle::{Actions, Context, Lifecycle, events};
+use crate::node::Node;
+use crate::sampler::Sampler;
+use crate::store::Journal;
+
+/// The result of something that was done in the background.
+enum Outcome {
+    Arrived(Result<(), String>),
+    Prepared(TaskName, Box<Prepared>),
+    Started(TaskName, Arc<dyn Handle>),
+    Event(TaskName, Event),
+}
+
+/// What the runner holds for a task between its preparation and its end. None of it is stored.
+#[derive(Default)]
+struct Live {
+    /// Its preparation, while that goes on.
+    work: Option<Work>,
+    spec: Option<TaskSpec>,
+    setting: Option<Arc<Setting>>,
+    handle: Option<Arc<dyn Handle>>,
+    sampler: Arc<Sampler<Usage>>,
+}
+
+/// Background work that ends when this is dropped.
+struct Work(AbortHandle);
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+struct Runner {
+    node: Arc<Node>,
+    resident: Arc<Resident>,
+    orders: Orders,
+    life: Lifecycle,
+    journal: Journal,
+    is_newly_assigned: bool,
+    /// What the journal holds.
+    stored: Option<Lifecycle>,
+    due: Actions,
+    live: BTreeMap<TaskName, Live>,
+    background: FuturesUnordered<BoxFuture<'static, Option<Outcome>>>,
+}
+
+pub(crate) async fn run(
+    node: Arc<Node>,
+    resident: Arc<Resident>,
+    life: Lifecycle,
+    mut commands: mpsc::Receiver<Command>,
+    is_restored: bool,
+) {
+    let mut new_orders = resident.orders.subscribe();
+    let orders = new_orders.borrow_and_update().clone();
+    let mut runner = Box::new(Runner {
+        journal: node.store.journal(resident.id),
+        is_newly_assigned: !is_restored,
+        stored: is_restored.then(|| life.clone()),
+        node,
+        resident,
+        orders,
+        life,
+        due: Actions::new(),
+        live: BTreeMap::new(),
+        background: FuturesUnordered::new(),
+    });
+    if is_restored {
+        runner.recover().boxed().await;
+    }
+    if !runner.life.arrived {
+        let arrival = arrival::arrive(runner.node.clone(), runner.resident.clone());
+        runner.background.push(arrival.map(|result| Some(Outcome::Arrived(result))).boxed());
+    }
+    loop {
+        let pause = runner.advance().await;
+        if runner.life.has_ended() {
+            return runner.finish().await;
+        }
+        runner.report();
+        tokio::select! {
+            Some(Some(outcome)) = runner.background.next() => runner.absorb(outcome).await,
+            Some(command) = commands.recv() => runner.obey(command).await,
+            Ok(()) = new_orders.changed() => {
+                let orders = new_orders.borrow_and_update().clone();
+                runner.is_newly_assigned |= orders.assigned != runner.orders.assigned;
+                runner.orders = orders;
+            }
+            Some(()) = OptionFuture::from(pause.map(tokio::time::sleep)) => {}
+        }
+    }
+}
+
+fn context<'a>(node: &Node, Orders { assigned, wanted }: &'a Orders) -> Context<'a> {
+    Context {
+        alloc: &assigned.alloc,
+        job: &assigned.job,
+        group: assigned.group(),
+        wanted: *wanted,
+        max_kill_timeout: node.config.max_kill_timeout,
+        now: crate::now(),
+        random: rand::random(),
+    }
+}
+
+impl Runner {
+    fn step(&mut self, task: &TaskName, event: Event) {
+        self.due.extend(self.life.step(task, event, &context(&self.node, &self.orders)));
+    }
+
+    /// Does all that is due, and says how long it is until something else is.
+    async fn advance(&mut self) -> Option<std::time::Duration> {
+        loop {
+            let context = context(&self.node, &self.orders);
+            self.due.extend(self.life.steer(&context));
+            let pause = self.life.deadline(&context).map(|deadline| deadline.since(context.now));
+            self.save();
+            if self.due.is_empty() {
+                return pause;
+            }
+            for (task, action) in std::mem::take(&mut self.due) {
+                self.act(task, action).await;
+            }
+        }
+    }
+
+    fn save(&mut self) {
+        if self.is_newly_assigned || self.stored.as_ref() != Some(&self.life) {
+            // Tasks must still stop on a full disk. A start that went unrecorded is swept up later.
+            match self.journal.save(&self.orders.assigned, self.is_newly_assigned, &self.life) {
+                Ok(()) => (self.stored, self.is_newly_assigned) = (Some(self.life.clone()), false),
+                Err(error) => {
+                    tracing::error!(alloc = %self.resident.id, "cannot store its state: {error}")
+                }
+            }
+        }
+    }
+
+    fn report(&self) {
+        let report = Arc::new(self.life.report());
+        if *self.resident.report.borrow() != report {
+            tracing::debug!(alloc = %self.resident.id, status = ?report.status, "allocation changed");
+            self.resident.report.send_replace(report.clone());
+            self.node.outbox.post(self.resident.id, report);
+        }
+    }
+
+    async fn finish(&mut self) {
+        self.background.clear();
+        let dir = self.resident.dir.clone();
+        let _ = tokio::task::spawn_blocking(move || dir.drop_secrets()).await;
+        self.report();
+    }
+
+    fn driver(&self, task: &TaskName) -> Option<Arc<dyn Driver>> {
+        self.node.driver(&self.orders.assigned.group().task(task.as_str())?.driver).cloned()
+    }
+
+    fn handle(&self, task: &TaskName) -> Option<Arc<dyn Handle>> {
+        self.live.get(task)?.handle.clone()
+    }
+
+    fn in_background(&mut self, work: impl Future<Output = Outcome> + Send + 'static) -> Work {
+        let (handle, registration) = AbortHandle::new_pair();
+        self.background.push(Abortable::new(work, registration).map(Result::ok).boxed());
+        Work(handle)
+    }
+
+    async fn act(&mut self, task: TaskName, action: Action) {
+        match action {
+            Action::Prepare => self.prepare(task).await,
+            Action::AbandonPreparation => drop(self.live.remove(&task)),
+            Action::Start => self.start(task),
+            Action::SendStopSignal => {
+                let setting = self.live.get(&task).and_then(|live| live.setting.as_ref());
+                self.signal(&task, setting.map_or(Signal::INT, |setting| setting.stop_signal))
+                    .await;
+            }
+            Action::Kill => self.signal(&task, Signal::KILL).await,
+            Action::Forget(run) => {
+                self.live.remove(&task);
+                self.driver(&task).inspect(|driver| driver.forget(&run));
+            }
+        }
+    }
+
+    fn signal(&self, task: &TaskName, signal: Signal) -> impl Future<Output = ()> + use<> {
+        let handle = self.handle(task);
+        async move {
+            if let Some(handle) = handle {
+                handle.signal(signal).await;
+            }
+        }
+    }
+
+    /// Blocks on the user database and the disk, so it runs on another thread. The runner waits,
+    /// because a mount that finished after the allocation's end would stay.
+    async fn set_up(&mut self, task: &TaskName) -> Result<Arc<Setting>, Failure> {
+        let (node, assigned, name) =
+            (self.node.clone(), self.orders.assigned.clone(), task.clone());
+        let made = blocking(move || Ok(Setting::set_up(node, assigned, &name))).await;
+        let setting = Arc::new(made.map_err(prepare::passing)??);
+        self.live.entry(task.clone()).or_default().setting = Some(setting.clone());
+        Ok(setting)
+    }
+
+    async fn prepare(&mut self, task: TaskName) {
+        let setting = match self.set_up(&task).await {
+            Ok(setting) => setting,
+            Err(failure) => return self.step(&task, Event::Failed(failure)),
+        };
+        let name = task.clone();
+        let work = self.in_background(async move {
+            match setting.prepare().await {
+                Ok(prepared) => Outcome::Prepared(name, Box::new(prepared)),
+                Err(failure) => Outcome::Event(name, Event::Failed(failure)),
+            }
+        });
+        self.live.entry(task).or_default().work = Some(work);
+    }
+
+    fn start(&mut self, task: TaskName) {
+        let spec = self.live.get_mut(&task).and_then(|live| live.spec.take());
+        let Some((spec, driver)) = spec.zip(self.driver(&task)) else {
+            return self.step(&task, Event::NeverStarted);
+        };
+        let start = async move {
+            let (event, may_pass) = match driver.start(spec).await {
+                Ok(handle) => return Outcome::Started(task, handle),
+                Err(error @ StartError::Config(_)) => (events::invalid(error), false),
+                Err(error @ StartError::Launch(_)) => (events::driver_failure(error), false),
+                Err(error @ StartError::Supervisor(_)) => (events::driver_failure(error), true),
+            };
+            Outcome::Event(task, Event::Failed(Failure { event, may_pass }))
+        };
+        self.background.push(start.map(Some).boxed());
+    }
+
+    async fn absorb(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Arrived(Ok(())) => self.life.arrived = true,
+            Outcome::Arrived(Err(why)) => self.life.fail(&why, crate::now()),
+            Outcome::Prepared(task, prepared) => {
+                self.step(&task, Event::Prepared(prepared.spec.run.clone()));
+                self.live.entry(task).or_default().spec = Some(prepared.spec);
+            }
+            Outcome::Started(task, handle) => self.attach(task, handle),
+            Outcome::Event(task, event) => self.step(&task, event),
+        }
+    }
+
+    fn attach(&mut self, task: TaskName, handle: Arc<dyn Handle>) {
+        self.step(&task, Event::Started(handle.started_at().into()));
+        self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
+        let exit = async move { Some(Outcome::Event(task, Event::Exited(handle.wait().await))) };
+        self.background.push(exit.boxed());
+    }
+
+    /// Finds out what became of each task while the agent was down.
+    async fn recover(&mut self) {
+        for (name, task) in self.life.tasks.clone() {
+            let found = match task.run().zip(self.driver(&name)) {
+                Some((run, driver)) => driver.recover(run).await,
+                None => Ok(Found::NeverStarted),
+            };
+            match found {
+                Ok(Found::NeverStarted) => self.step(&name, Event::NeverStarted),
+                Ok(Found::Rebooted) => self.step(&name, Event::Rebooted),
+                Ok(Found::Ended { started_at, exit }) => {
+                    self.step(&name, Event::Started(started_at.into()));
+                    self.step(&name, Event::Exited(exit));
+                }
+                Ok(Found::Running(handle)) => {
+                    if let Err(Failure { event, .. }) = self.set_up(&name).await {
+                        self.step(&name, Event::Note(event));
+                    }
+                    self.attach(name.clone(), handle);
+                    // The agent may have died between storing these and doing them.
+                    match task.phase {
+                        Phase::Stopping { .. } => self.due.push((name, Action::SendStopSignal)),
+                        Phase::Killed { .. } => self.due.push((name, Action::Kill)),
+                        _ => {}
+                    }
+                }
+                Err(error) => {
+                    let exit = Exit::lost(format!("cannot find the task again: {error}"));
+                    self.step(&name, Event::Exited(exit));
+                }
+            }
+        }
+    }
+}

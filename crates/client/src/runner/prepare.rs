@@ -1,0 +1,196 @@
+//! Turns a task of the job into what its driver starts.
+//!
+//! Promise: every step can be repeated, and runs again before each start, so that a task comes back
+//! whole after a reboot.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use waggon_drivers::{Isolation, Limits, Logs, Mount, Propagation, RunId, Signal, TaskSpec, User};
+use waggon_model::TaskName;
+use waggon_model::job::{MemoryMax, PropagationMode, Task, VolumeMount};
+
+use crate::alloc_dir::{AllocDir, LOGS, SHARED};
+use crate::allocs::Assigned;
+use crate::env::{self, Sources, TaskEnv};
+use crate::fingerprint::MB;
+use crate::lifecycle::events;
+use crate::lifecycle::task::Failure;
+use crate::node::{self, Node};
+
+/// The size of `secrets/` for a task that sets none, as on Nomad.
+const DEFAULT_SECRETS_MB: u64 = 1;
+
+/// A task in its place on this node.
+pub(crate) struct Setting {
+    pub node: Arc<Node>,
+    pub assigned: Assigned,
+    pub dir: AllocDir,
+    pub isolation: Isolation,
+    pub user: Option<User>,
+    pub stop_signal: Signal,
+    /// Its position in its group.
+    index: usize,
+}
+
+pub(super) struct Prepared {
+    pub spec: TaskSpec,
+}
+
+/// The job asks for what this node never does.
+pub(crate) fn refused(why: impl Display) -> Failure {
+    Failure { event: events::invalid(why), may_pass: false }
+}
+
+/// The node is in trouble, which may pass.
+pub(crate) fn passing(why: impl Display) -> Failure {
+    Failure { event: events::setup_failure(why), may_pass: true }
+}
+
+impl Setting {
+    /// Finds the task's user and builds its directory. It blocks.
+    pub(super) fn set_up(
+        node: Arc<Node>,
+        assigned: Assigned,
+        name: &TaskName,
+    ) -> Result<Self, Failure> {
+        let index = assigned.group().tasks.iter().position(|task| task.name == *name);
+        let index = index.ok_or_else(|| refused("the job no longer has this task"))?;
+        let task = &assigned.group().tasks[index];
+        let driver =
+            node.driver(&task.driver).filter(|it| node::is_driver_allowed(&node.config, it.name()));
+        let driver =
+            driver.ok_or_else(|| refused(format!("this node has no driver {:?}", task.driver)))?;
+        let (isolation, default_user) = (driver.isolation(), driver.default_user());
+        let dir = AllocDir::new(&node.config.alloc_dir, assigned.alloc.id);
+        let mut setting =
+            Self { node, assigned, dir, isolation, user: None, stop_signal: Signal::INT, index };
+
+        let (env, task) = (setting.env(), setting.task());
+        let (user, signal) = (env.resolved(&task.user), env.resolved(&task.kill_signal));
+        let secrets_mb =
+            Some(task.resources.secrets.0).filter(|&mb| mb > 0).unwrap_or(DEFAULT_SECRETS_MB);
+        if !signal.is_empty() {
+            setting.stop_signal =
+                signal.parse().map_err(|why| refused(format!("kill_signal: {why}")))?;
+        }
+        let user = Some(user.as_str()).filter(|user| !user.is_empty()).or(default_user);
+        setting.user = user.map(|name| setting.find_user(name)).transpose()?;
+
+        let Self { dir, node, user, .. } = &setting;
+        let built =
+            dir.build(node.id).and_then(|()| dir.build_task(name, user.as_ref(), secrets_mb));
+        built.map_err(|error| {
+            passing(format!("cannot build {}: {error}", dir.task_path(name).display()))
+        })?;
+        Ok(setting)
+    }
+
+    /// The deny list is checked by number too, so that `user = "0"` is no way round it.
+    fn find_user(&self, name: &str) -> Result<User, Failure> {
+        let (config, user) = (&self.node.config, User::find(name).map_err(refused)?);
+        let checked = config.option_list("user.checked_drivers", "exec,java");
+        let is_denied =
+            |denied: &&str| User::find(denied).is_ok_and(|denied| denied.uid == user.uid);
+        if checked.contains(&self.task().driver.as_str())
+            && config.option_list("user.denylist", "root").iter().any(is_denied)
+        {
+            return Err(refused(format!(
+                "running as user {name:?} is disallowed by this node's user.denylist"
+            )));
+        }
+        Ok(user)
+    }
+
+    /// As the job has it, with its references unresolved.
+    pub(crate) fn task(&self) -> &Task {
+        &self.assigned.group().tasks[self.index]
+    }
+
+    /// Built when it is needed and not kept, because it is most of what a task would cost here.
+    pub(crate) fn env(&self) -> TaskEnv {
+        TaskEnv::build(&Sources {
+            config: &self.node.config,
+            inherited: &self.node.inherited_env,
+            node: &self.node.info(),
+            alloc: &self.assigned.alloc,
+            job: &self.assigned.job,
+            group: self.assigned.group(),
+            task: self.task(),
+            isolation: self.isolation,
+            user: self.user.as_ref().filter(|_| !self.task().user.is_empty()),
+        })
+    }
+
+    pub(super) async fn prepare(self: Arc<Self>) -> Result<Prepared, Failure> {
+        Ok(Prepared { spec: self.spec(self.env())? })
+    }
+
+    fn spec(&self, env: TaskEnv) -> Result<TaskSpec, Failure> {
+        let task = env.resolved(self.task());
+        let log_dir = self.dir.open().and_then(|dir| dir.open_dir(LOGS)).map_err(passing)?;
+        let logs = Logs {
+            task: task.name.to_string(),
+            max_files: task.logs.max_files.into(),
+            max_file_bytes: u64::from(task.logs.max_file_size) * MB,
+        };
+        let mounts = task.volume_mounts.iter().map(|mount| self.mount(mount, &env));
+        Ok(TaskSpec {
+            run: RunId::new(self.assigned.alloc.id, rand::random()),
+            mounts: mounts.collect::<Result<_, _>>()?,
+            limits: self.limits(),
+            user: self.user.clone(),
+            task_dir: self.dir.task_path(&task.name),
+            shared_dir: self.dir.path().join(SHARED),
+            log_dir: log_dir.into(),
+            logs: (!task.logs.disabled).then_some(logs),
+            config: task.config.into_iter().collect(),
+            env: env.variables,
+        })
+    }
+
+    fn limits(&self) -> Limits {
+        let (alloc, task) = (&self.assigned.alloc, self.task());
+        let memory = Some(task.resources.memory.0 * MB);
+        let (memory_max_bytes, memory_reserved_bytes) = match env::memory_max(alloc, task) {
+            MemoryMax::Unset => (memory, None),
+            MemoryMax::Unlimited => (None, memory),
+            MemoryMax::Limit(most) => (Some(most.0 * MB), memory),
+        };
+        let cores = alloc.held.cores.get(&task.name).cloned().unwrap_or_default();
+        Limits {
+            cpu_shares: env::cpu_mhz(&self.node.info(), task),
+            cores,
+            memory_max_bytes,
+            memory_reserved_bytes,
+        }
+    }
+
+    fn mount(&self, mount: &VolumeMount, env: &TaskEnv) -> Result<Mount, Failure> {
+        let volumes = env.resolved(&self.assigned.group().volumes);
+        let claim = volumes.get(&mount.volume);
+        let claim =
+            claim.ok_or_else(|| refused(format!("the group has no volume {:?}", mount.volume)))?;
+        let source = match claim.per_alloc {
+            true => format!("{}[{}]", claim.source, self.assigned.alloc.index),
+            false => claim.source.clone(),
+        };
+        let volume = self.node.config.host_volumes.get(source.as_str());
+        let volume =
+            volume.ok_or_else(|| refused(format!("this node has no host volume {source:?}")))?;
+        Ok(Mount {
+            host_path: volume.path.clone().into(),
+            task_path: mount.destination.clone().into(),
+            read_only: volume.read_only || claim.read_only || mount.read_only,
+            propagation: match mount.propagation_mode {
+                PropagationMode::Private => Propagation::Private,
+                PropagationMode::HostToTask => Propagation::HostToTask,
+                PropagationMode::Bidirectional => {
+                    return Err(refused(
+                        "propagation_mode \"bidirectional\" needs a privileged container",
+                    ));
+                }
+            },
+        })
+    }
+}

@@ -1,0 +1,5 @@
+//! The host's network, as the kernel reports it over netlink.
+
+mod interfaces;
+
+pub use interfaces::{Interface, interfaces};

@@ -1,0 +1,147 @@
+//! What people do to the tasks and files that a client has.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use waggon_model::{AllocId, NodeId, Secret, TaskName};
+
+use crate::Capability::{AllocExec, AllocLifecycle, SubmitJob};
+use crate::{Access, Need, Served, Streaming, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SignalAlloc {
+    pub alloc: AllocId,
+    /// None is every running task.
+    pub task: Option<TaskName>,
+    pub signal: String,
+}
+
+request!(SignalAlloc -> (), |it| Served::Alloc(it.alloc), Need::Alloc(it.alloc, AllocLifecycle));
+
+/// Restarts tasks in place. It does not count against their restart policy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RestartAlloc {
+    pub alloc: AllocId,
+    pub tasks: RestartTasks,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum RestartTasks {
+    One(TaskName),
+    Running,
+    /// Also those that have finished, in the order of their `lifecycle`.
+    All,
+}
+
+request!(RestartAlloc -> (), |it| Served::Alloc(it.alloc), Need::Alloc(it.alloc, AllocLifecycle));
+
+/// Runs a command in a running task. The call's input is a stream of [`ExecInput`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExecInTask {
+    pub alloc: AllocId,
+    pub task: TaskName,
+    pub command: ExecCommand,
+    pub tty: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ExecCommand {
+    Argv(Vec<String>),
+    /// One of the task's `action` blocks.
+    Action(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ExecInput {
+    Stdin(Bytes),
+    CloseStdin,
+    Resize { rows: u16, columns: u16 },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExecOutput {
+    Stdout(Bytes),
+    Stderr(Bytes),
+    /// Always the last item.
+    Exited(i32),
+}
+
+request!(ExecInTask -> (), |it| Served::Alloc(it.alloc), Need::Alloc(it.alloc, AllocExec));
+
+impl Streaming for ExecInTask {
+    type Item = ExecOutput;
+}
+
+/// Deletes the files of an allocation that has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CollectAlloc {
+    pub alloc: AllocId,
+}
+
+request!(CollectAlloc -> (), |it| Served::Alloc(it.alloc), Need::Alloc(it.alloc, SubmitJob));
+
+/// Deletes the files of every allocation on a node that has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CollectEndedAllocs {
+    /// None is the client of the agent that is asked.
+    pub node: Option<NodeId>,
+}
+
+request!(
+    CollectEndedAllocs -> (),
+    |it| it.node.map_or(Served::Agent, Served::Node),
+    Need::Nodes(Access::Write)
+);
+
+/// Changes a node's metadata at run time, and gives the result. With no changes it only reads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ApplyNodeMeta {
+    /// None is the client of the agent that is asked.
+    pub node: Option<NodeId>,
+    /// A key with no value is removed, even if the config sets it.
+    pub changes: BTreeMap<String, Option<String>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct NodeMeta {
+    /// `dynamic` laid over `from_config`.
+    pub meta: BTreeMap<String, String>,
+    pub dynamic: BTreeMap<String, Option<String>>,
+    #[serde(rename = "Static")]
+    pub from_config: BTreeMap<String, String>,
+}
+
+request!(
+    ApplyNodeMeta -> NodeMeta,
+    |it| it.node.map_or(Served::Agent, Served::Node),
+    Need::Nodes(if it.changes.is_empty() { Access::Read } else { Access::Write })
+);
+
+/// A client asks for the disk of the allocation that its own `alloc` replaces on another node.
+/// The server checks that, and relays an [`ExportDisk`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FetchPreviousDisk {
+    pub node: NodeId,
+    pub secret: Secret,
+    pub alloc: AllocId,
+}
+
+request!(FetchPreviousDisk -> (), |it| Served::Server, Need::BeNode(it.node, &it.secret));
+
+impl Streaming for FetchPreviousDisk {
+    type Item = Bytes;
+}
+
+/// Streams `alloc/data` and each task's `local` as a tar archive, once the allocation has ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExportDisk {
+    pub alloc: AllocId,
+}
+
+request!(ExportDisk -> (), |it| Served::Alloc(it.alloc), Need::BeServer);
+
+impl Streaming for ExportDisk {
+    type Item = Bytes;
+}
