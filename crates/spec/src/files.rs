@@ -1,0 +1,27 @@
+//! The file system that `file()` and its kin may read. A server hands in none.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileKind {
+    File,
+    Directory,
+    Other,
+}
+
+pub trait Files {
+    /// Where relative paths start.
+    fn working_dir(&self) -> io::Result<PathBuf>;
+
+    fn home_dir(&self) -> Option<PathBuf>;
+
+    /// Follows symbolic links.
+    fn kind(&self, path: &Path) -> io::Result<FileKind>;
+
+    /// The first `limit` bytes of a file.
+    fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
+
+    /// The paths of a directory's entries.
+    fn list(&self, directory: &Path) -> io::Result<Vec<PathBuf>>;
+}

@@ -1,0 +1,20 @@
+//! Text to job or agent configuration, with source positions.
+//!
+//! Each syntax is read into one kind of document, and one decoder, driven by the model's schema,
+//! takes it from there. Nothing here does I/O: files, interfaces and randomness are handed in.
+
+mod decode;
+mod diagnostic;
+mod document;
+mod eval;
+mod files;
+mod hcl1;
+mod hcl2;
+pub mod job;
+pub mod limits;
+mod placed;
+mod source;
+
+pub use diagnostic::{Diagnostic, Diagnostics, Location, Severity};
+pub use files::{FileKind, Files};
+pub use source::Source;

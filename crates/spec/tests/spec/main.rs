@@ -1,0 +1,5 @@
+//! Tests of the crate as its callers use it.
+
+#![expect(clippy::disallowed_methods, reason = "the cases are files")]
+
+mod corpus;
