@@ -32,6 +32,7 @@ pub(crate) struct Evaluator<'a> {
     locals: BTreeMap<String, Value>,
     /// The names of the enclosing loops, innermost last.
     bindings: Vec<(String, Value)>,
+    has_later_phase: bool,
     work: usize,
     document_bytes: usize,
     faults: Vec<Fault>,
@@ -64,10 +65,16 @@ impl<'a> Evaluator<'a> {
             variables: BTreeMap::new(),
             locals: BTreeMap::new(),
             bindings: Vec::new(),
+            has_later_phase: true,
             work: 0,
             document_bytes: 0,
             faults: Vec::new(),
         }
+    }
+
+    /// Makes an undeclared name a mistake, for a file that no later phase completes.
+    pub(crate) fn without_runtime_references(self) -> Self {
+        Self { has_later_phase: false, ..self }
     }
 
     fn spend(&mut self, bytes: usize, span: Span) -> Result<(), Fault> {
@@ -151,7 +158,8 @@ impl<'a> Evaluator<'a> {
         let (declared, noun) = match name.text.as_str() {
             "var" => (&self.variables, "variable"),
             "local" => (&self.locals, "local"),
-            _ => return self.runtime_reference(name, accesses),
+            _ if self.has_later_phase => return self.runtime_reference(name, accesses),
+            _ => return Err(name.span.fault("this is not a value; text needs double quotes")),
         };
         let Some(member) = accesses.first().and_then(Access::fixed_name) else {
             let all = Value::mapping(Mapping::Object, declared.clone());

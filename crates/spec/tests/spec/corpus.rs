@@ -6,7 +6,7 @@ use std::{fs, io};
 use serde_json::Value;
 use waggon_model::job::JobDraft;
 use waggon_spec::job::{Options, ParsedJob, Syntax, parse};
-use waggon_spec::{Diagnostics, FileKind, Files, Source};
+use waggon_spec::{Diagnostics, FileKind, Files, Source, agent};
 
 /// The real file system, seen from a working directory of its own.
 pub(crate) struct Folder(pub PathBuf);
@@ -118,10 +118,18 @@ fn check_rejected(root: &Path, case: &Value) -> Option<String> {
     read_job(root, case).is_ok().then(|| format!("accepted despite {}", case["mistake"]))
 }
 
+fn check_config(root: &Path, case: &Value) -> Option<String> {
+    let paths = [&case["base"], &case["file"]].into_iter().filter_map(Value::as_str);
+    let files =
+        paths.flat_map(|path| agent::read_path(path.as_ref(), &Folder(root.into())).unwrap());
+    let checked = agent::load(&files.collect::<Vec<_>>()).and_then(|loaded| loaded.check(false));
+    checked.err().map(|errors| errors.0[0].one_line())
+}
+
 fn check_all(root: &Path) {
     let manifest = json(&root.join("manifest.json"));
     let checks: &[(_, fn(&Path, &Value) -> _)] =
-        &[("jobs", check_job), ("rejected", check_rejected)];
+        &[("jobs", check_job), ("rejected", check_rejected), ("agent_configs", check_config)];
     let mut failures = Vec::new();
     for (kind, check) in checks {
         for case in manifest[kind].as_array().into_iter().flatten() {

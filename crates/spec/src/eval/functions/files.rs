@@ -40,9 +40,7 @@ fn clean(path: &str) -> String {
     for part in path.split('/') {
         match part {
             "" | "." => {}
-            ".." if is_rooted || parts.last().is_some_and(|last| *last != "..") => {
-                _ = parts.pop()
-            }
+            ".." if is_rooted || parts.last().is_some_and(|last| *last != "..") => _ = parts.pop(),
             _ => parts.push(part),
         }
     }

@@ -1,0 +1,165 @@
+//! The rules that the merged configuration must keep.
+
+use std::path::Path;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use ipnet::IpNet;
+use waggon_model::PortSet;
+use waggon_model::schema::{Key, Step};
+
+use super::*;
+
+/// Each broken rule: its keys, and what is wrong.
+type Findings = Vec<(Vec<&'static Key>, String)>;
+
+impl LoadedConfig {
+    /// Checks all that can be known without the machine. In dev mode no directory is needed.
+    pub fn check(&self, dev: bool) -> Result<(), Diagnostics> {
+        let config = &self.config;
+        let mut found = Findings::new();
+        check_agent(config, dev, &mut found);
+        check_server(&config.server, &mut found);
+        check_client(&config.client, &mut found);
+        let mut errors: Vec<_> =
+            found.iter().map(|(keys, message)| self.error_at(keys, message)).collect();
+        errors.extend(self.check_host_networks());
+        if !config.server.enabled && !config.client.enabled {
+            let message = "the agent has no role: set enabled = true in a server or client block";
+            errors.extend(Diagnostics::unplaced(message.into()).0);
+        }
+        if errors.is_empty() { Ok(()) } else { Err(Diagnostics(errors)) }
+    }
+
+    /// The value of `key` in one of the `host_network` blocks.
+    pub(super) fn host_network_error(&self, index: usize, key: &Key, message: &str) -> Diagnostic {
+        let networks = self.find(&[AgentConfig::CLIENT, Client::HOST_NETWORKS]);
+        let at = networks.and_then(|networks| networks.child(&Step::Item(index, None))?.get(key));
+        let name = &self.config.client.host_networks[index].name;
+        self.error(at, &format!("client.host_network[{name:?}].{}", key.hcl), message)
+    }
+
+    fn check_host_networks(&self) -> Vec<Diagnostic> {
+        let mut errors = Vec::new();
+        for (index, network) in self.config.client.host_networks.iter().enumerate() {
+            let wrong = [
+                (HostNetwork::CIDR, bad_network(&network.cidr)),
+                (HostNetwork::RESERVED_PORTS, bad_ranges(&network.reserved_ports)),
+            ];
+            errors.extend(
+                wrong
+                    .into_iter()
+                    .filter_map(|(key, why)| Some(self.host_network_error(index, key, &why?))),
+            );
+        }
+        errors
+    }
+}
+
+fn bad_network(text: &str) -> Option<String> {
+    let is_sound = text.is_empty() || text.contains("{{") || text.parse::<IpNet>().is_ok();
+    (!is_sound).then(|| format!("{text:?} is not a network such as 10.0.0.0/16"))
+}
+
+fn bad_ranges(text: &str) -> Option<String> {
+    text.parse::<PortSet>().err().map(|error| error.to_string())
+}
+
+fn check_agent(config: &AgentConfig, dev: bool, found: &mut Findings) {
+    let (server, client) = (&config.server, &config.client);
+    let lacks_directory = (server.enabled && server.data_dir.is_empty())
+        || (client.enabled && (client.state_dir.is_empty() || client.alloc_dir.is_empty()));
+    if config.data_dir.is_empty() && lacks_directory && !dev {
+        found.push((
+            vec![AgentConfig::DATA_DIR],
+            "is required, unless the agent runs with -dev".into(),
+        ));
+    }
+    let directories = [
+        (vec![AgentConfig::DATA_DIR], &config.data_dir),
+        (vec![AgentConfig::SERVER, Server::DATA_DIR], &server.data_dir),
+        (vec![AgentConfig::CLIENT, Client::STATE_DIR], &client.state_dir),
+        (vec![AgentConfig::CLIENT, Client::ALLOC_DIR], &client.alloc_dir),
+    ];
+    for (keys, path) in
+        directories.into_iter().filter(|(_, path)| !path.is_empty() && !Path::new(path).has_root())
+    {
+        found.push((keys, format!("must be an absolute path, not {path:?}")));
+    }
+    if config.datacenter.contains(['*', '\0']) {
+        found.push((
+            vec![AgentConfig::DATACENTER],
+            "must not hold `*`, which jobs use as a wildcard".into(),
+        ));
+    }
+    let tls = &config.tls;
+    for (key, path) in [
+        (Tls::CA_FILE, &tls.ca_file),
+        (Tls::CERT_FILE, &tls.cert_file),
+        (Tls::KEY_FILE, &tls.key_file),
+    ] {
+        if (tls.http || tls.rpc) && path.is_empty() {
+            found.push((vec![AgentConfig::TLS], format!("needs {}", key.hcl)));
+        }
+    }
+}
+
+fn check_server(server: &Server, found: &mut Findings) {
+    let mut refuse =
+        |key, message: &str| found.push((vec![AgentConfig::SERVER, key], message.into()));
+    let is_key =
+        |text| BASE64_STANDARD.decode(text).is_ok_and(|key| [16, 24, 32].contains(&key.len()));
+    if server.enabled && !server.encrypt.is_empty() && !is_key(&server.encrypt) {
+        // The line would show the key, so the message points at the block.
+        return found.push((
+            vec![AgentConfig::SERVER],
+            "encrypt must be 16, 24 or 32 bytes in base64".into(),
+        ));
+    }
+    if !(100..=32766).contains(&server.job_max_priority) {
+        refuse(Server::JOB_MAX_PRIORITY, "must be from 100 to 32766");
+    }
+    if !(50..=server.job_max_priority).contains(&server.job_default_priority) {
+        refuse(Server::JOB_DEFAULT_PRIORITY, "must be from 50 to job_max_priority");
+    }
+    if server.raft_multiplier > 10 {
+        refuse(Server::RAFT_MULTIPLIER, "must be from 1 to 10");
+    }
+}
+
+fn check_client(client: &Client, found: &mut Findings) {
+    let wrong = [
+        (
+            vec![Client::RESERVED, Reserved::RESERVED_PORTS],
+            bad_ranges(&client.reserved.reserved_ports),
+        ),
+        (vec![Client::BRIDGE_NETWORK_SUBNET], bad_network(&client.bridge_network_subnet)),
+        (vec![Client::BRIDGE_NETWORK_SUBNET_IPV6], bad_network(&client.bridge_network_subnet_ipv6)),
+        (
+            vec![Client::MIN_DYNAMIC_PORT],
+            (client.min_dynamic_port > client.max_dynamic_port)
+                .then(|| format!("is above max_dynamic_port, {}", client.max_dynamic_port)),
+        ),
+        (
+            vec![Client::NODE_POOL],
+            (client.node_pool == waggon_model::ALL_POOLS)
+                .then(|| "\"all\" holds every node, so none can join it".into()),
+        ),
+        (
+            vec![Client::SERVER_JOIN, ServerJoin::START_JOIN],
+            (!client.server_join.start_join.is_empty())
+                .then(|| "is only for servers; use retry_join".into()),
+        ),
+    ];
+    found.extend(
+        wrong
+            .into_iter()
+            .filter_map(|(keys, why)| Some(([vec![AgentConfig::CLIENT], keys].concat(), why?))),
+    );
+    for volume in client.host_volumes.values().filter(|volume| volume.path.is_empty()) {
+        found.push((
+            vec![AgentConfig::CLIENT, Client::HOST_VOLUMES],
+            format!("{:?} needs a path", volume.name),
+        ));
+    }
+}

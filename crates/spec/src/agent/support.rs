@@ -1,0 +1,240 @@
+//! The settings that waggon does not honour. Any other is honoured.
+//!
+//! Whoever builds a feature deletes its line. A name stands for everything below it, and a name that
+//! ends in `_` for every key that starts with it.
+
+use serde_json::Value;
+
+use super::{AgentConfig, Consul, Vault};
+use crate::document::{Data, Entry};
+use crate::placed::{Placed, Shape};
+use crate::source::Fault;
+use waggon_model::schema::{Block, Kind};
+
+/// Running without these would be wrong or unsafe. Each comes with what waggon lacks.
+const REFUSED: &[(&str, &str)] = &[
+    ("acl.enabled", "access control"),
+    ("tls.http", "TLS for the HTTP API"),
+    ("tls.rpc_upgrade_mode", "a mix of TLS and plain connections"),
+    ("audit", "audit logs"),
+    ("sentinel", "Sentinel policies"),
+    ("keyring", "external key stores"),
+    ("server.client_introduction.enforcement", "client introduction"),
+];
+
+/// Each comes with the reason.
+const NO_EFFECT: &[(&str, &str)] = &[
+    ("consul", "waggon does not use Consul yet"),
+    ("vault", "waggon does not use Vault yet"),
+    ("mesh", "waggon has no service mesh yet"),
+    ("acl", "waggon has no access control yet"),
+    ("ui", "waggon has no web UI yet"),
+    ("telemetry", "waggon publishes no metrics yet"),
+    ("plugin.docker", "waggon has no docker driver yet"),
+    ("client.host_network", "waggon has no host networks yet"),
+    ("client.bind_wildcard_default_host_network", "waggon has no bridge network yet"),
+    ("client.bridge_network_", "waggon has no bridge network yet"),
+    ("client.cni_", "waggon has no CNI networks yet"),
+    ("client.template", "waggon renders no templates yet"),
+    ("client.artifact", "waggon fetches no artifacts yet"),
+    ("client.nomad_service_discovery", "waggon registers no services yet"),
+    ("client.drain_on_shutdown", "waggon does not drain a node as it stops"),
+    ("client.host_volumes_dir", "waggon has no dynamic host volumes"),
+    ("client.host_volume_plugin_dir", "waggon has no dynamic host volumes"),
+    ("client.gc_volumes_on_node_gc", "waggon has no dynamic host volumes"),
+    ("client.node_max_allocs", "waggon limits a node by its resources alone"),
+    ("client.default_ineligible", "a new node is always eligible"),
+    ("client.users", "waggon has no dynamic users"),
+    ("client.alloc_mounts_dir", "waggon has no driver that needs it"),
+    ("client.common_plugin_dir", NO_PLUGINS),
+    ("client.client_min_port", NO_PLUGINS),
+    ("client.client_max_port", NO_PLUGINS),
+    ("client.fingerprint", "waggon does not ask clouds about a node"),
+    ("client.cpu_disable_dmidecode", "waggon never runs dmidecode"),
+    ("client.network_speed", "bandwidth is not scheduled"),
+    ("client.reserved.iops", "IOPS are not scheduled"),
+    ("client.no_host_uuid", "a node's ID is always random"),
+    ("client.gc_parallel_destroys", OWN_DESIGN),
+    ("client.stats", OWN_DESIGN),
+    ("server.authoritative_region", "waggon replicates nothing between regions"),
+    ("server.num_schedulers", ONE_SCHEDULER),
+    ("server.enabled_schedulers", ONE_SCHEDULER),
+    ("server.plan_", ONE_SCHEDULER),
+    ("server.default_scheduler_config.node_limit_for_feasibility_checks", ONE_SCHEDULER),
+    ("server.protocol_version", OWN_DESIGN),
+    ("server.raft_protocol", OWN_DESIGN),
+    ("server.raft_boltdb", OWN_DESIGN),
+    ("server.raft_logstore", OWN_DESIGN),
+    ("server.raft_snapshot_interval", OWN_DESIGN),
+    ("server.deploy_query_rate_limit", OWN_DESIGN),
+    ("server.start_timeout", OWN_DESIGN),
+    ("server.csi_", "waggon has no CSI"),
+    ("server.acl_token_gc_threshold", "waggon has no access control yet"),
+    ("server.root_key_", "waggon has no keyring yet"),
+    ("server.oidc_issuer", "waggon has no workload identities yet"),
+    ("server.enable_event_broker", "waggon has no event stream yet"),
+    ("server.event_buffer_size", "waggon has no event stream yet"),
+    ("server.client_introduction", "waggon has no client introduction"),
+    ("server.license_path", ENTERPRISE),
+    ("server.redundancy_zone", ENTERPRISE),
+    ("server.upgrade_version", ENTERPRISE),
+    ("autopilot.enable_", ENTERPRISE),
+    ("autopilot.disable_upgrade_migration", ENTERPRISE),
+    ("reporting", ENTERPRISE),
+    ("tls.tls_cipher_suites", "waggon offers only modern ciphers"),
+    ("tls.tls_prefer_server_cipher_suites", "waggon offers only modern ciphers"),
+    ("rpc", OWN_DESIGN),
+    ("plugin_dir", NO_PLUGINS),
+    ("enable_debug", "waggon has no Go profiler"),
+    ("enable_syslog", LOGS),
+    ("syslog_facility", LOGS),
+    ("log_file", LOGS),
+    ("log_rotate_", LOGS),
+    ("log_include_location", "waggon's log lines name no source file"),
+    ("eventlog", "waggon runs on Linux"),
+];
+
+const ENTERPRISE: &str = "it belongs to Nomad Enterprise";
+const LOGS: &str = "waggon logs to its standard error";
+const NO_PLUGINS: &str = "waggon's drivers are built in";
+const ONE_SCHEDULER: &str = "waggon runs one scheduler, on the leader";
+const OWN_DESIGN: &str = "it tunes a part that waggon does not have";
+
+/// The `plugin` blocks that waggon reads.
+const DRIVERS: &[&str] = &["raw_exec", "exec", "java", "docker"];
+
+/// Drops what belongs to systems that waggon cannot be set up for: a second Consul or Vault, and
+/// the keys of a key store, which differ for each.
+pub(super) fn set_aside_foreign(entries: &mut Vec<Entry>, warnings: &mut Vec<Fault>) {
+    entries.retain_mut(|Entry { name, value, .. }| {
+        let Data::Body(body) = &mut value.data else { return true };
+        if name.text == AgentConfig::KEYRINGS.hcl {
+            body.retain(|entry| {
+                matches!(entry.value.data, Data::Body(_))
+                    || super::Keyring::SCHEMA.hcl_key(&entry.name.text).is_some()
+            });
+        }
+        let is_named = |entry: &Entry| {
+            [Consul::NAME.hcl, Vault::NAME.hcl].contains(&entry.name.text.as_str())
+                && matches!(&entry.value.data, Data::Text(name) if name != "default")
+        };
+        let is_second = [AgentConfig::CONSUL.hcl, AgentConfig::VAULT.hcl]
+            .contains(&name.text.as_str())
+            && body.iter().any(is_named);
+        if is_second {
+            warnings.push(
+                name.span
+                    .fault(format!("a second {} cluster has no effect: {ENTERPRISE}", name.text)),
+            );
+        }
+        !is_second
+    });
+}
+
+/// Adds a warning for each setting that has no effect, and returns those that are refused.
+pub(super) fn review(
+    config: &AgentConfig,
+    placed: &Placed,
+    warnings: &mut Vec<Fault>,
+) -> Vec<Fault> {
+    let defaults = serde_json::to_value(AgentConfig::default()).unwrap_or_default();
+    let mut set = Vec::new();
+    gather(AgentConfig::SCHEMA, "", placed, &defaults, &mut set);
+    let is_idle = |name: &str| {
+        (!config.client.enabled && (name.starts_with("client.") || name.starts_with("plugin.")))
+            || (!config.server.enabled && name.starts_with("server."))
+    };
+    set.retain(|(name, _)| !is_idle(name));
+    let first_under = |row: &str| {
+        let is_under = |rest: &str| rest.is_empty() || rest.starts_with('.') || row.ends_with('_');
+        set.iter().find(|(name, _)| name.strip_prefix(row).is_some_and(is_under))
+    };
+
+    let mut refusals = Vec::new();
+    for (row, feature) in REFUSED {
+        let message = |name| format!("{name} is refused: waggon does not support {feature}");
+        refusals.extend(first_under(row).map(|(name, at)| at.span.fault(message(name))));
+    }
+    for (row, reason) in NO_EFFECT {
+        if let Some((name, at)) =
+            first_under(row).filter(|(_, at)| refusals.iter().all(|r| r.span != at.span))
+        {
+            let name = if row.ends_with('_') { name } else { *row };
+            warnings.push(at.span.fault(format!("{name} has no effect: {reason}")));
+        }
+    }
+    for (name, at) in &set {
+        if let Some(plugin) =
+            name.strip_prefix("plugin.").filter(|plugin| !DRIVERS.contains(plugin))
+        {
+            warnings.push(
+                at.span
+                    .fault(format!("plugin {plugin:?} has no effect: waggon has no such driver")),
+            );
+        }
+        let asks_a_cloud = |address: &Value| {
+            address.as_str().is_some_and(|it| it.contains("provider=") || it.starts_with("exec="))
+        };
+        if name.ends_with(".retry_join")
+            && at.to_json().as_array().is_some_and(|all| all.iter().any(asks_a_cloud))
+        {
+            refusals.push(
+                at.span
+                    .fault(format!("{name} is refused: waggon does not support cloud auto-join")),
+            );
+        }
+    }
+    refusals
+}
+
+/// Each value that differs from its default, under its dotted name.
+fn gather<'a>(
+    block: &Block,
+    prefix: &str,
+    placed: &'a Placed,
+    defaults: &Value,
+    set: &mut Vec<(String, &'a Placed)>,
+) {
+    for key in block.keys {
+        let Some(value) = placed.get(key) else { continue };
+        let (name, default) = (format!("{prefix}{}", key.hcl), &defaults[key.json]);
+        match (key.kind, &value.shape) {
+            (Kind::Block(inner), _) => gather(inner, &format!("{name}."), value, default, set),
+            (Kind::Map(Kind::Block(_)), Shape::Map(members)) => {
+                set.extend(
+                    members.iter().map(|(member, value)| (format!("{name}.{member}"), value)),
+                );
+            }
+            (Kind::FreeForm, Shape::Map(keys))
+                if keys.get("enabled").is_some_and(|on| on.to_json() == false) => {}
+            _ if value.to_json() == *default => {}
+            _ => set.push((name, value)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_names_a_key() {
+        for (row, _) in REFUSED.iter().chain(NO_EFFECT) {
+            let found =
+                row.split('.').try_fold(
+                    Kind::Block(AgentConfig::SCHEMA),
+                    |kind, name| match kind {
+                        Kind::Block(block) => {
+                            let matches = |hcl: &str| {
+                                hcl == name || (name.ends_with('_') && hcl.starts_with(name))
+                            };
+                            block.keys.iter().find(|key| matches(key.hcl)).map(|key| key.kind)
+                        }
+                        Kind::Map(member) => Some(*member),
+                        _ => None,
+                    },
+                );
+            assert!(found.is_some(), "{row}");
+        }
+    }
+}
