@@ -26,6 +26,14 @@ macro_rules! address {
             }
         }
 
+        impl std::str::FromStr for $name {
+            type Err = std::net::AddrParseError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                text.parse().map(Self)
+            }
+        }
+
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 self.0.fmt(f)

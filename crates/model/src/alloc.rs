@@ -164,18 +164,15 @@ impl StopReason {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ClientStatus {
-    #[default]
-    Pending,
-    Running,
-    Complete,
-    Failed,
+crate::words!(ClientStatus {
+    Pending = "pending",
+    Running = "running",
+    Complete = "complete",
+    Failed = "failed",
     /// Only the servers say this and `Unknown`.
-    Lost,
-    Unknown,
-}
+    Lost = "lost",
+    Unknown = "unknown",
+});
 
 impl ClientStatus {
     pub fn has_ended(self) -> bool {

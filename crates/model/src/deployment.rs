@@ -28,20 +28,31 @@ pub struct Deployment {
     pub modify_time: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum DeploymentStatus {
-    Running,
-    Paused,
-    Successful,
-    Failed,
-    Cancelled,
-}
+crate::words!(DeploymentStatus {
+    Running = "running",
+    Paused = "paused",
+    Successful = "successful",
+    Failed = "failed",
+    Cancelled = "cancelled",
+});
 
 impl DeploymentStatus {
     pub fn is_active(self) -> bool {
         matches!(self, Self::Running | Self::Paused)
     }
+}
+
+/// What an operator can do to a deployment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeploymentAction {
+    Pause,
+    Resume,
+    Fail,
+    /// The canaries of these groups, or of all if none is named.
+    Promote(Vec<GroupName>),
+    /// An operator's verdict on allocations: true for healthy.
+    Judge(Vec<(AllocId, bool)>),
 }
 
 /// One group's part of a deployment.

@@ -42,16 +42,14 @@ pub struct Eval {
     pub modify_time: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum EvalStatus {
-    Pending,
+crate::words!(EvalStatus {
+    Pending = "pending",
     /// It waits for room.
-    Blocked,
-    Complete,
-    Failed,
-    Canceled,
-}
+    Blocked = "blocked",
+    Complete = "complete",
+    Failed = "failed",
+    Canceled = "canceled",
+});
 
 impl EvalStatus {
     pub fn is_open(self) -> bool {
@@ -59,23 +57,21 @@ impl EvalStatus {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Trigger {
-    JobRegister,
-    JobDeregister,
-    JobScaling,
-    PeriodicJob,
-    NodeUpdate,
-    NodeDrain,
-    AllocStop,
-    AllocFailure,
-    DeploymentWatcher,
-    QueuedAllocs,
-    FailedFollowUp,
-    Preemption,
-    MaxDisconnectTimeout,
-    Reconnect,
+crate::words!(Trigger {
+    JobRegister = "job-register",
+    JobDeregister = "job-deregister",
+    JobScaling = "job-scaling",
+    PeriodicJob = "periodic-job",
+    NodeUpdate = "node-update",
+    NodeDrain = "node-drain",
+    AllocStop = "alloc-stop",
+    AllocFailure = "alloc-failure",
+    DeploymentWatcher = "deployment-watcher",
+    QueuedAllocs = "queued-allocs",
+    FailedFollowUp = "failed-follow-up",
+    Preemption = "preemption",
+    MaxDisconnectTimeout = "max-disconnect-timeout",
+    Reconnect = "reconnect",
     /// `job eval -force-reschedule`: failed allocations are replaced whatever their policy says.
-    ForceReschedule,
-}
+    ForceReschedule = "force-reschedule",
+});

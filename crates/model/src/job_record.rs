@@ -72,17 +72,24 @@ pub struct VersionTag {
 pub struct Submission {
     pub source: String,
     pub format: String,
+    #[serde(deserialize_with = "crate::serde_forms::null_if_empty::deserialize")]
     pub variable_flags: BTreeMap<String, String>,
     pub variables: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum JobStatus {
-    Pending,
-    Running,
-    Dead,
+impl Submission {
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        let flags = self.variable_flags.iter().map(|(name, value)| name.len() + value.len());
+        self.source.len() + self.variables.len() + flags.sum::<usize>()
+    }
 }
+
+crate::words!(JobStatus {
+    Pending = "pending",
+    Running = "running",
+    Dead = "dead",
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]

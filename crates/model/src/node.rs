@@ -9,7 +9,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::{Capacity, HttpAddr, NodeId, NodeNetworks, Timestamp};
+use crate::job::Resources;
+use crate::{Capacity, CpuMhz, HttpAddr, NodeId, NodeNetworks, Timestamp};
 
 /// The Nomad release whose behaviour waggon matches: `attr.nomad.version`.
 pub const NOMAD_VERSION: &str = "1.6.3";
@@ -96,6 +97,12 @@ impl NodeInfo {
         self.total - self.reserved
     }
 
+    /// A task's share of the processor. Whole cores are worth what they are on this node.
+    pub fn cpu_for(&self, resources: &Resources) -> CpuMhz {
+        let per_core = self.total.cpu.0 / u64::from(self.core_count.max(1));
+        resources.cpu + CpuMhz(per_core.saturating_mul(resources.cores.into()))
+    }
+
     /// The value of a reference such as `attr.kernel.name`, `meta.rack` or `node.class`.
     pub fn lookup(&self, name: &str) -> Option<Cow<'_, str>> {
         let found = match name.split_once('.')? {
@@ -112,22 +119,18 @@ impl NodeInfo {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NodeStatus {
-    Ready,
+crate::words!(NodeStatus {
+    Ready = "ready",
     /// It missed its heartbeats.
-    Down,
+    Down = "down",
     /// It missed its heartbeats, and some of its work is expected to carry on.
-    Disconnected,
-}
+    Disconnected = "disconnected",
+});
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Eligibility {
-    Eligible,
-    Ineligible,
-}
+crate::words!(Eligibility {
+    Eligible = "eligible",
+    Ineligible = "ineligible",
+});
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeEvent {

@@ -8,14 +8,11 @@ use smol_str::SmolStr;
 use crate::Timestamp;
 use crate::serde_forms::rfc3339;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TaskPhase {
-    #[default]
-    Pending,
-    Running,
-    Dead,
-}
+crate::words!(TaskPhase {
+    Pending = "pending",
+    Running = "running",
+    Dead = "dead",
+});
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]

@@ -4,12 +4,17 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Meta;
+
 /// Callers match on the kind. The message is for people, and for tools that search it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// Present when a read of the replicated state found nothing.
+    #[serde(default)]
+    pub meta: Option<Meta>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,7 +39,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), meta: None }
     }
 
     pub fn invalid(message: impl Display) -> Self {

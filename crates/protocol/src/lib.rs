@@ -6,19 +6,28 @@
 
 pub mod alloc_control;
 pub mod alloc_fs;
+pub mod allocs;
 mod call;
+pub mod deployments;
 pub mod encoding;
 mod error;
+pub mod evals;
+pub mod jobs;
 pub mod node_link;
+pub mod nodes;
 mod payload;
 mod permission;
 mod request;
 mod router;
+pub mod scheduling;
+pub mod search;
+pub mod status;
 pub mod usage;
+pub mod views;
 
 pub use call::{Answer, Call, Caller, Meta, Options, Served, Service};
 pub use error::{Error, ErrorKind};
 pub use payload::{Frames, Items, Message, Payload, frames, items};
 pub use permission::{Access, Allowed, Capability, Guard, Need, Scope};
-pub use request::{Request, Streaming};
+pub use request::{Request, Streaming, Written};
 pub use router::Router;

@@ -1,5 +1,7 @@
 //! What every request declares.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Message, Need, Served};
 
 pub trait Request: Message {
@@ -16,6 +18,13 @@ pub trait Request: Message {
 /// A request whose reply is followed by a stream.
 pub trait Streaming: Request {
     type Item: Message;
+}
+
+/// The reply to a write that has nothing else to tell.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Written {
+    pub index: u64,
 }
 
 /// Declares a request: `request!(Type -> Reply, |it| served, need);`. Its wire name is the type's.

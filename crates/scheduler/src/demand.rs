@@ -21,12 +21,6 @@ pub(crate) fn ports_of(group: &Group) -> impl Iterator<Item = (Option<&TaskName>
     group.ports().map(|port| (None, port)).chain(of_tasks)
 }
 
-/// A task's share of a node's processor. Whole cores are worth what they are on that node.
-pub fn task_cpu(task: &Task, node: &NodeInfo) -> CpuMhz {
-    let per_core = node.total.cpu.0 / u64::from(node.core_count.max(1));
-    task.resources.cpu + CpuMhz(per_core.saturating_mul(task.resources.cores.into()))
-}
-
 /// The most that a group's tasks need at any one time.
 fn peak(group: &Group, cpu_of: impl Fn(&Task) -> CpuMhz) -> Capacity {
     let [mut before, mut throughout, mut main, mut after] = [Capacity::default(); 4];
@@ -64,7 +58,11 @@ impl<'a> Demand<'a> {
     }
 
     pub(crate) fn capacity_on(&self, node: &NodeInfo) -> Capacity {
-        if self.wants_cores { peak(self.group, |task| task_cpu(task, node)) } else { self.least }
+        if self.wants_cores {
+            peak(self.group, |task| node.cpu_for(&task.resources))
+        } else {
+            self.least
+        }
     }
 
     /// What an allocation would hold beside `usage`. `luck` chooses among free dynamic ports.

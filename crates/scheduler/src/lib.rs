@@ -14,7 +14,6 @@ mod queue;
 mod reconcile;
 mod waiting;
 
-pub use demand::task_cpu;
 pub use planner::{GroupChanges, Preview, preview};
 pub use queue::{Batch, Scheduler};
 pub use reconcile::needs_new_tasks;

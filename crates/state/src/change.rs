@@ -69,6 +69,18 @@ pub enum Table {
 }
 
 impl Change {
+    pub(crate) fn is_removal(&self) -> bool {
+        matches!(
+            self,
+            Self::Job(Delta::Removed(_))
+                | Self::Alloc(Delta::Removed(_))
+                | Self::Eval(Delta::Removed(_))
+                | Self::Deployment(Delta::Removed(_))
+                | Self::Node(Delta::Removed(_))
+                | Self::Pool(Delta::Removed(_))
+        )
+    }
+
     pub fn table(&self) -> Table {
         match self {
             Self::Job(_) | Self::Summary(_) => Table::Jobs,

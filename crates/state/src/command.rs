@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::JobType;
 use waggon_model::{
-    AllocId, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName, JobKey, NodeId,
-    NodeInfo, NodePool, Report, SchedulerConfig, Secret, Timestamp,
+    AllocId, DeploymentAction, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName,
+    JobKey, NodeId, NodeInfo, NodePool, Report, SchedulerConfig, Secret, Timestamp,
 };
 
 use crate::txn::Txn;
-use crate::{Change, Cutoffs, DeploymentAction, DrainOrder, Plan, Registration, State};
+use crate::{Change, Cutoffs, DrainOrder, Plan, Registration, State};
 
 /// A command with all that makes applying it deterministic.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,8 +30,6 @@ pub enum Command {
         scheduler: SchedulerConfig,
     },
     RaiseFeatureLevel(u32),
-    /// Tells clients that history was rewritten, as by a recovery from lost quorum.
-    NewEpoch,
     /// Fires the timers that are due.
     Tick,
     RegisterJob(Registration),
@@ -39,6 +37,7 @@ pub enum Command {
         job: JobKey,
         purge: bool,
         no_shutdown_delay: bool,
+        eval_priority: Option<u32>,
     },
     EvaluateJob {
         job: JobKey,
@@ -70,6 +69,7 @@ pub enum Command {
         node: NodeId,
         order: DrainOrder,
     },
+    EvaluateNode(NodeId),
     PurgeNode(NodeId),
     SetScheduler {
         config: SchedulerConfig,
@@ -139,7 +139,7 @@ pub enum Refusal {
     WrongSecret(NodeId),
     #[error("a draining node cannot be made eligible; cancel its drain first")]
     Draining,
-    #[error("the deployment is over: its status is {0:?}")]
+    #[error("the deployment is over: its status is {0}")]
     DeploymentOver(DeploymentStatus),
     #[error("no canaries to promote")]
     NoCanaries,
@@ -167,11 +167,10 @@ impl Txn<'_> {
         match command {
             Command::Lead { scheduler } => self.lead(scheduler),
             Command::RaiseFeatureLevel(level) => self.raise_feature_level(level),
-            Command::NewEpoch => self.new_epoch(),
             Command::Tick => self.fire_timers(),
             Command::RegisterJob(registration) => self.register_job(registration)?,
-            Command::StopJob { job, purge, no_shutdown_delay } => {
-                self.stop_job(&job, purge, no_shutdown_delay)?;
+            Command::StopJob { job, purge, no_shutdown_delay, eval_priority } => {
+                self.stop_job(&job, purge, no_shutdown_delay, eval_priority)?;
             }
             Command::EvaluateJob { job, force_reschedule } => {
                 self.evaluate_job(&job, force_reschedule)?;
@@ -190,6 +189,7 @@ impl Txn<'_> {
                 self.set_eligibility(node, eligibility)?;
             }
             Command::Drain { node, order } => self.order_drain(node, order)?,
+            Command::EvaluateNode(node) => self.evaluate_node(node)?,
             Command::PurgeNode(node) => self.purge_node(node)?,
             Command::SetScheduler { config, check_index } => {
                 self.set_scheduler(config, check_index)?;

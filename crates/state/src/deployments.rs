@@ -3,26 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use waggon_model::{
-    Alloc, AllocId, Deployment, DeploymentId, DeploymentStatus, GroupName, Health, JobKey,
-    JobRecord, JobVersion, Rollout, Timestamp, Trigger,
+    Alloc, AllocId, Deployment, DeploymentAction, DeploymentId, DeploymentStatus, GroupName,
+    Health, JobKey, JobRecord, JobVersion, Rollout, Timestamp, Trigger,
 };
 
 use crate::txn::Txn;
 use crate::{Change, Delta, Refusal};
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum DeploymentAction {
-    Pause,
-    Resume,
-    Fail,
-    /// The canaries of these groups, or of all if none is named.
-    Promote(Vec<GroupName>),
-    /// An operator's verdict on allocations: true for healthy.
-    Judge(Vec<(AllocId, bool)>),
-}
 
 fn restart_deadline(rollout: &mut Rollout, now: Timestamp) {
     let allowed = rollout.progress_deadline.to_std();

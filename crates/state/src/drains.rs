@@ -39,7 +39,7 @@ impl Txn<'_> {
                 node.eligibility = Eligibility::Ineligible;
                 self.add_event(&mut node, "Drain", "Node drain strategy set");
                 self.put_node(node);
-                self.reconsider_work_on(id);
+                self.reconsider_work_on(id, Trigger::NodeDrain);
                 self.emptier_nodes.insert(id);
             }
             DrainOrder::Cancel { mark_eligible, meta } => {
@@ -86,14 +86,8 @@ impl Txn<'_> {
         if phase == DrainPhase::Complete {
             self.add_event(&mut node, "Drain", "Node drain complete");
         } else {
-            self.reconsider_work_on(id);
+            self.reconsider_work_on(id, Trigger::NodeDrain);
         }
         self.put_node(node);
-    }
-
-    fn reconsider_work_on(&mut self, node: NodeId) {
-        for alloc in self.holders_on(node).iter().filter(|alloc| alloc.is_live()) {
-            self.reconsider(&alloc.job, Trigger::NodeDrain, Some(node));
-        }
     }
 }

@@ -110,11 +110,13 @@ impl Txn<'_> {
         key: &JobKey,
         purge: bool,
         no_shutdown_delay: bool,
+        eval_priority: Option<u32>,
     ) -> Result<(), Refusal> {
         let (record, job) = self.state.current_job(key).ok_or(Refusal::NotFound("job"))?;
         let (current, job) = (record.current.clone(), job.clone());
         if !job.is_launcher() {
-            let eval = self.draft_eval(key, Trigger::JobDeregister);
+            let mut eval = self.draft_eval(key, Trigger::JobDeregister);
+            eval.priority = eval_priority.unwrap_or(eval.priority);
             self.open_eval(eval);
         }
         if no_shutdown_delay {

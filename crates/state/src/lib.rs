@@ -26,7 +26,6 @@ mod usage;
 
 pub use change::{Change, Delta, Table};
 pub use command::{Applied, Command, Entry, Outcome, Receipt, Refusal};
-pub use deployments::DeploymentAction;
 pub use drains::DrainOrder;
 pub use garbage::Cutoffs;
 pub use ids::Ids;

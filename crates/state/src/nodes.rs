@@ -135,6 +135,19 @@ impl Txn<'_> {
         Ok(())
     }
 
+    pub(crate) fn evaluate_node(&mut self, id: NodeId) -> Result<(), Refusal> {
+        self.state.node(id).ok_or(Refusal::NotFound("node"))?;
+        self.reconsider_work_on(id, Trigger::NodeUpdate);
+        self.reconsider_system_jobs(id);
+        Ok(())
+    }
+
+    pub(crate) fn reconsider_work_on(&mut self, node: NodeId, trigger: Trigger) {
+        for alloc in self.holders_on(node).iter().filter(|alloc| alloc.is_live()) {
+            self.reconsider(&alloc.job, trigger, Some(node));
+        }
+    }
+
     pub(crate) fn purge_node(&mut self, id: NodeId) -> Result<(), Refusal> {
         self.state.node(id).ok_or(Refusal::NotFound("node"))?;
         self.remove_node(id);
@@ -149,7 +162,7 @@ impl Txn<'_> {
         self.changes.extend(self.state.store_node(id, None).map(Delta::Removed).map(Change::Node));
     }
 
-    pub(crate) fn holders_on(&self, node: NodeId) -> Vec<Arc<Alloc>> {
+    fn holders_on(&self, node: NodeId) -> Vec<Arc<Alloc>> {
         self.state.allocs_on(node).filter(|alloc| alloc.is_holding()).cloned().collect()
     }
 

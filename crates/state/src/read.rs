@@ -21,6 +21,17 @@ impl State {
         self.header.table_indexes.get(&table).copied().unwrap_or(1)
     }
 
+    /// The index of a read of one row that was last modified at `modified`, or is absent. It does
+    /// not go back when the row is removed or the state is restored.
+    pub fn index_of_row(&self, modified: Option<u64>) -> u64 {
+        modified.unwrap_or(self.header.removal_index).max(self.header.restore_index).max(1)
+    }
+
+    /// The same for a read of several rows.
+    pub fn index_of_rows(&self, modified: impl Iterator<Item = u64>) -> u64 {
+        modified.fold(self.index_of_row(None), u64::max)
+    }
+
     /// None until the region has had a leader.
     pub fn identity(&self) -> Option<Identity> {
         self.header.identity

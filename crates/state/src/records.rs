@@ -58,15 +58,15 @@ impl State {
         let tables = saved.header.table_indexes.keys().chain(self.header.table_indexes.keys());
         saved.header.table_indexes = Arc::new(tables.map(|table| (*table, index)).collect());
         saved.header.restore_index = index;
-        if let Some(identity) = &mut saved.header.identity {
-            identity.epoch = epoch;
-        }
         *self = saved;
+        self.renew_epoch(epoch);
     }
 
-    /// No read gives a lower index than this, so that none goes back across a restore.
-    pub fn restore_index(&self) -> u64 {
-        self.header.restore_index
+    /// Tells clients that history was rewritten.
+    pub fn renew_epoch(&mut self, epoch: Epoch) {
+        if let Some(identity) = &mut self.header.identity {
+            identity.epoch = epoch;
+        }
     }
 }
 

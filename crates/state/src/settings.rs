@@ -42,13 +42,6 @@ impl Txn<'_> {
         }
     }
 
-    pub(crate) fn new_epoch(&mut self) {
-        if let Some(identity) = &mut self.state.header.identity {
-            identity.epoch = self.ids.id();
-            self.changes.push(Change::Settings);
-        }
-    }
-
     pub(crate) fn set_scheduler(
         &mut self,
         config: SchedulerConfig,

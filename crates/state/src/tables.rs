@@ -57,6 +57,8 @@ pub struct Header {
     pub(crate) reign: u64,
     /// The index at which a saved state last replaced this one.
     pub(crate) restore_index: u64,
+    /// The index at which a row of any table was last removed.
+    pub(crate) removal_index: u64,
     pub(crate) scheduler: SchedulerConfig,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,
 }

@@ -46,6 +46,9 @@ impl<'a> Txn<'a> {
         if !self.changes.is_empty() {
             let header = &mut self.state.header;
             header.commits += 1;
+            if self.changes.iter().any(Change::is_removal) {
+                header.removal_index = self.index;
+            }
             let tables = self.changes.iter().map(|change| (change.table(), self.index));
             Arc::make_mut(&mut header.table_indexes).extend(tables);
         }

@@ -1,0 +1,124 @@
+//! Requests about jobs.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::JobDraft;
+use waggon_model::serde_forms::empty_if_none;
+use waggon_model::{Deployment, EvalId, JobKey, JobSummary, Namespace, Submission};
+
+use crate::Capability::{ListJobs as List, ReadJob, SubmitJob};
+use crate::views::{AllocStub, EvalView, JobStub, JobView};
+use crate::{Need, Scope, Served, request};
+
+/// Adds a job, or a new version of it. An unchanged job is only evaluated again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RegisterJob {
+    /// This counts, whatever the draft says.
+    pub namespace: Namespace,
+    pub job: JobDraft,
+    pub submission: Option<Arc<Submission>>,
+    /// The `JobModifyIndex` that the job must have; 0 if it must not exist.
+    pub check_index: Option<u64>,
+    pub preserve_counts: bool,
+    pub eval_priority: Option<u32>,
+}
+
+/// The reply to each request that changes a job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct JobWritten {
+    #[serde(rename = "EvalID", with = "empty_if_none")]
+    pub eval: Option<EvalId>,
+    pub eval_create_index: u64,
+    pub job_modify_index: u64,
+    pub warnings: String,
+    pub index: u64,
+}
+
+request!(RegisterJob -> JobWritten, |it| Served::Leader, Need::Namespace(&it.namespace, SubmitJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StopJob {
+    pub job: JobKey,
+    pub purge: bool,
+    pub no_shutdown_delay: bool,
+    pub eval_priority: Option<u32>,
+}
+
+request!(StopJob -> JobWritten, |it| Served::Leader, Need::Namespace(&it.job.namespace, SubmitJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EvaluateJob {
+    pub job: JobKey,
+    pub force_reschedule: bool,
+}
+
+request!(EvaluateJob -> JobWritten, |it| Served::Leader, Need::Namespace(&it.job.namespace, SubmitJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListJobs {
+    pub scope: Scope,
+    pub prefix: String,
+    pub with_meta: bool,
+}
+
+request!(ListJobs -> Vec<JobStub>, |it| Served::Reader, Need::Listing(&it.scope, List));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetJob(pub JobKey);
+
+request!(GetJob -> JobView, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetJobSummary(pub JobKey);
+
+request!(GetJobSummary -> Arc<JobSummary>, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetJobSubmission {
+    pub job: JobKey,
+    pub version: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SubmissionView {
+    #[serde(flatten)]
+    pub submission: Arc<Submission>,
+    #[serde(flatten)]
+    pub job: JobKey,
+    pub version: u64,
+    pub job_modify_index: u64,
+}
+
+request!(GetJobSubmission -> SubmissionView, |it| Served::Reader, Need::Namespace(&it.job.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListJobAllocs {
+    pub job: JobKey,
+    /// Also those of a purged job that had this ID.
+    pub all: bool,
+}
+
+request!(ListJobAllocs -> Vec<AllocStub>, |it| Served::Reader, Need::Namespace(&it.job.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListJobEvals(pub JobKey);
+
+request!(ListJobEvals -> Vec<EvalView>, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+/// Newest first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListJobDeployments {
+    pub job: JobKey,
+    /// Also those of a purged job that had this ID.
+    pub all: bool,
+}
+
+request!(ListJobDeployments -> Vec<Arc<Deployment>>, |it| Served::Reader, Need::Namespace(&it.job.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetLatestDeployment(pub JobKey);
+
+request!(GetLatestDeployment -> Option<Arc<Deployment>>, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));

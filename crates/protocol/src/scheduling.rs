@@ -1,0 +1,75 @@
+//! Requests about the scheduler's settings, node pools and garbage collection.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use waggon_model::{NodePool, SchedulerConfig};
+
+use crate::Access::{Read, Write};
+use crate::views::JobStub;
+use crate::{Capability, Need, Scope, Served, Written, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetSchedulerConfig;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SchedulerSettings {
+    pub scheduler_config: SchedulerConfig,
+    pub index: u64,
+}
+
+request!(GetSchedulerConfig -> SchedulerSettings, |_| Served::Reader, Need::Operator(Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SetSchedulerConfig {
+    pub config: SchedulerConfig,
+    pub check_index: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct SchedulerWritten {
+    /// False if the check index was not the current one.
+    pub updated: bool,
+    pub index: u64,
+}
+
+request!(SetSchedulerConfig -> SchedulerWritten, |_| Served::Leader, Need::Operator(Write));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListPools {
+    pub prefix: String,
+}
+
+request!(ListPools -> Vec<Arc<NodePool>>, |_| Served::Reader, Need::Nodes(Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetPool(pub SmolStr);
+
+request!(GetPool -> Arc<NodePool>, |_| Served::Reader, Need::Nodes(Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListPoolJobs {
+    pub pool: SmolStr,
+    pub scope: Scope,
+}
+
+request!(ListPoolJobs -> Vec<JobStub>, |it| Served::Reader, Need::Listing(&it.scope, Capability::ListJobs));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PutPool(pub NodePool);
+
+request!(PutPool -> Written, |_| Served::Leader, Need::Nodes(Write));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeletePool(pub SmolStr);
+
+request!(DeletePool -> Written, |_| Served::Leader, Need::Nodes(Write));
+
+/// Removes all that is finished, however lately.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CollectGarbage;
+
+request!(CollectGarbage -> Written, |_| Served::Leader, Need::Management);

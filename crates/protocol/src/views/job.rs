@@ -1,0 +1,121 @@
+//! A job: its body, with what is kept beside it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::job::{Job, JobType, TextMap};
+use waggon_model::{
+    JobId, JobRecord, JobStatus, JobSummary, JobVersion, Namespace, Timestamp, VersionTag,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobView {
+    #[serde(flatten)]
+    pub body: Arc<Job>,
+    #[serde(flatten)]
+    pub facts: JobFacts,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct JobFacts {
+    pub stop: bool,
+    pub status: JobStatus,
+    pub status_description: String,
+    pub stable: bool,
+    pub version: u64,
+    #[serde(default)]
+    pub version_tag: Option<VersionTag>,
+    pub submit_time: Timestamp,
+    pub create_index: u64,
+    pub modify_index: u64,
+    pub job_modify_index: u64,
+}
+
+impl JobFacts {
+    pub fn of(record: &JobRecord, version: &JobVersion) -> Self {
+        let is_current = version.number == record.current.number;
+        Self {
+            stop: version.stop,
+            status: record.status,
+            status_description: String::new(),
+            stable: version.stable,
+            version: version.number,
+            version_tag: version.tag.clone(),
+            submit_time: version.submit_time,
+            create_index: record.create_index,
+            modify_index: if is_current { record.modify_index } else { version.index },
+            job_modify_index: version.index,
+        }
+    }
+
+    /// For a version that its job's history no longer has.
+    pub fn forgotten(version: u64) -> Self {
+        Self {
+            stop: false,
+            status: JobStatus::Dead,
+            status_description: String::new(),
+            stable: false,
+            version,
+            version_tag: None,
+            submit_time: Timestamp::default(),
+            create_index: 0,
+            modify_index: 0,
+            job_modify_index: 0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct JobStub {
+    #[serde(rename = "ID")]
+    pub id: JobId,
+    #[serde(rename = "ParentID")]
+    pub parent_id: JobId,
+    pub name: String,
+    pub namespace: Namespace,
+    pub datacenters: Vec<String>,
+    pub node_pool: String,
+    #[serde(rename = "Type")]
+    pub kind: JobType,
+    pub priority: u32,
+    pub periodic: bool,
+    pub parameterized_job: bool,
+    pub stop: bool,
+    pub status: JobStatus,
+    pub status_description: String,
+    pub job_summary: Option<Arc<JobSummary>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub meta: Option<TextMap>,
+    pub submit_time: Timestamp,
+    pub create_index: u64,
+    pub modify_index: u64,
+    pub job_modify_index: u64,
+}
+
+impl JobStub {
+    pub fn of(record: &JobRecord, job: &Job, summary: Option<&Arc<JobSummary>>) -> Self {
+        Self {
+            id: job.id.clone(),
+            parent_id: job.parent_id.clone(),
+            name: job.name.0.clone(),
+            namespace: job.namespace.clone(),
+            datacenters: job.datacenters.clone(),
+            node_pool: job.node_pool.clone(),
+            kind: job.kind,
+            priority: job.priority,
+            periodic: job.periodic.is_some(),
+            parameterized_job: job.parameterized.is_some() && !job.dispatched,
+            stop: record.current.stop,
+            status: record.status,
+            status_description: String::new(),
+            job_summary: summary.cloned(),
+            meta: None,
+            submit_time: record.current.submit_time,
+            create_index: record.create_index,
+            modify_index: record.modify_index,
+            job_modify_index: record.current.index,
+        }
+    }
+}
