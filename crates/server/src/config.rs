@@ -1,0 +1,63 @@
+//! What an agent's configuration decides for its server. The defaults are Nomad's.
+
+use std::time::Duration;
+
+use waggon_model::SchedulerConfig;
+
+const MINUTE: Duration = Duration::from_secs(60);
+const HOUR: Duration = Duration::from_secs(3600);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub min_heartbeat_ttl: Duration,
+    /// How late a heartbeat may be before its node is down.
+    pub heartbeat_grace: Duration,
+    /// The time between a node's heartbeats grows with the cluster, to keep below this.
+    pub max_heartbeats_per_second: f64,
+    /// How long a new leader gives every node for its first heartbeat.
+    pub failover_heartbeat_ttl: Duration,
+    /// For a new region. Later it is changed through the API.
+    pub scheduler: SchedulerConfig,
+    pub job_default_priority: u32,
+    pub job_max_priority: u32,
+    /// The most allocations that one job may ask for, or 0 for any number.
+    pub job_max_count: u64,
+    /// A larger job file is not kept with its version.
+    pub job_max_source_size: usize,
+    pub gc_interval: Duration,
+    pub gc: GcThresholds,
+}
+
+/// How long each kind of thing is kept after it has finished.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GcThresholds {
+    pub jobs: Duration,
+    pub evals: Duration,
+    pub batch_evals: Duration,
+    pub deployments: Duration,
+    pub nodes: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            min_heartbeat_ttl: Duration::from_secs(10),
+            heartbeat_grace: Duration::from_secs(10),
+            max_heartbeats_per_second: 50.0,
+            failover_heartbeat_ttl: 5 * MINUTE,
+            scheduler: SchedulerConfig::default(),
+            job_default_priority: 50,
+            job_max_priority: 100,
+            job_max_count: 50_000,
+            job_max_source_size: 1_000_000,
+            gc_interval: 5 * MINUTE,
+            gc: GcThresholds {
+                jobs: 4 * HOUR,
+                evals: HOUR,
+                batch_evals: 24 * HOUR,
+                deployments: HOUR,
+                nodes: 24 * HOUR,
+            },
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Serves requests about evaluations.
+
+use std::sync::Arc;
+
+use waggon_model::Eval;
+use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
+use waggon_protocol::views::EvalView;
+use waggon_protocol::{Allowed, Error, Router, Written};
+use waggon_state::{Command, State, Table};
+
+use crate::Server;
+use crate::reads::{ReadRoutes, Subject};
+use crate::views::{alloc_stubs, by_age, eval_view};
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on(delete);
+    router.read(|_| Subject::Table(Table::Evals), list);
+    router.read(
+        |it: &GetEval| Subject::Eval(it.0),
+        |state, it| Ok(eval_view(state, state.eval(it.0).ok_or_else(|| Error::not_found("eval"))?)),
+    );
+    router.read(
+        |_| Subject::Table(Table::Allocs),
+        |state, it: &ListEvalAllocs| {
+            let of_job = state.eval(it.0).into_iter().flat_map(|eval| state.allocs_of(&eval.job));
+            Ok(alloc_stubs(state, of_job.filter(|alloc| alloc.eval == it.0)))
+        },
+    );
+}
+
+fn list(state: &State, request: &ListEvals) -> Result<Vec<EvalView>, Error> {
+    let is_wanted = |eval: &&Arc<Eval>| {
+        request.scope.covers(&eval.job.namespace)
+            && request.job.as_ref().is_none_or(|job| *job == eval.job.id)
+            && request.status.is_none_or(|status| status == eval.status)
+    };
+    let evals = by_age(
+        state.evals(&request.prefix).filter(is_wanted),
+        |it| it.create_index,
+        request.reverse,
+    );
+    Ok(evals.into_iter().map(|eval| eval_view(state, eval)).collect())
+}
+
+async fn delete(server: Arc<Server>, request: Allowed<DeleteEvals>) -> Result<Written, Error> {
+    Ok(Written { index: server.commit(Command::DeleteEvals(request.request.0)).await?.index })
+}

@@ -1,0 +1,223 @@
+//! Serves requests about jobs.
+
+use std::sync::Arc;
+
+use waggon_model::job::{Job, JobDraft, Problem};
+use waggon_model::{JobKey, JobRecord, Namespace};
+use waggon_protocol::jobs::*;
+use waggon_protocol::views::{JobStub, JobView};
+use waggon_protocol::{Allowed, Error, ErrorKind, Router, Scope};
+use waggon_state::{Command, Receipt, Registration, State, Table};
+
+use crate::Server;
+use crate::reads::{ReadRoutes, Subject};
+use crate::views::{alloc_stubs, by_age, eval_view, job_stub, job_view};
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on(register);
+    router.on(stop);
+    router.on(evaluate);
+    router.read(|_| Subject::Table(Table::Jobs), list);
+    router.read(|it: &GetJob| Subject::Job(it.0.clone()), get);
+    router.read(|it: &GetJobSubmission| Subject::Job(it.job.clone()), submission);
+    router.read(
+        |it: &GetJobSummary| Subject::Summary(it.0.clone()),
+        |state, it| state.summary(&it.0).cloned().ok_or_else(|| Error::not_found("job")),
+    );
+    router.read(
+        |it: &ListJobAllocs| Subject::AllocsOf(it.job.clone()),
+        |state, it| {
+            let since = created_since(state, &it.job, it.all);
+            Ok(alloc_stubs(
+                state,
+                state
+                    .allocs_of(&it.job)
+                    .filter(|alloc| alloc.create_index >= since || alloc.is_live()),
+            ))
+        },
+    );
+    router.read(
+        |it: &ListJobEvals| Subject::EvalsOf(it.0.clone()),
+        |state, it| {
+            Ok(by_age(
+                state.evals_of(&it.0).map(|it| eval_view(state, it)),
+                |it| it.create_index,
+                true,
+            ))
+        },
+    );
+    router.read(
+        |it: &ListJobDeployments| Subject::DeploymentsOf(it.job.clone()),
+        |state, it| {
+            let since = created_since(state, &it.job, it.all);
+            Ok(state
+                .deployments_of(&it.job)
+                .filter(|it| it.create_index >= since)
+                .cloned()
+                .collect())
+        },
+    );
+    router.read(
+        |it: &GetLatestDeployment| Subject::DeploymentsOf(it.0.clone()),
+        |state, it| {
+            let since = created_since(state, &it.0, false);
+            Ok(state.deployments_of(&it.0).next().filter(|it| it.create_index >= since).cloned())
+        },
+    );
+}
+
+/// What was created before this index belongs to a purged job that had the same ID.
+fn created_since(state: &State, job: &JobKey, all: bool) -> u64 {
+    state.job(job).filter(|_| !all).map_or(0, |record| record.create_index)
+}
+
+pub(crate) fn record<'a>(state: &'a State, job: &JobKey) -> Result<&'a Arc<JobRecord>, Error> {
+    state.job(job).ok_or_else(|| Error::not_found("job"))
+}
+
+pub(crate) fn in_scope<'a>(
+    state: &'a State,
+    scope: &'a Scope,
+    prefix: &'a str,
+) -> Box<dyn Iterator<Item = &'a Arc<JobRecord>> + 'a> {
+    match scope {
+        Scope::One(namespace) => Box::new(state.jobs_starting_with(namespace, prefix)),
+        Scope::All => {
+            Box::new(state.jobs().filter(move |it| it.key.id.as_str().starts_with(prefix)))
+        }
+    }
+}
+
+fn list(state: &State, request: &ListJobs) -> Result<Vec<JobStub>, Error> {
+    let records = in_scope(state, &request.scope, &request.prefix);
+    Ok(records.filter_map(|record| job_stub(state, record, request.with_meta)).collect())
+}
+
+fn get(state: &State, request: &GetJob) -> Result<JobView, Error> {
+    let record = record(state, &request.0)?;
+    job_view(state, record, &record.current).ok_or_else(|| Error::not_found("job"))
+}
+
+fn submission(state: &State, request: &GetJobSubmission) -> Result<SubmissionView, Error> {
+    let version = record(state, &request.job)?.version(request.version);
+    let found = version.and_then(|version| Some((version, version.submission.clone()?)));
+    let (version, submission) = found.ok_or_else(|| Error::not_found("job source"))?;
+    Ok(SubmissionView {
+        submission,
+        job: request.job.clone(),
+        version: version.number,
+        job_modify_index: version.index,
+    })
+}
+
+/// A job that this region would accept, and what its author should hear of.
+pub(crate) struct Admitted {
+    pub(crate) job: Arc<Job>,
+    pub(crate) warnings: Vec<String>,
+}
+
+pub(crate) fn warnings_text(warnings: &[String]) -> String {
+    let items: String = warnings.iter().map(|warning| format!("\n* {warning}")).collect();
+    match warnings.len() {
+        0 => String::new(),
+        1 => format!("1 warning:\n{items}"),
+        count => format!("{count} warnings:\n{items}"),
+    }
+}
+
+impl Server {
+    /// Completes a draft, and checks it against this region's limits.
+    pub(crate) fn admit(
+        &self,
+        namespace: &Namespace,
+        mut draft: JobDraft,
+    ) -> Result<Admitted, Error> {
+        draft.set(Job::NAMESPACE, namespace.as_str());
+        draft.set(Job::REGION, self.cluster.me().profile.region.as_str());
+        draft.set_default(Job::PRIORITY, self.config.job_default_priority);
+        let completed = draft.complete().map_err(Error::invalid)?;
+        let job = completed.job;
+        self.check_priority("priority", Some(job.priority))?;
+        self.check_count(job.groups.iter().map(|group| u64::from(group.count)).sum())?;
+        let absent = job.absent_features().into_iter().map(Problem::from);
+        let warnings =
+            completed.warnings.into_iter().chain(absent).map(|it| it.to_string()).collect();
+        Ok(Admitted { job: Arc::new(job), warnings })
+    }
+
+    pub(crate) fn check_count(&self, count: u64) -> Result<(), Error> {
+        match self.config.job_max_count {
+            most @ 1.. if count > most => Err(Error::invalid(format!(
+                "the groups' counts add up to {count}, and the server's job_max_count is {most}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_priority(&self, what: &str, priority: Option<u32>) -> Result<(), Error> {
+        let most = self.config.job_max_priority;
+        match priority.filter(|priority| !(1..=most).contains(priority)) {
+            Some(priority) => {
+                Err(Error::invalid(format!("{what} must be from 1 to {most}, not {priority}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses new work while an operator has closed the region to it.
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        match self.state().scheduler_config().reject_job_registration {
+            true => Err(Error::new(
+                ErrorKind::Denied,
+                "job registration, dispatch, and scale are disabled by the scheduler configuration",
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn written(receipt: Receipt) -> JobWritten {
+    let eval = receipt.evals.first().copied();
+    JobWritten {
+        eval,
+        eval_create_index: eval.map_or(0, |_| receipt.index),
+        job_modify_index: receipt.job.map_or(receipt.index, |(_, index)| index),
+        warnings: String::new(),
+        index: receipt.index,
+    }
+}
+
+async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<JobWritten, Error> {
+    let RegisterJob { namespace, job, mut submission, check_index, preserve_counts, eval_priority } =
+        request.request;
+    server.check_open()?;
+    server.check_priority("the evaluation's priority", eval_priority)?;
+    let stop = job.stop();
+    let Admitted { job, mut warnings } = server.admit(&namespace, job)?;
+    let (size, most) =
+        (submission.as_ref().map_or(0, |it| it.size()), server.config.job_max_source_size);
+    if size > most {
+        submission = None;
+        warnings.extend((most > 0).then(|| {
+            format!("the job's source is not kept: it has {size} bytes, and job_max_source_size is {most}")
+        }));
+    }
+    let registration =
+        Registration { job, stop, submission, check_index, preserve_counts, eval_priority };
+    let receipt = server.commit(Command::RegisterJob(registration)).await?;
+    Ok(JobWritten { warnings: warnings_text(&warnings), ..written(receipt) })
+}
+
+async fn stop(server: Arc<Server>, request: Allowed<StopJob>) -> Result<JobWritten, Error> {
+    let StopJob { job, purge, no_shutdown_delay, eval_priority } = request.request;
+    server.check_priority("the evaluation's priority", eval_priority)?;
+    server
+        .commit(Command::StopJob { job, purge, no_shutdown_delay, eval_priority })
+        .await
+        .map(written)
+}
+
+async fn evaluate(server: Arc<Server>, request: Allowed<EvaluateJob>) -> Result<JobWritten, Error> {
+    let EvaluateJob { job, force_reschedule } = request.request;
+    server.commit(Command::EvaluateJob { job, force_reschedule }).await.map(written)
+}

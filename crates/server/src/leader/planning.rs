@@ -1,0 +1,86 @@
+//! Drives the scheduler: feeds it the state's changes, and commits its plans.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesOrdered;
+use tokio::sync::broadcast::Receiver;
+use tokio::sync::broadcast::error::TryRecvError;
+use waggon_protocol::Error;
+use waggon_scheduler::Scheduler;
+use waggon_state::Command;
+
+use crate::Server;
+use crate::store::Update;
+
+/// Enough to keep the disk busy. More would only put others' writes behind the scheduler's.
+const BATCHES_IN_FLIGHT: usize = 2;
+/// The time of day can jump, so a long wait for it is checked now and then.
+pub(super) const LONGEST_NAP: Duration = Duration::from_secs(30);
+
+/// Returns if the scheduler's view can no longer be brought up to date.
+pub(super) async fn run(server: &Server) -> Result<(), Error> {
+    let (state, mut feed) = server.store.follow();
+    let mut scheduler = Scheduler::new((*state).clone(), server.seed());
+    drop(state);
+    let mut in_flight = FuturesOrdered::new();
+    loop {
+        let now = server.platform().now();
+        let has_room = in_flight.len() < BATCHES_IN_FLIGHT;
+        let due_in = scheduler.next_due().map(|due| due.since(now).min(LONGEST_NAP));
+        let turn = async {
+            match due_in {
+                // Planning takes the thread, so others get it first.
+                _ if scheduler.has_work() => tokio::task::yield_now().await,
+                Some(wait) => tokio::time::sleep(wait).await,
+                None => std::future::pending().await,
+            }
+        };
+        let (mut first, mut settled, mut plans_now) = (None, None, false);
+        tokio::select! {
+            biased;
+            Some(committed) = in_flight.next() => settled = Some(committed?),
+            () = turn, if has_room => plans_now = true,
+            update = feed.recv() => match update {
+                Ok(update) => first = Some(update),
+                Err(_) => return Ok(()),
+            },
+        }
+        if !catch_up(&mut scheduler, first, &mut feed) {
+            return Ok(());
+        }
+        if let Some(evals) = settled {
+            let evals: Vec<_> = evals;
+            scheduler.settle(&evals);
+        }
+        if plans_now {
+            let batch = scheduler.next_batch(server.platform().now());
+            if !batch.plans.is_empty() {
+                let proposal = server.propose(Command::ApplyPlans(batch.plans));
+                in_flight.push_back(async { proposal.await.map(|_| batch.evals) });
+            }
+        }
+    }
+}
+
+/// Hands the scheduler all that the feed has. False if some of it is missing.
+fn catch_up(
+    scheduler: &mut Scheduler,
+    first: Option<Arc<Update>>,
+    feed: &mut Receiver<Arc<Update>>,
+) -> bool {
+    let mut updates: Vec<_> = first.into_iter().collect();
+    loop {
+        match feed.try_recv() {
+            Ok(update) => updates.push(update),
+            Err(TryRecvError::Empty) => break,
+            Err(TryRecvError::Lagged(_) | TryRecvError::Closed) => return false,
+        }
+    }
+    if let Some(newest) = updates.last() {
+        scheduler
+            .absorb((*newest.state).clone(), updates.iter().flat_map(|update| update.changes()));
+    }
+    updates.iter().all(|update| update.commits.is_some())
+}

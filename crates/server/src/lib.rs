@@ -1,0 +1,29 @@
+//! Serves requests, and runs the leader's loops.
+//!
+//! A [`Server`] is handed its clock, randomness, network and disk, so a whole cluster can run in one
+//! seeded test. Each subject's module adds its handlers to one router. A handler reads a snapshot
+//! of the state, or commits a command; `routing` has already brought the call to the right server.
+
+mod allocs;
+mod assignments;
+mod config;
+mod deployments;
+mod evals;
+mod guard;
+mod jobs;
+mod leader;
+mod machine;
+mod node_link;
+mod nodes;
+mod reads;
+mod routing;
+mod scheduling;
+mod search;
+mod server;
+mod status;
+mod store;
+mod views;
+
+pub use config::{Config, GcThresholds};
+pub use server::Server;
+pub use waggon_state::FEATURE_LEVEL;

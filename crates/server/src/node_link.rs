@@ -1,0 +1,113 @@
+//! Serves a client's own requests: registering, heartbeats, its assignment and its reports.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use waggon_model::{ALL_POOLS, NodeId, NodeStatus};
+use waggon_protocol::node_link::{
+    Assignment, Heartbeat, Lease, RegisterNode, Registered, ReportAllocs, WatchAssignment,
+};
+use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router};
+use waggon_state::Command;
+
+use crate::Server;
+use crate::assignments::{assignments, stamp};
+use crate::reads::Subject;
+
+/// A server that lags further behind the leader than this is no good for an assignment.
+const CATCH_UP: Duration = Duration::from_secs(5);
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on(register);
+    router.on(heartbeat);
+    router.on_stream(watch);
+    router.on(report);
+}
+
+async fn register(
+    server: Arc<Server>,
+    request: Allowed<RegisterNode>,
+) -> Result<Registered, Error> {
+    let RegisterNode { info, secret, holds_work_of } = request.request;
+    server.cluster.read_barrier().await?;
+    let state = server.founded().await?;
+    let ours = state.identity().map(|identity| identity.cluster);
+    if let Some((theirs, ours)) = holds_work_of.zip(ours).filter(|(theirs, ours)| theirs != ours) {
+        let message = format!("the node has work of cluster {theirs}, and this is cluster {ours}");
+        return Err(Error::new(ErrorKind::Conflict, message));
+    }
+    if info.pool == ALL_POOLS {
+        return Err(Error::invalid(
+            "a node cannot be in the pool \"all\", which stands for every pool",
+        ));
+    }
+    let id = info.id;
+    let is_known =
+        state.node(id).is_some_and(|it| it.status == NodeStatus::Ready && it.info == info);
+    if !is_known || !state.is_node_secret(id, &secret) {
+        server.commit(Command::RegisterNode { info, secret }).await?;
+    }
+    let stamp = stamp(&server.state()).ok_or_else(|| Error::unavailable("No cluster leader"))?;
+    Ok(Registered { stamp, lease: server.grant_lease(id) })
+}
+
+async fn heartbeat(server: Arc<Server>, request: Allowed<Heartbeat>) -> Result<Lease, Error> {
+    match server.state().node(request.node).map(|node| node.status) {
+        Some(NodeStatus::Ready) => Ok(server.grant_lease(request.node)),
+        _ => Err(Error::new(
+            ErrorKind::NotFound,
+            "the node was marked down, and must register again",
+        )),
+    }
+}
+
+async fn watch(
+    server: Arc<Server>,
+    request: Allowed<WatchAssignment>,
+) -> Result<((), Items<Assignment>), Error> {
+    let callback = match &request.caller {
+        Caller::Client { back, .. } => Some(server.callbacks.add(request.node, back.clone())),
+        Caller::Local | Caller::Server => None,
+    };
+    let stream = assignments(server.store.clone(), request.node).map(move |assignment| {
+        // The way back lasts as long as the stream.
+        let _ = &callback;
+        Ok(assignment)
+    });
+    Ok(((), stream.boxed()))
+}
+
+async fn report(server: Arc<Server>, request: Allowed<ReportAllocs>) -> Result<(), Error> {
+    let ReportAllocs { node, mut reports, .. } = request.request;
+    // A client sends all that it has whenever it connects, and mostly nothing is new.
+    server.cluster.read_barrier().await?;
+    let state = server.state();
+    reports.retain(|(id, report)| {
+        state
+            .alloc(*id)
+            .is_some_and(|it| it.absence.is_some() || it.report.as_ref() != Some(report))
+    });
+    drop(state);
+    if !reports.is_empty() {
+        server.commit(Command::ReportAllocs { node, reports }).await?;
+    }
+    Ok(())
+}
+
+impl Server {
+    fn grant_lease(&self, node: NodeId) -> Lease {
+        let ttl = self.heartbeats.renew(node, &self.config, self.platform());
+        Lease { ttl, servers: self.cluster.servers().iter().map(|it| it.profile.rpc).collect() }
+    }
+
+    /// A node's secret can be checked only on a state that has its registration.
+    pub(crate) async fn catch_up_to(&self, index: u64) -> Result<(), Error> {
+        let state =
+            self.store.wait_past(&Subject::Everything, index.saturating_sub(1), CATCH_UP).await;
+        match state.index() >= index {
+            true => Ok(()),
+            false => Err(Error::unavailable("this server lags behind the leader")),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Serves what people and tools ask about nodes.
+
+use std::sync::Arc;
+
+use waggon_model::{ALL_POOLS, Node};
+use waggon_protocol::nodes::{
+    GetNode, ListNodeAllocs, ListNodes, NodeAction, NodeWritten, UpdateNode,
+};
+use waggon_protocol::views::{NodeStub, NodeView};
+use waggon_protocol::{Allowed, Error, Router};
+use waggon_state::{Command, DrainOrder, State, Table};
+
+use crate::Server;
+use crate::reads::{ReadRoutes, Subject};
+use crate::views::{alloc_view, by_age};
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on(update);
+    router.read(|_| Subject::Table(Table::Nodes), list);
+    router.read(
+        |it: &GetNode| Subject::Node(it.0),
+        |state, it| Ok(NodeView::of(state.node(it.0).ok_or_else(|| Error::not_found("node"))?)),
+    );
+    router.read(
+        |it: &ListNodeAllocs| Subject::AllocsOn(it.0),
+        |state, it| Ok(state.allocs_on(it.0).map(|alloc| alloc_view(state, alloc)).collect()),
+    );
+}
+
+fn list(state: &State, request: &ListNodes) -> Result<Vec<NodeStub>, Error> {
+    if request.pool.as_ref().is_some_and(|pool| state.pool(pool).is_none()) {
+        return Err(Error::not_found("node pool"));
+    }
+    let pool = request.pool.as_ref().filter(|pool| *pool != ALL_POOLS);
+    let nodes =
+        state.nodes(&request.prefix).filter(|it| pool.is_none_or(|pool| *pool == it.info.pool));
+    let stub = |node: &Arc<Node>| {
+        let mut stub = NodeStub::of(node);
+        let os = node.info.attributes.get_key_value("os.name").filter(|_| request.with_os);
+        stub.attributes.extend(os.map(|(key, value)| (key.clone(), value.clone())));
+        if request.with_resources { stub.with_resources(&node.info) } else { stub }
+    };
+    Ok(by_age(nodes, |node| node.create_index, true).into_iter().map(stub).collect())
+}
+
+async fn update(server: Arc<Server>, request: Allowed<UpdateNode>) -> Result<NodeWritten, Error> {
+    let UpdateNode { node, action } = request.request;
+    let command = match action {
+        NodeAction::SetEligibility(eligibility) => Command::SetEligibility { node, eligibility },
+        NodeAction::Drain { deadline, ignore_system_jobs, meta } => {
+            Command::Drain { node, order: DrainOrder::Start { deadline, ignore_system_jobs, meta } }
+        }
+        NodeAction::CancelDrain { mark_eligible, meta } => {
+            Command::Drain { node, order: DrainOrder::Cancel { mark_eligible, meta } }
+        }
+        NodeAction::Evaluate => Command::EvaluateNode(node),
+        NodeAction::Purge => Command::PurgeNode(node),
+    };
+    let receipt = server.commit(command).await?;
+    let (index, eval_create_index) =
+        (receipt.index, receipt.evals.first().map_or(0, |_| receipt.index));
+    Ok(NodeWritten { evals: receipt.evals, eval_create_index, node_modify_index: index, index })
+}

@@ -1,0 +1,136 @@
+//! The one way in which the state is read for a caller: consistent unless stale is allowed, blocking
+//! when an index is given, and with the index of what was read.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_model::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
+use waggon_protocol::{Allowed, Answer, Error, Options, Request, Router};
+use waggon_state::{Change, State, Table};
+
+use crate::Server;
+
+/// As in Nomad.
+const DEFAULT_WAIT: Duration = Duration::from_secs(5 * 60);
+const LONGEST_WAIT: Duration = Duration::from_secs(10 * 60);
+
+/// What a read is about. A blocking query wakes for changes to its subject alone.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Subject {
+    Everything,
+    Table(Table),
+    Job(JobKey),
+    Summary(JobKey),
+    AllocsOf(JobKey),
+    EvalsOf(JobKey),
+    DeploymentsOf(JobKey),
+    Alloc(AllocId),
+    Eval(EvalId),
+    Deployment(DeploymentId),
+    Node(NodeId),
+    AllocsOn(NodeId),
+}
+
+impl Subject {
+    pub(crate) fn index(&self, state: &State) -> u64 {
+        match self {
+            Self::Everything => state.index(),
+            Self::Table(table) => state.table_index(*table),
+            Self::Job(job) => state.index_of_row(state.job(job).map(|it| it.modify_index)),
+            Self::Summary(job) => state.index_of_row(state.summary(job).map(|it| it.modify_index)),
+            Self::AllocsOf(job) => {
+                state.index_of_rows(state.allocs_of(job).map(|it| it.modify_index))
+            }
+            Self::EvalsOf(job) => {
+                state.index_of_rows(state.evals_of(job).map(|it| it.modify_index))
+            }
+            Self::DeploymentsOf(job) => {
+                state.index_of_rows(state.deployments_of(job).map(|it| it.modify_index))
+            }
+            Self::Alloc(id) => state.index_of_row(state.alloc(*id).map(|it| it.modify_index)),
+            Self::Eval(id) => state.index_of_row(state.eval(*id).map(|it| it.modify_index)),
+            Self::Deployment(id) => {
+                state.index_of_row(state.deployment(*id).map(|it| it.modify_index))
+            }
+            Self::Node(id) => state.index_of_row(state.node(*id).map(|it| it.modify_index)),
+            Self::AllocsOn(id) => {
+                state.index_of_rows(state.allocs_on(*id).map(|it| it.modify_index))
+            }
+        }
+    }
+
+    pub(crate) fn each_touched_by(change: &Change, mut each: impl FnMut(Self)) {
+        each(Self::Everything);
+        each(Self::Table(change.table()));
+        match change {
+            Change::Job(delta) => {
+                let job = &delta.row().key;
+                [Self::Job(job.clone()), Self::Summary(job.clone())].into_iter().for_each(each);
+            }
+            Change::Summary(job) => each(Self::Summary(job.clone())),
+            Change::Alloc(delta) => {
+                let alloc = delta.row();
+                let job = Self::AllocsOf(alloc.job.clone());
+                [Self::Alloc(alloc.id), Self::AllocsOn(alloc.node), job].into_iter().for_each(each);
+            }
+            Change::Eval(delta) => {
+                let eval = delta.row();
+                [Self::Eval(eval.id), Self::EvalsOf(eval.job.clone())].into_iter().for_each(each);
+            }
+            Change::Deployment(delta) => {
+                let job = Self::DeploymentsOf(delta.row().job.clone());
+                [Self::Deployment(delta.row().id), job].into_iter().for_each(each);
+            }
+            Change::Node(delta) => each(Self::Node(delta.row().info.id)),
+            Change::Pool(_) | Change::Settings => {}
+        }
+    }
+}
+
+pub(crate) trait ReadRoutes {
+    fn read<R: Request>(
+        &mut self,
+        subject: fn(&R) -> Subject,
+        reply: fn(&State, &R) -> Result<R::Reply, Error>,
+    );
+}
+
+impl ReadRoutes for Router<Server> {
+    fn read<R: Request>(
+        &mut self,
+        subject: fn(&R) -> Subject,
+        reply: fn(&State, &R) -> Result<R::Reply, Error>,
+    ) {
+        self.on_answer(move |server: Arc<Server>, allowed: Allowed<R>| async move {
+            let Allowed { request, options, .. } = allowed;
+            let subject = subject(&request);
+            let state = server.state_for(&subject, &options).await?;
+            let meta = Some(server.cluster.meta(subject.index(&state)));
+            match reply(&state, &request) {
+                Ok(reply) => Ok(Answer { meta, ..Answer::new(reply) }),
+                // A caller can go on to wait for what is not there yet.
+                Err(error) => Err(Error { meta, ..error }),
+            }
+        });
+    }
+}
+
+impl Server {
+    pub(crate) async fn state_for(
+        &self,
+        subject: &Subject,
+        options: &Options,
+    ) -> Result<Arc<State>, Error> {
+        if !options.stale {
+            self.cluster.read_barrier().await?;
+        }
+        if options.min_index == 0 {
+            return Ok(self.state());
+        }
+        let wait =
+            options.wait.filter(|wait| !wait.is_zero()).unwrap_or(DEFAULT_WAIT).min(LONGEST_WAIT);
+        // So that callers who came together do not return together.
+        let wait = wait + self.platform().jitter(wait / 16);
+        Ok(self.store.wait_past(subject, options.min_index, wait).await)
+    }
+}

@@ -1,0 +1,161 @@
+//! Brings a call to the agent that serves it: another region, the leader, or a client.
+//!
+//! A client needs no open port. The server that it is connected to calls it back, and any other
+//! server finds that one by asking.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use waggon_model::{NodeId, ServerId};
+use waggon_protocol::node_link::WatchAssignment;
+use waggon_protocol::{
+    Allowed, Answer, Call, Caller, Error, ErrorKind, Need, Request, Router, Served, Service,
+    request,
+};
+
+use crate::Server;
+
+/// A server that takes longer to say whether it has a node is as good as down.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct HasNode(NodeId);
+
+request!(HasNode -> bool, |_| Served::Server, Need::BeServer);
+
+pub(crate) fn route(peers: &mut Router<Server>) {
+    peers.on(|server: Arc<Server>, asked: Allowed<HasNode>| async move {
+        Ok(server.callbacks.to(asked.0).is_some())
+    });
+}
+
+/// The ways back to the clients that are connected here.
+#[derive(Default)]
+pub(crate) struct Callbacks(Arc<Mutex<BTreeMap<NodeId, Arc<dyn Service>>>>);
+
+/// Dropping it forgets the way back, unless a newer connection has replaced it.
+pub(crate) struct Callback {
+    all: Callbacks,
+    node: NodeId,
+    back: Arc<dyn Service>,
+}
+
+impl Callbacks {
+    pub(crate) fn add(&self, node: NodeId, back: Arc<dyn Service>) -> Callback {
+        // One connection can outlive several streams, so each gets a handle of its own.
+        let back: Arc<dyn Service> = Arc::new(Through(back));
+        self.0.lock().insert(node, back.clone());
+        Callback { all: Self(self.0.clone()), node, back }
+    }
+
+    fn to(&self, node: NodeId) -> Option<Arc<dyn Service>> {
+        self.0.lock().get(&node).cloned()
+    }
+}
+
+impl Drop for Callback {
+    fn drop(&mut self) {
+        let mut all = self.all.0.lock();
+        if all.get(&self.node).is_some_and(|newest| Arc::ptr_eq(newest, &self.back)) {
+            all.remove(&self.node);
+        }
+    }
+}
+
+struct Through(Arc<dyn Service>);
+
+impl Service for Through {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        self.0.call(call)
+    }
+}
+
+impl Service for Server {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        Box::pin(async {
+            let this =
+                self.this.upgrade().ok_or_else(|| Error::unavailable("the server has stopped"))?;
+            this.route(call).await
+        })
+    }
+}
+
+impl Server {
+    async fn route(self: Arc<Self>, call: Call) -> Result<Answer, Error> {
+        if self.peer_router.serves(&call.name) {
+            return self.peer_router.dispatch(self.clone(), call).await;
+        }
+        let own_region = &self.cluster.me().profile.region;
+        if let Some(region) = call.options.region.clone().filter(|region| region != own_region) {
+            return self.cluster.to_region(region).call(call).await;
+        }
+        match call.served {
+            Served::Reader if call.options.stale => {}
+            Served::Leader | Served::Reader if !self.cluster.is_leader() => {
+                return self.cluster.to_leader().call(call).await;
+            }
+            Served::Leader | Served::Reader | Served::Server | Served::Agent => {}
+            Served::Node(node) => return self.relay(node, call).await,
+            Served::Alloc(alloc) => {
+                let node = self.state().alloc(alloc).map(|alloc| alloc.node);
+                return match node {
+                    Some(node) => self.relay(node, call).await,
+                    None if self.cluster.is_leader() => Err(Error::new(
+                        ErrorKind::NotFound,
+                        format!("Unknown allocation \"{alloc}\""),
+                    )),
+                    // This server may lag behind.
+                    None => self.cluster.to_leader().call(call).await,
+                };
+            }
+        }
+        if call.name == WatchAssignment::NAME {
+            self.catch_up_to(call.options.min_index).await?;
+        }
+        let (spare, is_forwarded) = (call.try_clone(), matches!(call.caller, Caller::Server));
+        let needs_leader =
+            call.served == Served::Leader || (call.served == Served::Reader && !call.options.stale);
+        match (self.router.dispatch(self.clone(), call).await, spare) {
+            // It has lost the lead since, and did nothing. A server that forwarded tries again itself.
+            (Err(error), Some(call))
+                if error.kind == ErrorKind::Unavailable && needs_leader && !is_forwarded =>
+            {
+                self.cluster.to_leader().call(Call { caller: Caller::Server, ..call }).await
+            }
+            (answer, _) => answer,
+        }
+    }
+
+    async fn relay(&self, node: NodeId, call: Call) -> Result<Answer, Error> {
+        if let Some(back) = self.callbacks.to(node) {
+            return back.call(Call { caller: Caller::Server, ..call }).await;
+        }
+        match tokio::time::timeout(SEARCH_TIMEOUT, self.find_server_of(node)).await {
+            Ok(Some(server)) => self.cluster.to_server(server).call(call).await,
+            _ if self.state().node(node).is_none() => Err(Error::not_found("node")),
+            _ => Err(Error::unavailable(format!(
+                "No path to node {node}: it is connected to no server"
+            ))),
+        }
+    }
+
+    async fn find_server_of(&self, node: NodeId) -> Option<ServerId> {
+        let others = self.cluster.servers().into_iter().filter(|it| it.id != self.cluster.me().id);
+        let ask = |id| async move {
+            let peer: &dyn Service = &self.cluster.to_server(id);
+            (peer.ask(HasNode(node)).await == Ok(true)).then_some(id)
+        };
+        let mut answers: FuturesUnordered<_> = others.map(|server| ask(server.id)).collect();
+        loop {
+            if let Some(found) = answers.next().await? {
+                return Some(found);
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Serves the scheduler's settings, node pools, and garbage collection on request.
+
+use std::sync::Arc;
+
+use waggon_model::ALL_POOLS;
+use waggon_protocol::scheduling::*;
+use waggon_protocol::views::JobStub;
+use waggon_protocol::{Allowed, Error, Router, Written};
+use waggon_state::{Command, State, Table};
+
+use crate::jobs::in_scope;
+use crate::leader::garbage;
+use crate::reads::{ReadRoutes, Subject};
+use crate::views::job_stub;
+use crate::{GcThresholds, Server};
+
+/// Nomad's limits.
+const LONGEST_POOL_NAME: usize = 128;
+const LONGEST_DESCRIPTION: usize = 256;
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.read(
+        |_| Subject::Table(Table::Settings),
+        |state, _: &GetSchedulerConfig| {
+            let scheduler_config = *state.scheduler_config();
+            Ok(SchedulerSettings { scheduler_config, index: scheduler_config.modify_index })
+        },
+    );
+    router.read(
+        |_| Subject::Table(Table::Pools),
+        |state, it: &ListPools| {
+            Ok(state.pools().filter(|pool| pool.name.starts_with(&it.prefix)).cloned().collect())
+        },
+    );
+    router.read(
+        |_| Subject::Table(Table::Pools),
+        |state, it: &GetPool| {
+            state.pool(&it.0).cloned().ok_or_else(|| Error::not_found("node pool"))
+        },
+    );
+    router.read(|_| Subject::Table(Table::Jobs), pool_jobs);
+    router.on(set_config);
+    router.on(put_pool);
+    router.on(|server: Arc<Server>, request: Allowed<DeletePool>| async move {
+        Ok(Written { index: server.commit(Command::DeletePool(request.request.0)).await?.index })
+    });
+    router.on(|server: Arc<Server>, _: Allowed<CollectGarbage>| async move {
+        garbage::collect(&server, GcThresholds::default()).await?;
+        Ok(Written { index: server.state().index() })
+    });
+}
+
+fn pool_jobs(state: &State, request: &ListPoolJobs) -> Result<Vec<JobStub>, Error> {
+    state.pool(&request.pool).ok_or_else(|| Error::not_found("node pool"))?;
+    let jobs =
+        in_scope(state, &request.scope, "").filter_map(|record| job_stub(state, record, false));
+    Ok(jobs.filter(|job| request.pool == ALL_POOLS || request.pool == job.node_pool).collect())
+}
+
+async fn set_config(
+    server: Arc<Server>,
+    request: Allowed<SetSchedulerConfig>,
+) -> Result<SchedulerWritten, Error> {
+    let SetSchedulerConfig { config, check_index } = request.request;
+    server.founded().await?;
+    let outcome = server.propose(Command::SetScheduler { config, check_index }).await?;
+    Ok(SchedulerWritten { updated: outcome.is_ok(), index: server.state().index() })
+}
+
+async fn put_pool(server: Arc<Server>, request: Allowed<PutPool>) -> Result<Written, Error> {
+    let pool = request.request.0;
+    let is_plain = pool.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    if !is_plain || !(1..=LONGEST_POOL_NAME).contains(&pool.name.len()) {
+        return Err(Error::invalid(format!(
+            "a node pool's name has 1 to {LONGEST_POOL_NAME} letters, digits, - and _, unlike {:?}",
+            pool.name
+        )));
+    }
+    if pool.description.len() > LONGEST_DESCRIPTION {
+        return Err(Error::invalid(format!(
+            "a description has at most {LONGEST_DESCRIPTION} bytes"
+        )));
+    }
+    Ok(Written { index: server.commit(Command::PutPool(pool)).await?.index })
+}

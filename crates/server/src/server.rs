@@ -1,0 +1,134 @@
+//! Starting and stopping a server, and the one way in which it writes.
+
+use std::sync::{Arc, Weak};
+
+use futures::future::{Either, ready};
+use tokio_util::sync::CancellationToken;
+use waggon_cluster::{Cluster, Platform, StartError};
+use waggon_protocol::{Error, ErrorKind, Router, encoding};
+use waggon_state::{Command, Entry, Outcome, Receipt, Refusal, State, Table};
+
+use crate::leader::heartbeats::Heartbeats;
+use crate::machine::StateMachine;
+use crate::reads::Subject;
+use crate::routing::Callbacks;
+use crate::store::Store;
+use crate::{Config, leader};
+
+pub struct Server {
+    pub(crate) this: Weak<Server>,
+    pub(crate) config: Config,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) store: Arc<Store>,
+    pub(crate) router: Router<Server>,
+    /// Requests that only servers may make. They are never forwarded for anyone else.
+    pub(crate) peer_router: Router<Server>,
+    pub(crate) heartbeats: Heartbeats,
+    pub(crate) callbacks: Callbacks,
+    stopped: CancellationToken,
+}
+
+impl Server {
+    /// Opens the ports and the data directory. It does not wait for a leader.
+    pub async fn start(
+        platform: Platform,
+        cluster: waggon_cluster::Config,
+        config: Config,
+    ) -> Result<Arc<Self>, StartError> {
+        let store = Arc::new(Store::default());
+        let cluster =
+            Cluster::start(platform, cluster, Box::new(StateMachine::new(store.clone()))).await?;
+        let (mut router, mut peer_router) = (Router::default(), Router::default());
+        crate::allocs::route(&mut router);
+        crate::deployments::route(&mut router);
+        crate::evals::route(&mut router);
+        crate::jobs::route(&mut router);
+        crate::node_link::route(&mut router);
+        crate::nodes::route(&mut router);
+        crate::scheduling::route(&mut router);
+        crate::search::route(&mut router);
+        crate::status::route(&mut router);
+        crate::routing::route(&mut peer_router);
+        let server = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            config,
+            cluster,
+            store,
+            router,
+            peer_router,
+            heartbeats: Heartbeats::default(),
+            callbacks: Callbacks::default(),
+            stopped: CancellationToken::new(),
+        });
+        server.cluster.serve(server.clone());
+        tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
+        Ok(server)
+    }
+
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    /// What this server has applied so far.
+    pub fn state(&self) -> Arc<State> {
+        self.store.current()
+    }
+
+    pub async fn shutdown(&self) {
+        self.stopped.cancel();
+        self.cluster.shutdown().await;
+    }
+
+    pub(crate) fn platform(&self) -> &Platform {
+        self.cluster.platform()
+    }
+
+    pub(crate) fn seed(&self) -> [u64; 2] {
+        [self.platform().random_u64(), self.platform().random_u64()]
+    }
+
+    /// Queues a command at once, so successive calls keep their order. The outcome comes when the
+    /// command is on disk on a quorum and readers here can see it.
+    pub(crate) fn propose(
+        &self,
+        command: Command,
+    ) -> impl Future<Output = Result<Outcome, Error>> + use<> {
+        let entry = Entry { time: self.platform().now(), seed: self.seed(), command };
+        let proposal = match encoding::to_vec(&entry) {
+            Ok(bytes) => Either::Left(self.cluster.propose(bytes.into())),
+            Err(cause) => Either::Right(ready(Err(Error::internal(cause)))),
+        };
+        async move {
+            let outcome = proposal.await?.downcast::<Outcome>();
+            outcome.map(|outcome| *outcome).map_err(|_| Error::internal("a command had no outcome"))
+        }
+    }
+
+    /// Proposes for a caller, to whom a refusal is an error.
+    pub(crate) async fn commit(&self, command: Command) -> Result<Receipt, Error> {
+        self.founded().await?;
+        self.propose(command).await?.map_err(refused)
+    }
+
+    /// Waits for the first leader's first command, on which all others rest.
+    pub(crate) async fn founded(&self) -> Result<Arc<State>, Error> {
+        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(5);
+        let state = self.store.wait_past(&Subject::Table(Table::Settings), 1, PATIENCE).await;
+        match state.identity() {
+            Some(_) => Ok(state),
+            None => Err(Error::unavailable("No cluster leader")),
+        }
+    }
+}
+
+pub(crate) fn refused(refusal: Refusal) -> Error {
+    let kind = match refusal {
+        Refusal::NotFound(_) => ErrorKind::NotFound,
+        Refusal::WrongSecret(_) => ErrorKind::Denied,
+        Refusal::JobExists | Refusal::JobAbsent(_) | Refusal::JobMoved { .. } => {
+            ErrorKind::Conflict
+        }
+        _ => ErrorKind::Invalid,
+    };
+    Error::new(kind, refusal)
+}

@@ -1,0 +1,141 @@
+//! The newest state, and the one feed of its changes.
+//!
+//! Blocking queries, clients' assignments and the leader's loops all hang on `publish`. Readers
+//! take a snapshot and never hold up the writer. One that falls behind starts again from a snapshot.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::{broadcast, watch};
+use waggon_state::{Change, State};
+
+use crate::assignments::Mailboxes;
+use crate::reads::Subject;
+
+/// Publications that a follower of the feed may lag behind. Each keeps one old state alive.
+const FEED_BACKLOG: usize = 1024;
+
+/// What one command changed.
+pub(crate) struct Commit {
+    pub(crate) changes: Vec<Change>,
+}
+
+pub(crate) struct Update {
+    pub(crate) state: Arc<State>,
+    /// None if the state was replaced as a whole.
+    pub(crate) commits: Option<Vec<Commit>>,
+}
+
+impl Update {
+    pub(crate) fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.commits.iter().flatten().flat_map(|commit| &commit.changes)
+    }
+}
+
+pub(crate) struct Store {
+    current: RwLock<Arc<State>>,
+    feed: broadcast::Sender<Arc<Update>>,
+    /// Dropping a sender wakes those who wait for its subject.
+    watchers: Mutex<BTreeMap<Subject, watch::Sender<()>>>,
+    pub(crate) mailboxes: Mailboxes,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        let feed = broadcast::Sender::new(FEED_BACKLOG);
+        Self {
+            current: RwLock::default(),
+            feed,
+            watchers: Mutex::default(),
+            mailboxes: Mailboxes::default(),
+        }
+    }
+}
+
+impl Store {
+    pub(crate) fn current(&self) -> Arc<State> {
+        self.current.read().clone()
+    }
+
+    /// The state now, and every update after it.
+    pub(crate) fn follow(&self) -> (Arc<State>, broadcast::Receiver<Arc<Update>>) {
+        let current = self.current.read();
+        (current.clone(), self.feed.subscribe())
+    }
+
+    pub(crate) fn publish(&self, state: State, commits: Option<Vec<Commit>>) {
+        let update = Arc::new(Update { state: Arc::new(state), commits });
+        let mut current = self.current.write();
+        let outdated = std::mem::replace(&mut *current, update.state.clone());
+        // Only a leader has followers of the feed.
+        let _ = self.feed.send(update.clone());
+        drop(current);
+        self.mailboxes.deliver(&update);
+        let mut watchers = self.watchers.lock();
+        if update.commits.is_none() {
+            watchers.clear();
+        }
+        for change in update.changes() {
+            if watchers.is_empty() {
+                break;
+            }
+            Subject::each_touched_by(change, |subject| drop(watchers.remove(&subject)));
+        }
+        drop((watchers, outdated));
+    }
+
+    /// The first state in which the subject's index is above `index`, or the newest after `patience`.
+    pub(crate) async fn wait_past(
+        &self,
+        subject: &Subject,
+        index: u64,
+        patience: Duration,
+    ) -> Arc<State> {
+        let state = self.current();
+        if subject.index(&state) > index {
+            return state;
+        }
+        drop(state);
+        let waiting = async {
+            loop {
+                let mut watcher = Watcher::new(self, subject);
+                if subject.index(&self.current()) > index {
+                    return;
+                }
+                watcher.woken().await;
+            }
+        };
+        let _ = tokio::time::timeout(patience, waiting).await;
+        self.current()
+    }
+}
+
+/// The last one for a subject takes it off the list.
+struct Watcher<'a> {
+    store: &'a Store,
+    subject: &'a Subject,
+    signal: watch::Receiver<()>,
+}
+
+impl<'a> Watcher<'a> {
+    fn new(store: &'a Store, subject: &'a Subject) -> Self {
+        let signal = store.watchers.lock().entry(subject.clone()).or_default().subscribe();
+        Self { store, subject, signal }
+    }
+
+    async fn woken(&mut self) {
+        let _ = self.signal.changed().await;
+    }
+}
+
+impl Drop for Watcher<'_> {
+    fn drop(&mut self) {
+        let mut watchers = self.store.watchers.lock();
+        let is_listed = self.signal.has_changed().is_ok();
+        if is_listed && watchers.get(self.subject).is_some_and(|it| it.receiver_count() == 1) {
+            watchers.remove(self.subject);
+        }
+    }
+}
