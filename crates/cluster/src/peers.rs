@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 use waggon_model::{PeerAddr, ServerId};
 use yamux::Mode;
 
@@ -23,6 +24,9 @@ const RAFT: Liveness = Liveness { idle: Duration::from_secs(5), patience: Durati
 /// Calls share their threads with heavy requests, and may cross an ocean.
 const CALLS: Liveness = Liveness { idle: Duration::from_secs(5), patience: Duration::from_secs(8) };
 
+/// A server that refuses connections is dialled no more often than this.
+const REDIAL: Duration = Duration::from_millis(100);
+
 pub(crate) fn liveness(purpose: Purpose) -> Liveness {
     if purpose == Purpose::Raft { RAFT } else { CALLS }
 }
@@ -31,6 +35,7 @@ type Dialling = Shared<BoxFuture<'static, Result<Arc<Mux>, Arc<str>>>>;
 
 struct Slot {
     addr: PeerAddr,
+    began: Instant,
     dialling: Dialling,
 }
 
@@ -61,12 +66,13 @@ impl Peers {
             let was_failing = matches!(earlier, Some((_, Some(Err(_)))));
             match earlier {
                 Some((slot, None)) if slot.addr == addr => slot.dialling.clone(),
+                Some((slot, Some(Err(_)))) if slot.began.elapsed() < REDIAL => slot.dialling.clone(),
                 Some((slot, Some(Ok(mux)))) if slot.addr == addr && !mux.is_closed() => {
                     return Ok(mux);
                 }
                 _ => {
                     let dialling = self.dial(server, addr, purpose, was_failing);
-                    slots.insert(key, Slot { addr, dialling: dialling.clone() });
+                    slots.insert(key, Slot { addr, began: Instant::now(), dialling: dialling.clone() });
                     dialling
                 }
             }
