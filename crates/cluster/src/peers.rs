@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::time::sleep;
 use waggon_model::{PeerAddr, ServerId};
 use yamux::Mode;
 
@@ -24,7 +24,8 @@ const RAFT: Liveness = Liveness { idle: Duration::from_secs(5), patience: Durati
 /// Calls share their threads with heavy requests, and may cross an ocean.
 const CALLS: Liveness = Liveness { idle: Duration::from_secs(5), patience: Duration::from_secs(8) };
 
-/// A server that refuses connections is dialled no more often than this.
+/// The pause after a failure. Raft's own backoff starts only once a stream is open, so without
+/// this it would spin on a server that refuses connections.
 const REDIAL: Duration = Duration::from_millis(100);
 
 pub(crate) fn liveness(purpose: Purpose) -> Liveness {
@@ -35,7 +36,7 @@ type Dialling = Shared<BoxFuture<'static, Result<Arc<Mux>, Arc<str>>>>;
 
 struct Slot {
     addr: PeerAddr,
-    began: Instant,
+
     dialling: Dialling,
 }
 
@@ -66,13 +67,13 @@ impl Peers {
             let was_failing = matches!(earlier, Some((_, Some(Err(_)))));
             match earlier {
                 Some((slot, None)) if slot.addr == addr => slot.dialling.clone(),
-                Some((slot, Some(Err(_)))) if slot.began.elapsed() < REDIAL => slot.dialling.clone(),
+
                 Some((slot, Some(Ok(mux)))) if slot.addr == addr && !mux.is_closed() => {
                     return Ok(mux);
                 }
                 _ => {
                     let dialling = self.dial(server, addr, purpose, was_failing);
-                    slots.insert(key, Slot { addr, began: Instant::now(), dialling: dialling.clone() });
+                    slots.insert(key, Slot { addr, dialling: dialling.clone() });
                     dialling
                 }
             }
@@ -80,10 +81,13 @@ impl Peers {
         dialling.await.map_err(|cause| io::Error::other(cause.to_string()))
     }
 
-    fn dial(&self, server: &Server, addr: PeerAddr, purpose: Purpose, quietly: bool) -> Dialling {
+    fn dial(&self, server: &Server, addr: PeerAddr, purpose: Purpose, again: bool) -> Dialling {
         let (passport, id, name) = (self.passport.clone(), server.id, server.profile.full_name());
         let (done, result) = oneshot::channel();
         self.tasks.spawn(async move {
+            if again {
+                sleep(passport.platform.jitter(REDIAL)).await;
+            }
             match passport.dial(addr.socket(), purpose, Some(id)).await {
                 Ok(io) => {
                     let (mux, driver) = Mux::new(io, Mode::Client, liveness(purpose));
@@ -93,7 +97,7 @@ impl Peers {
                 }
                 Err(cause) => {
                     let failure = format!("cannot reach server {name} at {addr}: {cause}");
-                    if !quietly {
+                    if !again {
                         tracing::warn!("{failure}");
                     }
                     let _ = done.send(Err(failure.into()));
