@@ -22,6 +22,7 @@ use waggon_drivers::User;
 use waggon_model::{AllocId, NodeId, TaskName};
 
 pub(crate) const SHARED: &str = "alloc";
+pub(crate) const DATA: &str = "alloc/data";
 pub(crate) const LOGS: &str = "alloc/logs";
 pub(crate) const LOCAL: &str = "local";
 pub(crate) const SECRETS: &str = "secrets";
@@ -74,6 +75,13 @@ impl AllocDir {
         mark[..length] == *node.to_string().as_bytes()
     }
 
+    pub(crate) fn make_task_dir(&self, task: &TaskName) -> io::Result<Dir> {
+        if task.as_str().contains('/') || ["", ".", "..", SHARED].contains(&task.as_str()) {
+            return Err(io::Error::other(format!("a task's directory cannot be named {task:?}")));
+        }
+        make_dir(&self.open()?, task.as_str(), STICKY)
+    }
+
     /// With no `owner`, the task runs as the agent does.
     pub(crate) fn build_task(
         &self,
@@ -81,10 +89,7 @@ impl AllocDir {
         owner: Option<&User>,
         secrets_mb: u64,
     ) -> io::Result<()> {
-        if task.as_str().contains('/') || ["", ".", "..", SHARED].contains(&task.as_str()) {
-            return Err(io::Error::other(format!("a task's directory cannot be named {task:?}")));
-        }
-        let dir = make_dir(&self.open()?, task.as_str(), STICKY)?;
+        let dir = self.make_task_dir(task)?;
         make_dir(&dir, LOCAL, OPEN)?;
         make_dir(&dir, "tmp", STICKY)?;
         let secrets = make_dir(&dir, SECRETS, 0o700)?;

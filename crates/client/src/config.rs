@@ -56,6 +56,36 @@ pub struct Config {
     pub exec: ExecOptions,
     pub java: ExecOptions,
     pub gc: GcConfig,
+    pub artifact: ArtifactConfig,
+}
+
+/// Limits on what a job downloads. Sizes are in bytes.
+#[derive(Clone, Debug)]
+pub struct ArtifactConfig {
+    pub http_read_timeout: Duration,
+    pub http_max_size: u64,
+    pub git_timeout: Duration,
+    pub s3_timeout: Duration,
+    pub decompression_size_limit: u64,
+    pub decompression_file_count_limit: u64,
+    /// More of the agent's variables for `git`.
+    pub set_environment_variables: Vec<String>,
+}
+
+/// Nomad's limits, so that what it fetches is fetched here.
+impl Default for ArtifactConfig {
+    fn default() -> Self {
+        let (timeout, size) = (Duration::from_secs(30 * 60), 100_000_000_000);
+        Self {
+            http_read_timeout: timeout,
+            http_max_size: size,
+            git_timeout: timeout,
+            s3_timeout: timeout,
+            decompression_size_limit: size,
+            decompression_file_count_limit: 4096,
+            set_environment_variables: Vec::new(),
+        }
+    }
 }
 
 /// When the files of allocations that have ended are deleted.
@@ -102,6 +132,7 @@ impl Config {
             raw_exec: RawExecOptions::default(),
             exec: ExecOptions::default(),
             java: ExecOptions::default(),
+            artifact: ArtifactConfig::default(),
             gc: GcConfig {
                 interval: Duration::from_secs(60),
                 max_allocs: 50,

@@ -10,8 +10,10 @@
 
 mod alloc_dir;
 mod allocs;
+mod artifacts;
 mod client;
 mod config;
+mod disk;
 mod env;
 mod error;
 mod files;
@@ -21,6 +23,7 @@ mod host_stats;
 mod lifecycle;
 mod node;
 mod outbox;
+mod place;
 mod pollable;
 mod requests;
 mod runner;
@@ -31,10 +34,11 @@ mod store;
 mod testing;
 #[cfg(test)]
 mod tests;
+mod unpack;
 mod watcher;
 
 pub use client::Client;
-pub use config::{Config, GcConfig};
+pub use config::{ArtifactConfig, Config, GcConfig};
 pub use error::StartError;
 pub use waggon_drivers::{
     DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,

@@ -58,6 +58,14 @@ pub(crate) fn driver_failure(error: impl Display) -> TaskEvent {
     event("Driver Failure", &error, &[("driver_error", &error)])
 }
 
+pub(crate) fn downloading(progress: impl Display) -> TaskEvent {
+    event("Downloading Artifacts", progress, &[])
+}
+
+pub(crate) fn download_failure(error: impl Display) -> TaskEvent {
+    event("Failed Artifact Download", &error, &[("download_error", &error)])
+}
+
 pub(super) fn started() -> TaskEvent {
     event("Started", "Task started by client", &[])
 }

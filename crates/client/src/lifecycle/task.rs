@@ -23,6 +23,8 @@ pub(crate) struct Task {
     /// What the servers are told.
     pub state: TaskState,
     attempts: Attempts,
+    /// Its artifacts are on disk, so that a restart does not fetch them again.
+    pub has_artifacts: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -61,6 +61,7 @@ pub(crate) fn router() -> Router<Node> {
         node.allocs.get(it.alloc)?.ask(|reply| Command::Restart(it.request.tasks, reply)).await
     });
     router.on_stream(exec::exec_in_task);
+    router.on_stream(crate::disk::export);
     router.on(collect_alloc);
     router.on(|node, _: Allowed<CollectEndedAllocs>| async move {
         gc::collect_all(&node).await;

@@ -1,26 +1,75 @@
-//! What comes before an allocation's first task: waiting for those that it replaces, and its
-//! directory.
+//! What comes before an allocation's first task: waiting for those that it replaces, its
+//! directory, and the disk that it inherits.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_protocol::ErrorKind;
 
 use crate::allocs::Resident;
-use crate::blocking;
-use crate::lifecycle::Wanted;
+use crate::lifecycle::{Wanted, events};
 use crate::node::Node;
+use crate::{blocking, disk};
+
+/// Half a minute in all outlasts an election or the restart of the other node's agent.
+const MIGRATION_TRIES: u32 = 10;
+const MIGRATION_PAUSE: Duration = Duration::from_secs(3);
 
 pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(), String> {
     // One that was stopped before it got here needs no directory, and its runner ends without this.
     let _ = resident.orders.subscribe().wait_for(|orders| orders.wanted == Wanted::Running).await;
-    let alloc = resident.assigned().alloc;
+    let assigned = resident.assigned();
     let here = |id: &_| node.allocs.get(*id).ok();
-    // A predecessor that the servers leave running is not in the way.
-    let previous = alloc.previous.as_ref().and_then(here);
-    let leaving =
-        previous.clone().filter(|resident| resident.orders.borrow().wanted == Wanted::Stopped);
-    for other in alloc.awaits.iter().filter_map(here).chain(leaving) {
+    for other in assigned.alloc.awaits.iter().filter_map(here) {
         other.ended().await;
     }
     let (dir, id) = (resident.dir.clone(), node.id);
     let built = blocking(move || dir.build(id)).await;
-    built.map_err(|error| format!("cannot build {}: {error}", resident.dir.path().display()))
+    built.map_err(|error| format!("cannot build {}: {error}", resident.dir.path().display()))?;
+
+    let wanted = assigned.group().ephemeral_disk.clone();
+    let Some(previous) = assigned.alloc.previous.filter(|_| wanted.sticky || wanted.migrate) else {
+        return Ok(());
+    };
+    let inherited = match here(&previous) {
+        // A predecessor that the servers leave running keeps its files.
+        Some(old) if !old.has_ended() && old.orders.borrow().wanted != Wanted::Stopped => Ok(()),
+        Some(old) => {
+            old.ended().await;
+            let dir = resident.dir.clone();
+            blocking(move || disk::take_over(&old.dir, &dir, assigned.group()))
+                .await
+                .map_err(|it| it.to_string())
+        }
+        None if wanted.migrate => migrate(&node, &resident).await,
+        None => Ok(()),
+    };
+    // The disk is a cache that jobs must be able to lose, so the allocation runs without it.
+    if let Err(why) = inherited {
+        let (dir, short) = (resident.dir.clone(), previous.short());
+        resident.note(
+            None,
+            events::setup(format!("Starting with an empty disk, not that of {short}: {why}")),
+        );
+        let emptied = blocking(move || dir.destroy().and_then(|()| dir.build(id))).await;
+        emptied.map_err(|error| format!("cannot clear a half-copied disk: {error}"))?;
+    }
+    Ok(())
+}
+
+async fn migrate(node: &Node, resident: &Resident) -> Result<(), String> {
+    resident.note(None, events::setup("Fetching the previous allocation's disk from its node"));
+    let mut tries = 1;
+    loop {
+        match disk::fetch(node, resident).await {
+            Err(error)
+                if tries < MIGRATION_TRIES
+                    && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Interrupted) =>
+            {
+                tries += 1;
+                tokio::time::sleep(MIGRATION_PAUSE.mul_f64(rand::random_range(0.5..1.5))).await;
+            }
+            outcome => return outcome.map_err(|error| error.message),
+        }
+    }
 }

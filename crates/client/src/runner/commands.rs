@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 use waggon_drivers::{Handle, Signal, Usage};
-use waggon_model::TaskName;
+use waggon_model::{TaskEvent, TaskName};
 use waggon_protocol::alloc_control::RestartTasks;
 use waggon_protocol::{Error, ErrorKind};
 
@@ -17,9 +17,10 @@ use crate::sampler::Sampler;
 
 type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
-/// Where no task is named, every running one is meant.
+/// Where no task is named, all are meant.
 pub(crate) enum Command {
     Signal(Option<TaskName>, Signal, Reply<()>),
+    Note(Option<TaskName>, TaskEvent),
     Restart(RestartTasks, Reply<()>),
     Running(Option<TaskName>, Reply<Vec<RunningTask>>),
 }
@@ -46,6 +47,11 @@ impl Resident {
         answer.await.unwrap_or_else(|_| Err(not_running("the allocation has ended")))
     }
 
+    /// Adds an event to one task's story, or to every task's. A busy runner may miss it.
+    pub(crate) fn note(&self, task: Option<&TaskName>, event: TaskEvent) {
+        let _ = self.commands.try_send(Command::Note(task.cloned(), event));
+    }
+
     pub(crate) fn check_task(&self, task: &TaskName) -> Result<(), Error> {
         let report = self.report.borrow();
         if report.tasks.contains_key(task) {
@@ -63,11 +69,11 @@ impl Runner {
     pub(super) async fn obey(&mut self, command: Command) {
         // A caller that has gone needs no answer.
         match command {
+            Command::Note(Some(task), event) => self.step(&task, Event::Note(event)),
+            Command::Note(None, event) => self.life.note_for_all(&event, crate::now()),
             Command::Running(task, reply) => drop(reply.send(self.running(task.as_ref()))),
             Command::Restart(tasks, reply) => {
-                let restarted = self.restart(tasks);
-                self.advance().await;
-                let _ = reply.send(restarted);
+                let _ = reply.send(self.restart(tasks));
             }
             Command::Signal(task, signal, reply) => {
                 let tasks = self.some_running(task.as_ref());

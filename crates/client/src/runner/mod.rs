@@ -103,7 +103,14 @@ pub(crate) async fn run(
         }
         runner.report();
         tokio::select! {
-            Some(Some(outcome)) = runner.background.next() => runner.absorb(outcome).await,
+            Some(outcome) = runner.background.next() => {
+                let Some(outcome) = outcome else { continue };
+                // What the work noted on its way belongs before its outcome in the task's story.
+                for command in Vec::from_iter(std::iter::from_fn(|| commands.try_recv().ok())) {
+                    runner.obey(command).await;
+                }
+                runner.absorb(outcome);
+            }
             Some(command) = commands.recv() => runner.obey(command).await,
             Ok(()) = new_orders.changed() => {
                 let orders = new_orders.borrow_and_update().clone();
@@ -233,9 +240,10 @@ impl Runner {
             Ok(setting) => setting,
             Err(failure) => return self.step(&task, Event::Failed(failure)),
         };
-        let name = task.clone();
+        let (name, resident) = (task.clone(), self.resident.clone());
+        let before = self.life.tasks.get(&task).cloned().unwrap_or_default();
         let work = self.in_background(async move {
-            match setting.prepare().await {
+            match setting.prepare(resident, before).await {
                 Ok(prepared) => Outcome::Prepared(name, Box::new(prepared)),
                 Err(failure) => Outcome::Event(name, Event::Failed(failure)),
             }
@@ -260,11 +268,12 @@ impl Runner {
         self.background.push(start.map(Some).boxed());
     }
 
-    async fn absorb(&mut self, outcome: Outcome) {
+    fn absorb(&mut self, outcome: Outcome) {
         match outcome {
             Outcome::Arrived(Ok(())) => self.life.arrived = true,
             Outcome::Arrived(Err(why)) => self.life.fail(&why, crate::now()),
             Outcome::Prepared(task, prepared) => {
+                self.life.tasks.entry(task.clone()).and_modify(|task| task.has_artifacts = true);
                 self.step(&task, Event::Prepared(prepared.spec.run.clone()));
                 self.live.entry(task).or_default().spec = Some(prepared.spec);
             }

@@ -6,17 +6,22 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures::FutureExt;
 use waggon_drivers::{Isolation, Limits, Logs, Mount, Propagation, RunId, Signal, TaskSpec, User};
 use waggon_model::TaskName;
 use waggon_model::job::{MemoryMax, PropagationMode, Task, VolumeMount};
 
-use crate::alloc_dir::{AllocDir, LOGS, SHARED};
-use crate::allocs::Assigned;
+use crate::alloc_dir::{AllocDir, LOCAL, LOGS, SHARED};
+use crate::allocs::{Assigned, Resident};
 use crate::env::{self, Sources, TaskEnv};
 use crate::fingerprint::MB;
 use crate::lifecycle::events;
-use crate::lifecycle::task::Failure;
+use crate::lifecycle::task::{Failure, Task as TaskLife};
 use crate::node::{self, Node};
+use crate::place::{Owner, Places};
+use crate::{artifacts, blocking};
 
 /// The size of `secrets/` for a task that sets none, as on Nomad.
 const DEFAULT_SECRETS_MB: u64 = 1;
@@ -122,8 +127,74 @@ impl Setting {
         })
     }
 
-    pub(super) async fn prepare(self: Arc<Self>) -> Result<Prepared, Failure> {
-        Ok(Prepared { spec: self.spec(self.env())? })
+    pub(crate) fn places(&self) -> Places {
+        Places {
+            alloc: self.dir.clone(),
+            task: self.task().name.clone(),
+            isolation: self.isolation,
+        }
+    }
+
+    /// `before` is what earlier starts of the task have done.
+    pub(super) async fn prepare(
+        self: Arc<Self>,
+        resident: Arc<Resident>,
+        before: TaskLife,
+    ) -> Result<Prepared, Failure> {
+        let env = self.env();
+        self.write_payload(&env).await?;
+        self.fetch_artifacts(&resident, &env, before.has_artifacts).boxed().await?;
+        Ok(Prepared { spec: self.spec(env)? })
+    }
+
+    async fn write_payload(&self, env: &TaskEnv) -> Result<(), Failure> {
+        let Some((wanted, payload)) =
+            self.task().dispatch_payload.as_ref().zip(self.assigned.job.payload.as_ref())
+        else {
+            return Ok(());
+        };
+        let place = self
+            .places()
+            .destination(&format!("{LOCAL}/{}", env.resolved(&wanted.file)))
+            .map_err(refused)?;
+        let payload = BASE64_STANDARD
+            .decode(&**payload)
+            .map_err(|_| refused("the payload is not in base64"))?;
+        let written = blocking(move || place.replace(&payload, 0o644, Owner::default())).await;
+        written.map_err(|error| passing(format!("cannot write the dispatch payload: {error}")))
+    }
+
+    async fn fetch_artifacts(
+        &self,
+        resident: &Resident,
+        env: &TaskEnv,
+        is_on_disk: bool,
+    ) -> Result<(), Failure> {
+        let progress =
+            |text: String| resident.note(Some(&self.task().name), events::downloading(text));
+        let mut announcement = Some("Client is downloading artifacts".to_owned());
+        for artifact in &env.resolved(&self.task().artifacts) {
+            let destination = self.places().destination(&artifact.destination).map_err(refused)?;
+            // A reboot empties `secrets/`.
+            if is_on_disk && !destination.is_secret() {
+                continue;
+            }
+            announcement.take().into_iter().for_each(progress);
+            let user = self.user.as_ref().filter(|_| artifact.chown);
+            let owner = Owner { uid: user.map(|user| user.uid), gid: user.map(|user| user.gid) };
+            let (config, staging) = (&self.node.config.artifact, self.dir.path());
+            let request = artifacts::Request {
+                artifact,
+                destination,
+                owner,
+                config,
+                staging,
+                progress: &progress,
+            };
+            let failure = |why| Failure { event: events::download_failure(why), may_pass: true };
+            artifacts::fetch(request).await.map_err(failure)?;
+        }
+        Ok(())
     }
 
     fn spec(&self, env: TaskEnv) -> Result<TaskSpec, Failure> {

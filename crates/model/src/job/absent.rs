@@ -85,10 +85,8 @@ const IN_GROUP: &[Row<Group>] = &[
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
     (Task::AFFINITIES, "affinities", Ignored, |task| !task.affinities.is_empty()),
-    (Task::ARTIFACTS, "artifacts", Blocks, |task| !task.artifacts.is_empty()),
     (Task::TEMPLATES, "templates", Blocks, |task| !task.templates.is_empty()),
     (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
-    (Task::DISPATCH_PAYLOAD, "dispatch payloads", Blocks, |task| task.dispatch_payload.is_some()),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
     (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
