@@ -16,6 +16,9 @@ use crate::limits::{MAX_DEPTH, MAX_DIAGNOSTICS};
 use crate::placed::{Fields, Placed, Shape};
 use crate::source::{Fault, Span};
 
+/// Nomad's HCL1 parser skips the unknown keys of these blocks, so files have some.
+const UNCHECKED_IN_HCL1: &[&str] = &["volume", "mount_options", "csi_plugin"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
     Hcl2Job,
@@ -30,6 +33,10 @@ pub(crate) type Rewrite = fn(&mut Decoder, &Block, &mut Placed, &Entry, &Key);
 pub(crate) struct Decoder {
     pub dialect: Dialect,
     pub faults: Vec<Fault>,
+    pub warnings: Vec<Fault>,
+    /// The first thing that Nomad's HCL2 refuses although its meaning is plain. Such a file was
+    /// written as HCL1, if it can be read so.
+    pub hcl1_habit: Option<Fault>,
     rewrite: Rewrite,
     /// Whether a key takes a label that no key of its block holds, and that `rewrite` reads.
     has_own_label: fn(&Key) -> bool,
@@ -37,7 +44,14 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn new(dialect: Dialect, rewrite: Rewrite, has_own_label: fn(&Key) -> bool) -> Self {
-        Self { dialect, faults: Vec::new(), rewrite, has_own_label }
+        Self {
+            dialect,
+            faults: Vec::new(),
+            warnings: Vec::new(),
+            hcl1_habit: None,
+            rewrite,
+            has_own_label,
+        }
     }
 
     fn is_strict(&self) -> bool {
@@ -63,7 +77,10 @@ impl Decoder {
                     let known = block.keys.iter().filter(|key| key.in_hcl).map(|key| key.hcl);
                     let noun = if entry.form == Form::Block { "block" } else { "key" };
                     let hint = suggestion(name, known);
-                    self.faults.push(span.fault(format!("{owner} has no {noun} {name:?}{hint}")));
+                    let fault = span.fault(format!("{owner} has no {noun} {name:?}{hint}"));
+                    let is_tolerated =
+                        self.dialect == Dialect::Hcl1Job && UNCHECKED_IN_HCL1.contains(&owner);
+                    if is_tolerated { &mut self.warnings } else { &mut self.faults }.push(fault);
                 }
             }
         }
@@ -86,8 +103,9 @@ impl Decoder {
             Kind::Block(block) => {
                 let blocks: Vec<_> =
                     earlier.into_iter().chain(self.blocks(block, key, entry)).collect();
-                if blocks.len() > 1 && self.dialect != Dialect::Config {
-                    self.faults.push(span.fault(format!("only one {} block may be here", key.hcl)));
+                if blocks.len() > 1 {
+                    self.warnings
+                        .push(span.fault(format!("only one {} block may be here", key.hcl)));
                 }
                 blocks.into_iter().reduce(combined)
             }
@@ -119,8 +137,9 @@ impl Decoder {
                 && items.insert(name.clone(), item).is_some()
                 && self.dialect != Dialect::Config
             {
-                self.faults
-                    .push(entry.name.span.fault(format!("{} {name:?} is defined twice", key.hcl)));
+                self.faults.push(
+                    entry.name.span.fault(format!("{} {name:?} replaces an earlier one", key.hcl)),
+                );
             }
         }
         all
@@ -317,7 +336,7 @@ impl Decoder {
     }
 }
 
-/// What a key holds when a loose dialect sets it twice: maps are merged, and else the last wins.
+/// What a key holds when a loose dialect sets it twice: maps merge, lists add up, and else the last wins.
 fn combined(earlier: Placed, later: Placed) -> Placed {
     match (earlier.shape, later.shape) {
         (Shape::Map(mut fields), Shape::Map(more)) => {
@@ -329,6 +348,10 @@ fn combined(earlier: Placed, later: Placed) -> Placed {
                 );
             }
             Placed::map(fields, earlier.span)
+        }
+        (Shape::List(mut items), Shape::List(mut more)) => {
+            items.append(&mut more);
+            Placed { span: earlier.span, shape: Shape::List(items) }
         }
         (_, shape) => Placed { span: later.span, shape },
     }

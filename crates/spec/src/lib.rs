@@ -12,10 +12,12 @@ mod files;
 mod hcl1;
 mod hcl2;
 pub mod job;
+mod layout;
 pub mod limits;
 mod placed;
 mod source;
 
 pub use diagnostic::{Diagnostic, Diagnostics, Location, Severity};
 pub use files::{FileKind, Files};
+pub use layout::format;
 pub use source::Source;

@@ -23,17 +23,7 @@ impl JobDraft {
     /// Adds the defaults and validates. The error holds every problem, not only the first.
     pub fn complete(&self) -> Result<Completed, Problems> {
         let mut problems = Problems::default();
-        let mut tree = self.0.clone();
-        screen_block(Job::SCHEMA, &mut tree, &mut Path::default(), &mut problems);
-        hand_down(&mut tree, &mut problems);
-        let mut job = match serde_json::from_value::<Job>(Value::Object(tree)) {
-            Ok(job) => job,
-            Err(error) => {
-                problems.error(Path::default(), error.to_string());
-                return Err(problems);
-            }
-        };
-        derive_names(&mut job);
+        let Some(job) = self.with_defaults(&mut problems) else { return Err(problems) };
         validate::job(&job, &mut problems);
         references::warn_of_hopeless(&job, &mut problems);
         if problems.errors.is_empty() {
@@ -41,6 +31,17 @@ impl JobDraft {
         } else {
             Err(problems)
         }
+    }
+
+    pub(super) fn with_defaults(&self, problems: &mut Problems) -> Option<Job> {
+        let mut tree = self.0.clone();
+        screen_block(Job::SCHEMA, &mut tree, &mut Path::default(), problems);
+        hand_down(&mut tree, problems);
+        let job = serde_json::from_value(Value::Object(tree));
+        let mut job =
+            job.map_err(|error| problems.error(Path::default(), error.to_string())).ok()?;
+        derive_names(&mut job);
+        Some(job)
     }
 }
 

@@ -40,7 +40,7 @@ pub struct Group {
     pub update: Option<UpdateStrategy>,
     /// Only service jobs have one.
     pub migrate: Option<MigrateStrategy>,
-    /// One at most.
+    /// The first sets the mode.
     #[key(hcl = "network")]
     pub networks: Vec<Network>,
     pub meta: TextMap,

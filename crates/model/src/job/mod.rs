@@ -18,6 +18,8 @@ mod resources;
 mod service;
 mod task;
 mod template;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 use std::collections::BTreeMap;

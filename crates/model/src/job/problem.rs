@@ -4,6 +4,9 @@ use std::fmt;
 
 use crate::schema::Path;
 
+/// How many errors, and how many warnings, are kept. More would come from one cause.
+const MAX_PROBLEMS: usize = 100;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     pub path: Path,
@@ -28,11 +31,19 @@ pub struct Problems {
 
 impl Problems {
     pub(super) fn error(&mut self, path: Path, message: impl Into<String>) {
-        self.errors.push(Problem { path, message: message.into() });
+        if self.errors.len() < MAX_PROBLEMS {
+            self.errors.push(Problem { path, message: message.into() });
+        }
     }
 
     pub(super) fn warn(&mut self, path: Path, message: impl Into<String>) {
-        self.warnings.push(Problem { path, message: message.into() });
+        if !self.has_most_warnings() {
+            self.warnings.push(Problem { path, message: message.into() });
+        }
+    }
+
+    pub(super) fn has_most_warnings(&self) -> bool {
+        self.warnings.len() >= MAX_PROBLEMS
     }
 }
 

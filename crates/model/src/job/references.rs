@@ -65,6 +65,7 @@ pub(super) fn warn_of_hopeless(job: &Job, problems: &mut Problems) {
     job.clone().each_text(&mut |path, text| {
         for (_, name) in references(text) {
             let known = match group_index(path) {
+                _ if problems.has_most_warnings() => return,
                 _ if name.starts_with("node.") => is_among(&name, NODE_NAMES.iter().copied()),
                 Some(index) if name.starts_with("NOMAD_") => names[index]
                     .get_or_insert_with(|| Names::of(job, &job.groups[index]))

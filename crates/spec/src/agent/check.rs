@@ -92,16 +92,6 @@ fn check_agent(config: &AgentConfig, dev: bool, found: &mut Findings) {
             "must not hold `*`, which jobs use as a wildcard".into(),
         ));
     }
-    let tls = &config.tls;
-    for (key, path) in [
-        (Tls::CA_FILE, &tls.ca_file),
-        (Tls::CERT_FILE, &tls.cert_file),
-        (Tls::KEY_FILE, &tls.key_file),
-    ] {
-        if (tls.http || tls.rpc) && path.is_empty() {
-            found.push((vec![AgentConfig::TLS], format!("needs {}", key.hcl)));
-        }
-    }
 }
 
 fn check_server(server: &Server, found: &mut Findings) {

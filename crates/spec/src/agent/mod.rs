@@ -103,6 +103,7 @@ pub fn load(files: &[Source]) -> Result<LoadedConfig, Diagnostics> {
     let mut config: AgentConfig =
         config.map_err(|error| Diagnostics::unplaced(error.to_string()))?;
     adopt_older_spellings(&mut config);
+    warnings.append(&mut decoder.warnings);
     let refusals = support::review(&config, &placed, &mut warnings);
     Ok(LoadedConfig {
         config,

@@ -155,6 +155,13 @@ pub(super) fn review(
         let message = |name| format!("{name} is refused: waggon does not support {feature}");
         refusals.extend(first_under(row).map(|(name, at)| at.span.fault(message(name))));
     }
+    let tls = &config.tls;
+    let lacks_files =
+        [&tls.ca_file, &tls.cert_file, &tls.key_file].iter().any(|path| path.is_empty());
+    if let Some(at) = placed.get(AgentConfig::TLS).filter(|_| lacks_files && (tls.http || tls.rpc))
+    {
+        refusals.push(at.span.fault("tls needs ca_file, cert_file and key_file"));
+    }
     for (row, reason) in NO_EFFECT {
         if let Some((name, at)) =
             first_under(row).filter(|(_, at)| refusals.iter().all(|r| r.span != at.span))

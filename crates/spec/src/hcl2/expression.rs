@@ -101,7 +101,7 @@ impl Parser<'_> {
         })
     }
 
-    fn primary(&mut self) -> Result<ExprKind, Fault> {
+    pub(super) fn primary(&mut self) -> Result<ExprKind, Fault> {
         match self.cursor.peek() {
             Some('"') => self.quoted(),
             Some('0'..='9') => self.number(true),

@@ -119,6 +119,12 @@ pub(crate) fn parse_expression(cursor: Cursor<'_>) -> Result<Expr, Fault> {
     Ok(expression)
 }
 
+/// Moves past the string, heredoc or number that is next.
+pub(crate) fn skip_literal(cursor: &mut Cursor<'_>) -> Result<(), Fault> {
+    let mut parser = Parser::new(cursor.clone(), false);
+    parser.primary().map(|_| cursor.at = parser.cursor.at)
+}
+
 pub(crate) fn starts_name(c: char) -> bool {
     c == '_' || unicode_ident::is_xid_start(c)
 }

@@ -71,7 +71,7 @@ pub struct ValidJob {
 }
 
 impl ParsedJob {
-    /// Completes the draft as a server would. The warnings include the features that waggon lacks.
+    /// Completes the draft as a server would, but for the server's own limits. The warnings include the features that waggon lacks.
     pub fn validate(&self) -> Result<ValidJob, Diagnostics> {
         match self.draft.complete() {
             Ok(completed) => {
@@ -116,22 +116,24 @@ impl ParsedJob {
 
 pub fn parse(file: &Source, options: &Options<'_>) -> Result<ParsedJob, Diagnostics> {
     let mut sources = Sources::default();
-    let mut warnings = Vec::new();
+
     let outcome = sources.open(file).map_err(|fault| vec![fault]).and_then(|cursor| {
         let has_vars = !options.vars.is_empty()
             || options.var_files.iter().any(|file| !file.text().trim().is_empty());
         if has_vars && (file.is_json() || options.force_hcl1) {
             Err(vec![cursor.here().fault("only a job in HCL2 has variables to set")])
         } else if file.is_json() {
-            json::read(cursor).map(|job| (job, Syntax::Json)).map_err(|fault| vec![fault])
+            let job = json::read(cursor).map_err(|fault| vec![fault])?;
+            Ok(Reading { job, syntax: Syntax::Json, warnings: Vec::new(), hcl1_habit: None })
         } else if options.force_hcl1 {
             let document = hcl1::parse(cursor).map_err(|fault| vec![fault])?;
-            decode_hcl1(&document).map(|job| (job, Syntax::Hcl1))
+            decode_hcl1(&document)
         } else {
-            read_hcl(cursor, &mut sources, options, !has_vars, &mut warnings)
+            read_hcl(cursor, &mut sources, options, !has_vars)
         }
     });
-    let (placed, syntax) = outcome.map_err(|faults| sources.errors(faults))?;
+    let Reading { job: placed, syntax, warnings, .. } =
+        outcome.map_err(|faults| sources.errors(faults))?;
     let draft = JobDraft::try_from(placed.to_json()).map_err(|problems| {
         let errors = problems.errors.into_iter();
         sources.errors(
@@ -145,34 +147,40 @@ pub fn parse(file: &Source, options: &Options<'_>) -> Result<ParsedJob, Diagnost
     Ok(ParsedJob { draft, syntax, warnings, sources, placed })
 }
 
+/// A job as one syntax reads it.
+struct Reading {
+    job: Placed,
+    syntax: Syntax,
+    warnings: Vec<Fault>,
+    hcl1_habit: Option<Fault>,
+}
+
 fn read_hcl(
     cursor: Cursor<'_>,
     sources: &mut Sources,
     options: &Options<'_>,
     may_be_hcl1: bool,
-    warnings: &mut Vec<Fault>,
-) -> Result<(Placed, Syntax), Vec<Fault>> {
-    let parsed = hcl2::parse(cursor.clone());
-    let faults = match parsed.as_ref().map(|file| decode_hcl2(file, sources, options)) {
-        Ok(Ok(job)) => return Ok((job, Syntax::Hcl2)),
-        Ok(Err(faults)) => faults,
-        Err(fault) => vec![fault.clone()],
+) -> Result<Reading, Vec<Fault>> {
+    let parsed = hcl2::parse(cursor.clone()).map_err(|fault| vec![fault]);
+    let is_well_formed = parsed.is_ok();
+    let as_hcl2 = parsed.and_then(|file| decode_hcl2(&file, sources, options));
+    let objection = match &as_hcl2 {
+        Ok(reading) => reading.hcl1_habit.as_ref(),
+        Err(faults) => faults.iter().min(),
     };
-    let document = match hcl1::parse(cursor) {
-        Ok(document) if may_be_hcl1 && !needs_hcl2(&document) => document,
-        _ => return Err(faults),
+    let Some(Fault { span, message }) = objection.filter(|_| may_be_hcl1) else { return as_hcl2 };
+    let Some(document) = hcl1::parse(cursor).ok().filter(|document| !needs_hcl2(document)) else {
+        return as_hcl2;
     };
     match decode_hcl1(&document) {
-        Ok(job) => {
-            warnings.extend(faults.into_iter().min().map(|Fault { span, message }| {
-                span.fault(format!(
-                    "this file is read as HCL1, because it is not valid HCL2: {message}"
-                ))
-            }));
-            Ok((job, Syntax::Hcl1))
+        Ok(mut reading) => {
+            let message =
+                format!("this file is read as HCL1, because it is not valid HCL2: {message}");
+            reading.warnings.push(span.fault(message));
+            Ok(reading)
         }
-        Err(hcl1_faults) if parsed.is_err() => Err(hcl1_faults),
-        Err(_) => Err(faults),
+        Err(faults) if !is_well_formed => Err(faults),
+        Err(_) => as_hcl2,
     }
 }
 
@@ -203,7 +211,7 @@ fn decode_hcl2(
     file: &hcl2::File,
     sources: &mut Sources,
     options: &Options<'_>,
-) -> Result<Placed, Vec<Fault>> {
+) -> Result<Reading, Vec<Fault>> {
     let inputs =
         Inputs { environment: &options.env_vars, files: &options.var_files, flags: &options.vars };
     let mut evaluator = Evaluator::new(sources, Host::new(options.files, options.entropy));
@@ -212,7 +220,7 @@ fn decode_hcl2(
     decode(&entries, Dialect::Hcl2Job, faults)
 }
 
-fn decode_hcl1(document: &Node) -> Result<Placed, Vec<Fault>> {
+fn decode_hcl1(document: &Node) -> Result<Reading, Vec<Fault>> {
     let entries = match &document.data {
         Data::Body(entries) => entries.as_slice(),
         _ => &[],
@@ -225,13 +233,16 @@ struct JobFile {
     job: Option<Box<Job>>,
 }
 
-fn decode(entries: &[Entry], dialect: Dialect, faults: Vec<Fault>) -> Result<Placed, Vec<Fault>> {
+fn decode(entries: &[Entry], dialect: Dialect, faults: Vec<Fault>) -> Result<Reading, Vec<Fault>> {
     let mut decoder = Decoder::new(dialect, rewrite::rewrite, rewrite::has_own_label);
     decoder.faults = faults;
     let job = decoder.fields(JobFile::SCHEMA, "a job file", entries).remove(JobFile::JOB.json);
     match job {
         _ if !decoder.faults.is_empty() => Err(decoder.faults),
-        Some(job) => Ok(job),
+        Some(job) => {
+            let syntax = if dialect == Dialect::Hcl1Job { Syntax::Hcl1 } else { Syntax::Hcl2 };
+            Ok(Reading { job, syntax, warnings: decoder.warnings, hcl1_habit: decoder.hcl1_habit })
+        }
         None => Err(vec![Span::default().fault("this file has no job block")]),
     }
 }

@@ -4,8 +4,9 @@ use waggon_model::job::*;
 use waggon_model::schema::{Block, Key};
 
 use crate::decode::{Decoder, Dialect};
-use crate::document::Entry;
+use crate::document::{Data, Entry, Form};
 use crate::placed::{Fields, Placed, Shape};
+use crate::source::Fault;
 
 pub(super) fn has_own_label(key: &Key) -> bool {
     key == Task::SCALING_POLICIES
@@ -20,6 +21,12 @@ pub(super) fn rewrite(
 ) {
     let is = |other: &Block| block.name == other.name;
     let is_hcl1 = decoder.dialect == Dialect::Hcl1Job;
+    if decoder.hcl1_habit.is_none() {
+        decoder.hcl1_habit = hcl1_habit(block, entry);
+    }
+    if is_hcl1 {
+        drop_disabled_constraints(block, placed);
+    }
     if is(Job::SCHEMA) {
         job(placed, entry);
     } else if is(Group::SCHEMA) {
@@ -46,6 +53,42 @@ pub(super) fn rewrite(
         && let Some(after) = placed.take(Disconnect::STOP_AFTER)
     {
         placed.set(Disconnect::STOP_ON_CLIENT_AFTER, after);
+    }
+}
+
+/// In Nomad's HCL2 most maps must be written as blocks, and a label cannot be set as a key.
+fn hcl1_habit(block: &Block, entry: &Entry) -> Option<Fault> {
+    const ALWAYS_BLOCKS: &[&str] =
+        &["config", "canary_meta", "tagged_addresses", "header", "headers", "policy"];
+    let is = |others: &[&Block]| others.iter().any(|other| other.name == block.name);
+    let Data::Body(body) = &entry.value.data else { return None };
+    body.iter()
+        .filter(|entry| entry.form != Form::Block && !is(&[Job::SCHEMA, Secret::SCHEMA]))
+        .find_map(|Entry { name, .. }| {
+            let text = name.text.as_str();
+            let is_block = ALWAYS_BLOCKS.contains(&text)
+                || (text == Artifact::OPTIONS.hcl && is(&[Artifact::SCHEMA]))
+                || (["meta", "env"].contains(&text)
+                    && is(&[Service::SCHEMA, SidecarService::SCHEMA, SidecarTask::SCHEMA]));
+            if is_block {
+                return Some(name.span.fault(format!("{text} is a block: remove the `=`")));
+            }
+            block
+                .label()
+                .filter(|label| label.hcl == text)
+                .map(|_| name.span.fault(format!("{text} is the block's label")))
+        })
+}
+
+/// `distinct_hosts = false` is no constraint at all in HCL1.
+fn drop_disabled_constraints(block: &Block, placed: &mut Placed) {
+    if let Some(key) = block.hcl_key(Job::CONSTRAINTS.hcl) {
+        let mut constraints = placed.take_items(key);
+        constraints.retain(|it| {
+            (it.text(Constraint::OPERATOR), it.text(Constraint::VALUE))
+                != (Some(Operator::DistinctHosts.as_str()), Some("false"))
+        });
+        placed.set_items(key, constraints);
     }
 }
 
@@ -143,7 +186,7 @@ fn scaling(decoder: &mut Decoder, scaling: &mut Placed, entry: &Entry, key: &Key
     if key == Group::SCALING && scaling.get(Scaling::MAX).is_none() {
         decoder.faults.push(scaling.span.fault("scaling needs max"));
     }
-    if let crate::document::Data::Body(body) = &entry.value.data
+    if let Data::Body(body) = &entry.value.data
         && let Some(second) =
             body.iter().filter(|entry| entry.name.text == Scaling::POLICY.hcl).nth(1)
         && decoder.dialect == Dialect::Hcl1Job

@@ -2,4 +2,6 @@
 
 #![expect(clippy::disallowed_methods, reason = "the cases are files")]
 
+mod configs;
 mod corpus;
+mod jobs;
