@@ -157,7 +157,11 @@ fn expand(item: ItemStruct, zeroed: bool, config: bool) -> syn::Result<TokenStre
         impl #ident {
             #(#declarations)*
             pub const SCHEMA: &'static ::waggon_model::schema::Block =
-                &::waggon_model::schema::Block { name: #name, keys: &[#(Self::#constants),*] };
+                &::waggon_model::schema::Block {
+                    name: #name,
+                    keys: &[#(Self::#constants),*],
+                    defaults: || ::serde_json::to_value(Self::default()).unwrap_or_default(),
+                };
         }
 
         impl ::waggon_model::schema::Typed for #ident {

@@ -19,6 +19,8 @@ pub type FreeForm = serde_json::Map<String, serde_json::Value>;
 pub struct Block {
     pub name: &'static str,
     pub keys: &'static [&'static Key],
+    /// The block with nothing set, as JSON.
+    pub defaults: fn() -> serde_json::Value,
 }
 
 pub struct Key {

@@ -103,9 +103,8 @@ impl Decoder {
             Kind::Block(block) => {
                 let blocks: Vec<_> =
                     earlier.into_iter().chain(self.blocks(block, key, entry)).collect();
-                if blocks.len() > 1 {
-                    self.warnings
-                        .push(span.fault(format!("only one {} block may be here", key.hcl)));
+                if blocks.len() > 1 && self.dialect != Dialect::Config {
+                    self.faults.push(span.fault(format!("only one {} block may be here", key.hcl)));
                 }
                 blocks.into_iter().reduce(combined)
             }
@@ -135,9 +134,8 @@ impl Decoder {
                 block.label().and_then(|label| item.text(label)).unwrap_or_default().to_owned();
             if let Shape::Map(items) = &mut all.shape
                 && items.insert(name.clone(), item).is_some()
-                && self.dialect != Dialect::Config
             {
-                self.faults.push(
+                self.warnings.push(
                     entry.name.span.fault(format!("{} {name:?} replaces an earlier one", key.hcl)),
                 );
             }

@@ -49,7 +49,6 @@ impl JobDraft {
 const REQUIRED: &[(&Block, &Key)] = &[
     (Check::SCHEMA, Check::KIND),
     (Lifecycle::SCHEMA, Lifecycle::HOOK),
-    (Scaling::SCHEMA, Scaling::MAX),
     (CsiPlugin::SCHEMA, CsiPlugin::KIND),
     (Volume::SCHEMA, Volume::KIND),
 ];
@@ -285,7 +284,9 @@ fn derive_names(job: &mut Job) {
                 if template.change_mode == ChangeMode::Signal && template.change_signal.is_empty() {
                     template.change_signal = "SIGHUP".into();
                 }
-                template.change_signal.make_ascii_uppercase();
+                if !template.change_signal.contains("${") {
+                    template.change_signal.make_ascii_uppercase();
+                }
             }
         }
     }

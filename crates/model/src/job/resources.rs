@@ -18,7 +18,7 @@ pub struct Resources {
     pub memory: MemoryMb,
     #[key(json = "MemoryMaxMB")]
     pub memory_max: MemoryMax,
-    /// Must be zero: disk is asked for by the group's `ephemeral_disk`.
+    /// Has no effect: disk is asked for by the group's `ephemeral_disk`.
     #[key(json = "DiskMB")]
     pub disk: DiskMb,
     /// The older place for ports, before groups had a `network`.

@@ -137,7 +137,7 @@ pub(super) fn review(
     placed: &Placed,
     warnings: &mut Vec<Fault>,
 ) -> Vec<Fault> {
-    let defaults = serde_json::to_value(AgentConfig::default()).unwrap_or_default();
+    let defaults = (AgentConfig::SCHEMA.defaults)();
     let mut set = Vec::new();
     gather(AgentConfig::SCHEMA, "", placed, &defaults, &mut set);
     let is_idle = |name: &str| {

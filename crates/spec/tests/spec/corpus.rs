@@ -104,9 +104,6 @@ fn check_job(root: &Path, case: &Value) -> Option<String> {
         ));
     }
     // A complete job, sent back as the API shows it, must mean the same job.
-    if let Err(e) = parsed.validate() {
-        println!("INVALID {} {}", case["file"], e.0[0].message);
-    }
     if let Ok(valid) = parsed.validate() {
         let again = JobDraft::from(&valid.job).complete().map(|completed| completed.job);
         if again.as_ref() != Ok(&valid.job) {

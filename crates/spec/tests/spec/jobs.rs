@@ -224,13 +224,14 @@ fn input_past_a_limit_is_refused() {
             .map(|n| format!("a{} = {}\n", n + 1, next.replace('@', &format!("local.a{n}"))));
         format!("locals {{\na0 = {first}\n{}}}\n{}", locals.collect::<String>(), value("1"))
     };
-    for opening in ["[", "(", "{a=", "-", "f(", "\"${", "1?1:", "a[", "a[*][", "\"%{if a}"] {
+    for opening in ["[", "(", "{a=", "-", "f(", "\"${", "1?1:", "a[", "a[*]["] {
         assert_refused(&value(&opening.repeat(100_000)), "nested deeper");
     }
     for text in [
         "a {\n".repeat(100_000),
         "{\"a\":".repeat(100_000),
         doubling("1", "[@]"),
+        value(&format!("\"{}", "%{if a}".repeat(100_000))),
         value(&format!("yamldecode(\"{}\")", "- ".repeat(100_000))),
     ] {
         assert_refused(&text, "nested deeper");

@@ -5,3 +5,4 @@
 mod configs;
 mod corpus;
 mod jobs;
+mod manual;

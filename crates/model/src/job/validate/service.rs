@@ -39,14 +39,6 @@ impl Scope<'_> {
         let is_known = name.is_empty() || name.starts_with("connect-") || self.tasks.contains(name);
         at.refuse_key(key, !is_known, format_args!("the group has no task {name:?}"));
     }
-
-    fn address_mode(&self, at: &mut At, key: &'static Key, mode: AddressMode) {
-        at.refuse_key(
-            key,
-            self.task.is_none() && mode == AddressMode::Driver,
-            "\"driver\" is only for a task's service",
-        );
-    }
 }
 
 pub(super) fn all(at: &mut At, group: &Group) {
@@ -82,7 +74,8 @@ fn service(at: &mut At, service: &Service, scope: &Scope) {
     at.refuse_key(Service::NAME, !is_label, format_args!("{:?} {rule}", service.name));
     scope.port(at, Service::PORT, &service.port);
     scope.task(at, Service::TASK, service.task.as_str());
-    scope.address_mode(at, Service::ADDRESS_MODE, service.address_mode);
+    let lacks_driver = scope.task.is_none() && service.address_mode == AddressMode::Driver;
+    at.refuse_key(Service::ADDRESS_MODE, lacks_driver, "\"driver\" is only for a task's service");
     let is_overruled = !service.address.is_empty() && service.address_mode != AddressMode::Auto;
     at.refuse_key(Service::ADDRESS_MODE, is_overruled, "must be \"auto\" when address is set");
     at.each(Service::CHECKS, &service.checks, |at, block| check(at, block, service, scope));
@@ -94,7 +87,7 @@ fn check(at: &mut At, check: &Check, service: &Service, scope: &Scope) {
     policies::at_least(at, Check::TIMEOUT, check.timeout, LEAST_CHECK_TIME);
     scope.port(at, Check::PORT, &check.port);
     scope.task(at, Check::TASK, check.task.as_str());
-    scope.address_mode(at, Check::ADDRESS_MODE, check.address_mode);
+
     at.refuse_key(
         Check::ADDRESS_MODE,
         check.address_mode == AddressMode::Auto,

@@ -95,10 +95,10 @@ fn resources(at: &mut At, resources: &Resources) {
         resources.secrets > memory,
         format_args!("must not be above memory, {memory}"),
     );
-    at.refuse_key(
+    at.warn_key(
         Resources::DISK,
         resources.disk.0 > 0,
-        "belongs in the group's ephemeral_disk, as size",
+        "has no effect; set size in the group's ephemeral_disk",
     );
     at.warn_key(Resources::IOPS, resources.iops > 0, "has no effect: IOPS are not scheduled");
 }
