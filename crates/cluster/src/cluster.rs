@@ -152,7 +152,7 @@ impl Cluster {
     /// Gives up this server's seat for good. Call [`Cluster::shutdown`] afterwards.
     pub async fn leave(&self) {
         self.hand_over().await;
-        let _ = timeout(LEAVE_TIMEOUT, self.gossip.declare_left(self.me.id)).await;
+        let _ = timeout(LEAVE_TIMEOUT, self.gossip.declare_left(self.me.id, false)).await;
         let mut views = self.consensus.view.subscribe();
         let out = |view: &Arc<View>| {
             view.seats.len() <= 1 || view.seats.iter().all(|seat| seat.server.id != self.me.id)
@@ -290,8 +290,9 @@ impl Cluster {
     }
 
     /// Declares a server gone for good, so that it loses its seat and is not dialled again.
-    pub async fn force_leave(&self, id: ServerId) {
-        self.gossip.declare_left(id).await;
+    /// `prune` also takes it off the list of members.
+    pub async fn force_leave(&self, id: ServerId, prune: bool) {
+        self.gossip.declare_left(id, prune).await;
     }
 
     pub fn is_gossip_encrypted(&self) -> bool {

@@ -76,7 +76,7 @@ impl Profile {
     }
 
     /// Operators may name a server by either of the addresses that agents dial.
-    pub(crate) fn is_at(&self, addr: SocketAddr) -> bool {
+    pub fn is_at(&self, addr: SocketAddr) -> bool {
         self.rpc.socket() == addr || self.peer.socket() == addr
     }
 }

@@ -15,6 +15,8 @@ mod peers;
 pub mod platform;
 mod ports;
 mod raft;
+#[cfg(any(test, feature = "simulation"))]
+pub mod simulation;
 mod store;
 mod tasks;
 #[cfg(test)]
@@ -27,6 +29,7 @@ pub use gossip::control::{Joined, KeyCensus};
 pub use gossip::{Member, Status};
 pub use link::{Link, LinkConfig};
 pub use machine::{Machine, MachineError, Outcome, Snapshot};
+pub use net::authority;
 pub use net::keyring::KeyChange;
 pub use net::seed::Seed;
 pub use net::tls::{Tls, TlsError, TlsSettings};

@@ -38,7 +38,7 @@ fn check_level(state: &State) -> Result<(), MachineError> {
     }
 }
 
-fn read_state(input: &mut dyn Read) -> Result<State, MachineError> {
+pub(crate) fn read_state(input: &mut dyn Read) -> Result<State, MachineError> {
     let format: u32 = encoding::read(input)?;
     if format > SNAPSHOT_FORMAT {
         return Err(format!(

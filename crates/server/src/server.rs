@@ -43,10 +43,13 @@ impl Server {
         crate::deployments::route(&mut router);
         crate::evals::route(&mut router);
         crate::jobs::route(&mut router);
+        crate::members::route(&mut router);
         crate::node_link::route(&mut router);
         crate::nodes::route(&mut router);
+        crate::operator::route(&mut router);
         crate::scheduling::route(&mut router);
         crate::search::route(&mut router);
+        crate::snapshots::route(&mut router);
         crate::status::route(&mut router);
         crate::routing::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {

@@ -228,9 +228,9 @@ impl Gossip {
     }
 
     /// Tells every live server that `id` has left for good. If it still runs, it will object.
-    pub(crate) async fn declare_left(self: &Arc<Self>, id: ServerId) {
+    pub(crate) async fn declare_left(self: &Arc<Self>, id: ServerId, prune: bool) {
         let everyone = self.others(Status::Alive);
-        self.update(|pool| pool.mark_left(id));
+        self.update(|pool| pool.mark_left(id, prune));
         self.save().await;
         self.exchange_with_all(everyone).await;
     }

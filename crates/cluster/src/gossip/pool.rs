@@ -48,6 +48,9 @@ pub(super) struct Record {
     pub(super) server: Server,
     generation: u64,
     pub(super) status: Status,
+    /// It has left, and is not to be listed.
+    #[serde(default)]
+    pruned: bool,
 }
 
 impl Record {
@@ -103,7 +106,7 @@ impl Pool {
             }
             let news = match self.records.get(&id) {
                 Some((ours, _)) if ours.generation == record.generation => {
-                    record.status == Status::Left
+                    record.status == Status::Left && !ours.pruned
                 }
                 Some((ours, _)) => ours.generation < record.generation,
                 // Or forgotten servers would come back.
@@ -132,10 +135,11 @@ impl Pool {
         }
     }
 
-    pub(super) fn mark_left(&mut self, id: ServerId) {
+    pub(super) fn mark_left(&mut self, id: ServerId, prune: bool) {
         self.leaving |= id == self.me.id;
         if let Some((record, _)) = self.records.get_mut(&id) {
             record.status = Status::Left;
+            record.pruned |= prune;
         }
     }
 
@@ -166,7 +170,7 @@ impl Pool {
     pub(super) fn records(&self) -> Vec<Record> {
         let status = if self.leaving { Status::Left } else { Status::Alive };
         let generation = self.swim.identity().generation;
-        let mine = Record { server: self.me.clone(), generation, status };
+        let mine = Record { server: self.me.clone(), generation, status, pruned: false };
         [mine].into_iter().chain(self.records.values().map(|(it, _)| it.clone())).collect()
     }
 
@@ -189,7 +193,7 @@ pub(super) fn listed(records: &[Record]) -> Vec<Member> {
                 new.generation > old.generation && a.name == b.name && a.region == b.region
             })
     };
-    let members = records.iter().filter(|record| !superseded(record));
+    let members = records.iter().filter(|record| !record.pruned && !superseded(record));
     members.map(|it| Member { server: it.server.clone(), status: it.status }).collect()
 }
 
@@ -222,10 +226,10 @@ mod tests {
     fn a_live_server_refutes_that_it_has_left_and_a_leaving_one_does_not() {
         let (mut first, mut second) = (pool(server(1), 1), pool(server(2), 1));
         exchange(&mut first, &mut second);
-        first.mark_left(server(2).id);
+        first.mark_left(server(2).id, true);
         exchange(&mut first, &mut second);
         assert_eq!(first.records()[1].status, Status::Alive);
-        second.mark_left(server(2).id);
+        second.mark_left(server(2).id, false);
         exchange(&mut first, &mut second);
         exchange(&mut first, &mut second);
         assert_eq!(first.records()[1].status, Status::Left);

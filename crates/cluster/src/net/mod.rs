@@ -1,6 +1,7 @@
 //! Connections between agents, from the bottom up: TLS, the handshake, many streams on one
 //! connection, frames on a stream, and calls made of frames.
 
+pub mod authority;
 pub(crate) mod calls;
 pub(crate) mod frames;
 pub(crate) mod handshake;

@@ -34,8 +34,6 @@ pub struct TlsSettings {
     /// Also accept agents without TLS, while a cluster is being moved to it.
     pub upgrade_mode: bool,
     pub only_tls13: bool,
-    /// The suites of TLS 1.2 to allow, by their IANA names. Empty is all.
-    pub cipher_suites: Vec<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -139,21 +137,15 @@ fn read_pem<T: PemObject>(setting: &'static str, path: &Path) -> Result<Vec<T>, 
 }
 
 #[expect(deprecated, reason = "it lacks only post-quantum key exchange, which needs aws-lc")]
-fn provider(allowed: &[String]) -> Arc<CryptoProvider> {
-    let mut provider = rustls::crypto::ring::default_provider();
-    provider.cipher_suites.retain(|suite| {
-        // Go leaves the hash off the names of the ChaCha20 suites.
-        let named = |name: &String| suite.suite().as_str().is_some_and(|it| it.starts_with(name));
-        allowed.is_empty() || suite.tls13().is_some() || allowed.iter().any(named)
-    });
-    Arc::new(provider)
+pub(super) fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
 }
 
 impl Loaded {
     fn new(settings: TlsSettings) -> Result<Self, TlsError> {
         let chain: Vec<CertificateDer> = read_pem("cert_file", &settings.cert_file)?;
         let key: PrivateKeyDer = read_pem("key_file", &settings.key_file)?.remove(0);
-        let provider = provider(&settings.cipher_suites);
+        let provider = provider();
         let versions = if settings.only_tls13 { &[&TLS13][..] } else { &[&TLS13, &TLS12] };
         let server = ServerConfig::builder_with_provider(provider.clone())
             .with_protocol_versions(versions)?;

@@ -4,8 +4,6 @@
 
 mod memory_disk;
 mod real;
-#[cfg(any(test, feature = "simulation"))]
-mod simulated;
 
 use std::io;
 use std::net::SocketAddr;

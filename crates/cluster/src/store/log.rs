@@ -183,11 +183,14 @@ impl Log {
             start..end.min(first)
         };
         let shared = self.0.clone();
+        let rest = on_disk.end..range.end;
         let read = move || match &shared.file {
             Some(file) => file.read(on_disk, STEP_BYTES).map_err(io::Error::other),
             None => Ok(Vec::new()),
         };
-        self.0.platform.blocking(read).await?
+        let entries = self.0.platform.blocking(read).await??;
+        // Raft allows a log whose first entry is not the one after the last that was purged.
+        if entries.is_empty() { Box::pin(self.read_step(rest)).await } else { Ok(entries) }
     }
 
     fn read(&self, range: impl RangeBounds<u64>) -> impl Stream<Item = io::Result<Entry>> {

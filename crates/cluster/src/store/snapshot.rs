@@ -6,9 +6,11 @@
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use lz4_flex::frame::{FrameDecoder, FrameEncoder};
-use ring::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
+use ring::digest::{Context, Digest, SHA256, SHA256_OUTPUT_LEN};
 use serde::{Deserialize, Serialize};
 use waggon_protocol::encoding;
 
@@ -72,9 +74,7 @@ impl Archive {
             return Err(SnapshotError::Newer(format));
         }
         let summed = size.checked_sub(SUM).ok_or(SnapshotError::Checksum)?;
-        let mut sum = Summing { out: io::sink(), sum: Context::new(&SHA256) };
-        io::copy(&mut BufReader::with_capacity(BUFFER, Cursor::new(&*file, 0, summed)), &mut sum)?;
-        if sum.sum.finish().as_ref() != read_array::<SHA256_OUTPUT_LEN>(&*file, summed)? {
+        if digest(&*file, summed)?.as_ref() != read_array::<SHA256_OUTPUT_LEN>(&*file, summed)? {
             return Err(SnapshotError::Checksum);
         }
         let mut rest = Cursor::new(&*file, PREFIX, summed);
@@ -131,12 +131,23 @@ impl Archive {
         self.header.last.map_or((0, 0), |last| (last.term, last.index))
     }
 
+    /// Of the whole file, in base64, as HTTP's `Digest` header has it. This blocks.
+    pub fn sha256(&self) -> io::Result<String> {
+        Ok(STANDARD.encode(digest(&*self.file, self.size)?))
+    }
+
     /// Up to `most` bytes of the file, from `offset`.
     pub fn piece(&self, offset: u64, most: usize) -> io::Result<Bytes> {
         let mut piece = vec![0; self.size.saturating_sub(offset).min(most as u64) as usize];
         self.file.read_at(offset, &mut piece)?;
         Ok(piece.into())
     }
+}
+
+fn digest(file: &dyn File, end: u64) -> io::Result<Digest> {
+    let mut sum = Summing { out: io::sink(), sum: Context::new(&SHA256) };
+    io::copy(&mut BufReader::with_capacity(BUFFER, Cursor::new(file, 0, end)), &mut sum)?;
+    Ok(sum.sum.finish())
 }
 
 fn read_array<const N: usize>(file: &dyn File, offset: u64) -> io::Result<[u8; N]> {

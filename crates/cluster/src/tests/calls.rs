@@ -8,8 +8,9 @@ use futures::stream::{self, StreamExt};
 use waggon_model::Region;
 use waggon_protocol::{Answer, Call, Error, ErrorKind, Options, Service, frames, items};
 
+use super::World;
 use super::toy::Ask;
-use super::world::World;
+use crate::simulation::ip;
 
 fn ask(world: &mut World, service: Arc<dyn Service>, ask: Ask) -> Result<usize, Error> {
     world.run(0, async move { service.ask(ask).await })
@@ -26,7 +27,7 @@ impl Service for Constant {
 #[test]
 fn a_server_calls_back_and_streams_run_both_ways() {
     let mut world = World::cluster(1, 1);
-    let link = world.link(Region::default(), &["192.168.0.1"]);
+    let link = world.link(Region::default(), None, &["192.168.0.1"]);
     link.serve(Arc::new(Constant));
     assert_eq!(ask(&mut world, link.clone(), Ask::CallBack), Ok(42));
 
@@ -44,8 +45,8 @@ fn a_server_calls_back_and_streams_run_both_ways() {
 #[test]
 fn many_blocked_calls_hold_up_no_other_and_end_when_their_caller_does() {
     let mut world = World::cluster(2, 1);
-    let link = world.link(Region::default(), &["192.168.0.1"]);
-    let hanging = world.server(1).hanging;
+    let link = world.link(Region::default(), None, &["192.168.0.1"]);
+    let server = world.server(1);
     let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
     let caller = link.clone();
     world.start(0, move || async move {
@@ -53,18 +54,18 @@ fn many_blocked_calls_hold_up_no_other_and_end_when_their_caller_does() {
         let calls = (0..1100).map(|_| caller.call(Call::new(Ask::Hang, blocking.clone())));
         futures::future::select(stopped, join_all(calls)).await;
     });
-    world.wait("blocked calls", |_| Arc::strong_count(&*hanging) == 1101);
+    world.wait("blocked calls", |_| Arc::strong_count(&server.hanging) == 1101);
     world.pass(Duration::from_secs(25));
     assert_eq!(ask(&mut world, link, Ask::Push(1)), Ok(1));
-    assert_eq!(Arc::strong_count(&*hanging), 1101);
+    assert_eq!(Arc::strong_count(&server.hanging), 1101);
     drop(stop);
-    world.wait("cancellation", |_| Arc::strong_count(&*hanging) == 1);
+    world.wait("cancellation", |_| Arc::strong_count(&server.hanging) == 1);
 }
 
 #[test]
 fn a_client_learns_all_servers_and_leaves_one_that_falls_silent() {
     let mut world = World::cluster(3, 3);
-    let link = world.link(Region::default(), &["192.168.0.2"]);
+    let link = world.link(Region::default(), None, &["192.168.0.2"]);
     world.wait("all servers", |_| link.servers().len() == 3);
     assert_eq!(link.servers(), [1, 2, 3].map(|n| format!("192.168.0.{n}:4647")));
     world.isolate(2);
@@ -74,17 +75,17 @@ fn a_client_learns_all_servers_and_leaves_one_that_falls_silent() {
 #[test]
 fn a_client_leaves_a_server_that_has_lost_the_others() {
     let mut world = World::cluster(4, 3);
-    let link = world.link(Region::default(), &["192.168.0.2"]);
+    let link = world.link(Region::default(), None, &["192.168.0.2"]);
     world.wait("all servers", |_| link.servers().len() == 3);
     world.isolate(2);
-    world.sim.repair(super::world::ip(0), super::world::ip(2));
+    world.sim.repair(ip(0), ip(2));
     assert_eq!(ask(&mut world, link, Ask::Count), Ok(0));
 }
 
 #[test]
 fn a_client_that_cannot_join_says_where_it_tried_and_why() {
     let mut world = World::cluster(5, 1);
-    let link = world.link(Region::new("west"), &["192.168.0.1", "192.168.0.1:4648"]);
+    let link = world.link(Region::new("west"), None, &["192.168.0.1", "192.168.0.1:4648"]);
     let error = ask(&mut world, link, Ask::Count).unwrap_err();
     assert_eq!(error.kind, ErrorKind::Unavailable);
     assert_eq!(

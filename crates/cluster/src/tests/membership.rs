@@ -10,9 +10,10 @@ use futures::future::join_all;
 use waggon_model::Region;
 use waggon_protocol::{Call, ErrorKind, Options, Service};
 
+use super::World;
 use super::toy::Ask;
-use super::world::{World, config, ip};
 use crate::platform::Disk;
+use crate::simulation::{config, ip};
 use crate::{Archive, AutopilotSettings, Config, KeyChange, Seed, Status};
 
 fn voters(world: &World, n: u8) -> Vec<String> {
@@ -53,7 +54,7 @@ fn a_leader_that_is_cut_off_is_replaced_and_stops_leading() {
     let old = world.leader();
     let (next, _) = others(old);
     push(&mut world, next, 0..1);
-    let cluster = world.server(old).cluster;
+    let cluster = world.server(old).cluster.clone();
     let spell = cluster.leadership().borrow().clone().unwrap();
     world.isolate(old);
     assert_eq!(world.ask(old, Ask::Push(1)).unwrap_err().kind, ErrorKind::Interrupted);
@@ -95,7 +96,7 @@ fn a_server_that_returns_at_another_address_completes_a_quorum() {
     world.host(9).disk = disk;
     world.leader();
     assert_eq!(world.ask(9, Ask::Push(3)), Ok(4));
-    let cluster = world.server(1).cluster;
+    let cluster = world.server(1).cluster.clone();
     world.wait("new address", |_| {
         cluster.servers().iter().any(|it| it.profile.rpc.socket().ip() == ip(9))
     });
@@ -137,7 +138,7 @@ fn survivors_recover_from_peers_json_with_the_best_log_and_a_new_epoch() {
         assert_eq!(world.ask(behind, Ask::Push(40)), Ok(41));
         let list = world.list(ahead);
         assert!(list.epoch.is_some());
-        let follower = world.server(behind).list;
+        let follower = world.server(behind).list.clone();
         world.wait("agreement", |_| *follower.lock() == list);
         assert!(
             world.host(ahead).disk.open(Path::new("server/raft/peers.json")).unwrap().is_none()

@@ -1,15 +1,22 @@
 //! Whole clusters around a toy machine, on a simulated network.
 
 mod calls;
-mod faults;
+
 mod membership;
+mod tls;
 mod toy;
-mod world;
 
 use waggon_model::{HttpAddr, PeerAddr, Region, RpcAddr, ServerId};
 
 use crate::{Profile, Server};
 pub(crate) use toy::Toy;
+
+type World = crate::simulation::World<toy::ToyServer>;
+
+#[test]
+fn no_acknowledged_write_is_lost_and_no_read_is_stale() {
+    crate::simulation::survive_faults::<toy::ToyServer>(4..8);
+}
 
 pub(crate) fn server(n: u8) -> Server {
     let profile = Profile {

@@ -12,7 +12,9 @@ use waggon_protocol::{
     Answer, Call, Caller, Error, Need, Request, Served, Service, encoding, request,
 };
 
-use crate::{Cluster, Machine, MachineError, Outcome, Snapshot};
+use super::World;
+use crate::simulation::{Mark, Subject};
+use crate::{Cluster, Config, Machine, MachineError, Outcome, Platform, Snapshot, StartError};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct List {
@@ -78,12 +80,11 @@ request!(Ask -> usize, |it| match it {
     _ => Served::Server,
 }, Need::Nothing);
 
-#[derive(Clone)]
 pub(super) struct ToyServer {
     pub(super) cluster: Arc<Cluster>,
     pub(super) list: Arc<Mutex<List>>,
     /// Each hanging call holds a clone.
-    pub(super) hanging: Arc<Arc<()>>,
+    pub(super) hanging: Arc<()>,
 }
 
 impl ToyServer {
@@ -111,7 +112,7 @@ impl ToyServer {
                 Ok(Answer { output: call.input.map(StreamExt::boxed), ..Answer::new(0_usize) })
             }
             (Ask::Hang, _) => {
-                let _counted = Arc::clone(&*self.hanging);
+                let _counted = self.hanging.clone();
                 pending().await
             }
             (Ask::CallBack, Caller::Client { back, .. }) => {
@@ -125,5 +126,49 @@ impl ToyServer {
 impl Service for ToyServer {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
         Box::pin(self.serve(call))
+    }
+}
+
+impl Subject for ToyServer {
+    fn boot(
+        platform: Platform,
+        config: Config,
+    ) -> BoxFuture<'static, Result<Arc<Self>, StartError>> {
+        Box::pin(async {
+            let toy = Toy::default();
+            let list = toy.published.clone();
+            let cluster = Cluster::start(platform, config, Box::new(toy)).await?;
+            let server = Arc::new(Self { cluster, list, hanging: Arc::default() });
+            server.cluster.serve(server.clone());
+            Ok(server)
+        })
+    }
+
+    fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    fn write(servers: &dyn Service, number: u64) -> BoxFuture<'_, Result<Mark, Error>> {
+        Box::pin(async move { Ok(servers.ask(Ask::Push(number)).await? as Mark) })
+    }
+
+    fn read(servers: &dyn Service) -> BoxFuture<'_, Result<Mark, Error>> {
+        Box::pin(async move { Ok(servers.ask(Ask::Count).await? as Mark) })
+    }
+
+    fn contents(&self) -> Vec<(u64, Mark)> {
+        self.list.lock().numbers.iter().copied().zip(1..).collect()
+    }
+}
+
+impl World {
+    pub(super) fn list(&mut self, n: u8) -> List {
+        self.server(n).list.lock().clone()
+    }
+
+    #[track_caller]
+    pub(super) fn ask(&mut self, n: u8, ask: Ask) -> Result<usize, Error> {
+        let server: Arc<dyn Service> = self.server(n);
+        self.run(n, async move { server.ask(ask).await })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
@@ -12,7 +12,9 @@ use rand::{Rng, RngExt, SeedableRng};
 use turmoil::net::{TcpListener, TcpStream, UdpSocket};
 use waggon_model::Timestamp;
 
-use super::{Clock, Datagrams, Io, Listener, MemoryDisk, Network, Platform, Random, Threads};
+use crate::platform::{
+    Clock, Datagrams, Io, Listener, MemoryDisk, Network, Platform, Random, Threads,
+};
 
 /// Long enough for messages and crashes to overtake the disk.
 const SLOWEST_DISK: Duration = Duration::from_millis(8);
@@ -21,7 +23,7 @@ struct Simulated(Mutex<SmallRng>);
 
 impl Platform {
     /// Give each boot of each host a seed of its own, or their ids will be the same.
-    pub fn simulated(seed: u64, disk: Arc<MemoryDisk>) -> Self {
+    pub(super) fn simulated(seed: u64, disk: Arc<MemoryDisk>) -> Self {
         let host = Arc::new(Simulated(Mutex::new(SmallRng::seed_from_u64(seed))));
         Self {
             clock: host.clone(),
@@ -70,7 +72,13 @@ impl Network for Simulated {
     }
 
     fn bind(&self, addr: SocketAddr) -> BoxFuture<'_, io::Result<Box<dyn Datagrams>>> {
-        async move { Ok(Box::new(UdpSocket::bind(addr).await?) as Box<dyn Datagrams>) }.boxed()
+        Box::pin(async move {
+            let socket = Arc::new(UdpSocket::bind(addr).await?);
+            let handle = Box::new(Arc::downgrade(&socket));
+            // A task owns it, so that a crash frees the port even if a test still holds the server.
+            tokio::spawn(std::future::pending().map(|()| drop(socket)));
+            Ok(handle as Box<dyn Datagrams>)
+        })
     }
 }
 
@@ -83,12 +91,13 @@ impl Listener for TcpListener {
     }
 }
 
-impl Datagrams for UdpSocket {
+impl Datagrams for Weak<UdpSocket> {
     fn send(&self, packet: &[u8], to: SocketAddr) -> io::Result<usize> {
-        self.try_send_to(packet, to)
+        self.upgrade().ok_or(io::ErrorKind::NotConnected)?.try_send_to(packet, to)
     }
 
     fn receive<'a>(&'a self, buffer: &'a mut [u8]) -> BoxFuture<'a, io::Result<usize>> {
-        async { Ok(self.recv_from(buffer).await?.0) }.boxed()
+        async { Ok(self.upgrade().ok_or(io::ErrorKind::NotConnected)?.recv_from(buffer).await?.0) }
+            .boxed()
     }
 }

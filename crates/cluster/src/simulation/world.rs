@@ -10,53 +10,60 @@ use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use tokio::sync::{mpsc, oneshot};
-use waggon_model::{PeerAddr, Region, RpcAddr};
-use waggon_protocol::{Error, Service};
+use waggon_model::{HttpAddr, PeerAddr, Region, RpcAddr};
 
-use super::toy::{Ask, List, Toy, ToyServer};
+use super::Subject;
 use crate::platform::MemoryDisk;
-use crate::{Cluster, Config, Link, LinkConfig, Platform, Seed, Tuning};
+use crate::{Cluster, Config, Link, LinkConfig, Platform, Profile, Seed, Tls, Tuning};
 
 type Errand = Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send>;
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(90);
 
-pub(super) struct Host {
-    pub(super) disk: Arc<MemoryDisk>,
+pub struct Host<S> {
+    pub disk: Arc<MemoryDisk>,
     /// A restart takes what is here.
-    pub(super) config: Config,
-    running: Option<ToyServer>,
+    pub config: Config,
+    running: Option<Arc<S>>,
     errands: Option<mpsc::UnboundedSender<Errand>>,
 }
 
 /// Host `n` is at 192.168.0.n. Host 0 runs no server.
-pub(super) struct World {
-    pub(super) sim: turmoil::Sim<'static>,
-    pub(super) rng: SmallRng,
-    pub(super) seed: u64,
-    hosts: BTreeMap<u8, Arc<Mutex<Host>>>,
+pub struct World<S> {
+    pub sim: turmoil::Sim<'static>,
+    pub rng: SmallRng,
+    pub seed: u64,
+    hosts: BTreeMap<u8, Arc<Mutex<Host<S>>>>,
 }
 
-pub(super) fn ip(n: u8) -> IpAddr {
+pub fn ip(n: u8) -> IpAddr {
     [192, 168, 0, n].into()
 }
 
-pub(super) fn config(n: u8, expect: u32) -> Config {
-    let mut profile = super::server(n).profile;
-    profile.rpc = RpcAddr::new(SocketAddr::new(ip(n), 4647));
-    profile.peer = PeerAddr::new(SocketAddr::new(ip(n), 4648));
-    profile.bootstrap_expect = expect;
+pub fn config(n: u8, expect: u32) -> Config {
+    let profile = Profile {
+        name: format!("s{n}"),
+        region: Region::default(),
+        datacenter: "dc1".into(),
+        http: HttpAddr::new(SocketAddr::new(ip(n), 4646)),
+        rpc: RpcAddr::new(SocketAddr::new(ip(n), 4647)),
+        peer: PeerAddr::new(SocketAddr::new(ip(n), 4648)),
+        version: "1.0.0".into(),
+        feature_level: 1,
+        bootstrap_expect: expect,
+        non_voter: false,
+    };
     // Small, so that every test compacts its log and catches up by snapshot.
     let tuning = Tuning { snapshot_threshold: 20, trailing_logs: 5, ..Tuning::default() };
     Config { dir: Some("server".into()), tuning, ..Config::new(profile) }
 }
 
-impl World {
-    pub(super) fn new(seed: u64) -> Self {
+impl<S: Subject> World<S> {
+    pub fn new(seed: u64) -> Self {
         if std::env::var_os("SIMULATION_LOG").is_some() {
             use tracing_subscriber::prelude::*;
             let ours = tracing_subscriber::filter::Targets::new()
-                .with_target("waggon_cluster", tracing::Level::DEBUG)
+                .with_target("waggon", tracing::Level::DEBUG)
                 .with_target("turmoil", tracing::Level::INFO);
             let lines = tracing_subscriber::fmt::layer().with_test_writer().without_time();
             let _ = tracing_subscriber::registry().with(lines).with(ours).try_init();
@@ -77,7 +84,7 @@ impl World {
     }
 
     /// Servers 1 to `size`, with a leader.
-    pub(super) fn cluster(seed: u64, size: u8) -> Self {
+    pub fn cluster(seed: u64, size: u8) -> Self {
         let mut world = Self::new(seed);
         for n in 1..=size {
             world.add(n, config(n, size.into()), &[1]);
@@ -86,7 +93,7 @@ impl World {
         world
     }
 
-    pub(super) fn add(&mut self, n: u8, config: Config, join: &[u8]) {
+    pub fn add(&mut self, n: u8, config: Config, join: &[u8]) {
         let host = Host { disk: Arc::default(), config, running: None, errands: None };
         let host = Arc::new(Mutex::new(host));
         self.hosts.insert(n, host.clone());
@@ -108,24 +115,20 @@ impl World {
         });
     }
 
-    pub(super) fn host(&self, n: u8) -> parking_lot::MutexGuard<'_, Host> {
+    pub fn host(&self, n: u8) -> parking_lot::MutexGuard<'_, Host<S>> {
         self.hosts[&n].lock()
     }
 
-    pub(super) fn running(&self) -> Vec<(u8, ToyServer)> {
+    pub fn running(&self) -> Vec<(u8, Arc<S>)> {
         self.hosts.iter().filter_map(|(n, it)| Some((*n, it.lock().running.clone()?))).collect()
     }
 
-    pub(super) fn server(&mut self, n: u8) -> ToyServer {
+    pub fn server(&mut self, n: u8) -> Arc<S> {
         self.until("start", |world| world.host(n).running.clone())
     }
 
-    pub(super) fn list(&mut self, n: u8) -> List {
-        self.server(n).list.lock().clone()
-    }
-
     /// Cuts the power. Each write that was not synced is kept or lost at random.
-    pub(super) fn crash(&mut self, n: u8) {
+    pub fn crash(&mut self, n: u8) {
         let mut host = self.hosts[&n].lock();
         host.disk = Arc::new(host.disk.crash(|| self.rng.random()));
         let gone = (host.running.take(), host.errands.take());
@@ -134,21 +137,22 @@ impl World {
         drop(gone);
     }
 
-    pub(super) fn restart(&mut self, n: u8) {
+    pub fn restart(&mut self, n: u8) {
         self.sim.bounce(ip(n));
     }
 
-    pub(super) fn isolate(&mut self, n: u8) {
+    /// Nothing reaches host `n`, or leaves it.
+    pub fn isolate(&mut self, n: u8) {
         self.hosts.keys().filter(|it| **it != n).for_each(|it| self.sim.partition(ip(n), ip(*it)));
     }
 
-    pub(super) fn heal(&mut self) {
+    pub fn heal(&mut self) {
         for a in self.hosts.keys() {
             self.hosts.keys().filter(|b| a < *b).for_each(|b| self.sim.repair(ip(*a), ip(*b)));
         }
     }
 
-    pub(super) fn pass(&mut self, time: Duration) {
+    pub fn pass(&mut self, time: Duration) {
         let end = self.sim.elapsed() + time;
         while self.sim.elapsed() < end {
             self.step();
@@ -162,7 +166,7 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn until<T>(&mut self, what: &str, mut probe: impl FnMut(&Self) -> Option<T>) -> T {
+    pub fn until<T>(&mut self, what: &str, mut probe: impl FnMut(&Self) -> Option<T>) -> T {
         let deadline = self.sim.elapsed() + PATIENCE;
         loop {
             if let Some(found) = probe(self) {
@@ -174,19 +178,19 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn wait(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
+    pub fn wait(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
         self.until(what, |world| holds(world).then_some(()));
     }
 
     #[track_caller]
-    pub(super) fn leader(&mut self) -> u8 {
+    pub fn leader(&mut self) -> u8 {
         self.until("leader", |world| {
-            world.running().iter().find(|(_, it)| it.cluster.is_leader()).map(|(n, _)| *n)
+            world.running().iter().find(|(_, it)| it.cluster().is_leader()).map(|(n, _)| *n)
         })
     }
 
     /// Starts `work` on host `n`.
-    pub(super) fn start<F>(
+    pub fn start<F>(
         &mut self,
         n: u8,
         work: impl FnOnce() -> F + Send + 'static,
@@ -201,7 +205,7 @@ impl World {
     }
 
     #[track_caller]
-    pub(super) fn run<F>(&mut self, n: u8, work: F) -> F::Output
+    pub fn run<F>(&mut self, n: u8, work: F) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {
@@ -211,40 +215,30 @@ impl World {
 
     /// Runs `work` on host `n` with that host's cluster.
     #[track_caller]
-    pub(super) fn on<F>(&mut self, n: u8, work: impl FnOnce(Arc<Cluster>) -> F) -> F::Output
+    pub fn on<F>(&mut self, n: u8, work: impl FnOnce(Arc<Cluster>) -> F) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let work = work(self.server(n).cluster);
+        let work = work(self.server(n).cluster().clone());
         self.run(n, work)
     }
 
-    #[track_caller]
-    pub(super) fn ask(&mut self, n: u8, ask: Ask) -> Result<usize, Error> {
-        let server: Arc<dyn Service> = Arc::new(self.server(n));
-        self.run(n, async move { server.ask(ask).await })
-    }
-
     /// A client on host 0 that knows these addresses.
-    pub(super) fn link(&mut self, region: Region, addresses: &[&str]) -> Arc<Link> {
+    pub fn link(&mut self, region: Region, tls: Option<Arc<Tls>>, addresses: &[&str]) -> Arc<Link> {
         let seeds = addresses.iter().map(|it| Seed::new(it, "client.servers")).collect();
-        let config =
-            LinkConfig { region, tls: None, seeds, retry_interval: Duration::from_secs(1) };
+        let config = LinkConfig { region, tls, seeds, retry_interval: Duration::from_secs(1) };
         let platform = Platform::simulated(self.rng.random(), Arc::default());
         self.run(0, async move { Link::new(platform, config) })
     }
 }
 
-async fn boot(host: &Mutex<Host>, seed: u64, seeds: Vec<Seed>) -> turmoil::Result {
+async fn boot<S: Subject>(host: &Mutex<Host<S>>, seed: u64, seeds: Vec<Seed>) -> turmoil::Result {
     let (disk, config) = {
         let host = host.lock();
         (host.disk.clone(), host.config.clone())
     };
-    let toy = Toy::default();
-    let list = toy.published.clone();
-    let cluster = Cluster::start(Platform::simulated(seed, disk), config, Box::new(toy)).await?;
-    let server = ToyServer { cluster: cluster.clone(), list, hanging: Arc::default() };
-    cluster.serve(Arc::new(server.clone()));
+    let server = S::boot(Platform::simulated(seed, disk), config).await?;
+    let cluster = server.cluster().clone();
     host.lock().running = Some(server);
     tokio::spawn(async move { cluster.retry_join(&seeds, Duration::from_secs(1), None).await });
     Ok(())
