@@ -122,3 +122,37 @@ request!(ListJobDeployments -> Vec<Arc<Deployment>>, |it| Served::Reader, Need::
 pub struct GetLatestDeployment(pub JobKey);
 
 request!(GetLatestDeployment -> Option<Arc<Deployment>>, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+/// Turns a job file into the API's JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ParseJob {
+    pub namespace: Namespace,
+    pub text: String,
+    /// As in a `-var-file`.
+    pub variables: String,
+    pub hcl1: bool,
+    /// Whether to fill in the defaults.
+    pub canonicalize: bool,
+}
+
+request!(ParseJob -> serde_json::Value, |it| Served::Server, Need::Namespace(&it.namespace, crate::Capability::ParseJob));
+
+/// Checks a job as registering it would.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ValidateJob {
+    pub namespace: Namespace,
+    pub job: JobDraft,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct JobValidated {
+    /// Always false: a driver's `config` is checked by the client that runs the task.
+    pub driver_config_validated: bool,
+    pub validation_errors: Vec<String>,
+    /// All errors in one text, or empty.
+    pub error: String,
+    pub warnings: String,
+}
+
+request!(ValidateJob -> JobValidated, |it| Served::Server, Need::Namespace(&it.namespace, ReadJob));

@@ -10,6 +10,7 @@ mod config;
 mod deployments;
 mod evals;
 mod guard;
+mod job_files;
 mod jobs;
 mod leader;
 mod machine;

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use futures::future::{Either, ready};
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use waggon_cluster::{Cluster, Platform, StartError};
 use waggon_protocol::{Error, ErrorKind, Router, encoding};
@@ -25,6 +26,7 @@ pub struct Server {
     pub(crate) peer_router: Router<Server>,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) callbacks: Callbacks,
+    pub(crate) parses: Arc<Semaphore>,
     stopped: CancellationToken,
 }
 
@@ -42,6 +44,7 @@ impl Server {
         crate::allocs::route(&mut router);
         crate::deployments::route(&mut router);
         crate::evals::route(&mut router);
+        crate::job_files::route(&mut router);
         crate::jobs::route(&mut router);
         crate::members::route(&mut router);
         crate::node_link::route(&mut router);
@@ -61,6 +64,7 @@ impl Server {
             peer_router,
             heartbeats: Heartbeats::default(),
             callbacks: Callbacks::default(),
+            parses: Arc::new(Semaphore::new(crate::job_files::PARSES_AT_ONCE)),
             stopped: CancellationToken::new(),
         });
         server.cluster.serve(server.clone());

@@ -33,6 +33,15 @@ impl JobDraft {
         }
     }
 
+    /// The draft with every default filled in. It need not be valid, but each value must be possible.
+    pub fn canonical(&self) -> Result<Self, Problems> {
+        let mut problems = Problems::default();
+        match self.with_defaults(&mut problems) {
+            Some(job) if problems.errors.is_empty() => Ok(Self::from(&job)),
+            _ => Err(problems),
+        }
+    }
+
     pub(super) fn with_defaults(&self, problems: &mut Problems) -> Option<Job> {
         let mut tree = self.0.clone();
         screen_block(Job::SCHEMA, &mut tree, &mut Path::default(), problems);

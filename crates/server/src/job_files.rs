@@ -1,0 +1,76 @@
+//! Parses and validates jobs for callers that have no parser of their own. Nothing is stored.
+//!
+//! The parser is handed no file system, so a job cannot read the server's files.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use waggon_model::job::Job;
+use waggon_protocol::jobs::{JobValidated, ParseJob, ValidateJob};
+use waggon_protocol::{Allowed, Error, Router};
+use waggon_spec::Source;
+use waggon_spec::job::{Options, parse};
+
+use crate::Server;
+use crate::jobs::warnings_text;
+
+/// Each may take a core for a second and some hundred megabytes, which the scheduler needs more.
+pub(crate) const PARSES_AT_ONCE: usize = 2;
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on(parse_job);
+    router.on(validate_job);
+}
+
+async fn parse_job(server: Arc<Server>, request: Allowed<ParseJob>) -> Result<Value, Error> {
+    let turn = server.parses.clone().acquire_owned().await.map_err(Error::internal)?;
+    let entropy = server.platform().random_bytes();
+    let parsed = server.platform().blocking(move || {
+        // Held by the work, which goes on even if the caller leaves.
+        let _turn = turn;
+        to_json(&request.request, entropy)
+    });
+    parsed.await.map_err(Error::internal)?
+}
+
+fn to_json(request: &ParseJob, entropy: [u8; 32]) -> Result<Value, Error> {
+    let options = Options {
+        var_files: vec![Source::new("Variables", &request.variables)],
+        entropy: Some(entropy),
+        force_hcl1: request.hcl1,
+        ..Options::default()
+    };
+    let mut draft =
+        parse(&Source::new("JobHCL", &request.text), &options).map_err(Error::invalid)?.draft;
+    if request.canonicalize {
+        draft = draft.canonical().map_err(Error::invalid)?;
+        draft.set_default(Job::STOP, false);
+        draft.set(Job::STABLE, false);
+        for key in [Job::STATUS, Job::STATUS_DESCRIPTION] {
+            draft.set(key, "");
+        }
+        for key in [Job::VERSION, Job::CREATE_INDEX, Job::MODIFY_INDEX, Job::JOB_MODIFY_INDEX] {
+            draft.set(key, 0);
+        }
+    }
+    Ok(draft.padded())
+}
+
+async fn validate_job(
+    server: Arc<Server>,
+    request: Allowed<ValidateJob>,
+) -> Result<JobValidated, Error> {
+    let ValidateJob { namespace, job } = request.request;
+    Ok(match server.admit(&namespace, job.clone()) {
+        Ok(admitted) => {
+            JobValidated { warnings: warnings_text(&admitted.warnings), ..JobValidated::default() }
+        }
+        Err(error) => {
+            let validation_errors = match job.complete() {
+                Err(problems) => problems.errors.iter().map(ToString::to_string).collect(),
+                Ok(_) => vec![error.to_string()],
+            };
+            JobValidated { error: error.to_string(), validation_errors, ..JobValidated::default() }
+        }
+    })
+}
