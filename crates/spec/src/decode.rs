@@ -16,9 +16,6 @@ use crate::limits::{MAX_DEPTH, MAX_DIAGNOSTICS};
 use crate::placed::{Fields, Placed, Shape};
 use crate::source::{Fault, Span};
 
-/// Nomad's HCL1 parser skips the unknown keys of these blocks, so files have some.
-const UNCHECKED_IN_HCL1: &[&str] = &["volume", "mount_options", "csi_plugin"];
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dialect {
     Hcl2Job,
@@ -27,8 +24,15 @@ pub(crate) enum Dialect {
     Config,
 }
 
-/// What a language does to a block once its keys are read. It is handed the block's entry and key.
-pub(crate) type Rewrite = fn(&mut Decoder, &Block, &mut Placed, &Entry, &Key);
+/// What jobs and agent configuration each add to their schema.
+pub(crate) struct Language {
+    /// Is applied to a block once its keys are read, and is handed the block's entry and key.
+    pub rewrite: fn(&mut Decoder, &Block, &mut Placed, &Entry, &Key),
+    /// Whether a key takes a label that no key of its block holds, and that `rewrite` reads.
+    pub has_own_label: fn(&Key) -> bool,
+    /// Whether Nomad skips a block's unknown keys. Files that work there have some, so they are warnings.
+    pub is_unchecked: fn(&Block, Dialect) -> bool,
+}
 
 pub(crate) struct Decoder {
     pub dialect: Dialect,
@@ -37,21 +41,12 @@ pub(crate) struct Decoder {
     /// The first thing that Nomad's HCL2 refuses although its meaning is plain. Such a file was
     /// written as HCL1, if it can be read so.
     pub hcl1_habit: Option<Fault>,
-    rewrite: Rewrite,
-    /// Whether a key takes a label that no key of its block holds, and that `rewrite` reads.
-    has_own_label: fn(&Key) -> bool,
+    language: &'static Language,
 }
 
 impl Decoder {
-    pub(crate) fn new(dialect: Dialect, rewrite: Rewrite, has_own_label: fn(&Key) -> bool) -> Self {
-        Self {
-            dialect,
-            faults: Vec::new(),
-            warnings: Vec::new(),
-            hcl1_habit: None,
-            rewrite,
-            has_own_label,
-        }
+    pub(crate) fn new(dialect: Dialect, language: &'static Language) -> Self {
+        Self { dialect, faults: Vec::new(), warnings: Vec::new(), hcl1_habit: None, language }
     }
 
     fn is_strict(&self) -> bool {
@@ -77,9 +72,11 @@ impl Decoder {
                     let known = block.keys.iter().filter(|key| key.in_hcl).map(|key| key.hcl);
                     let noun = if entry.form == Form::Block { "block" } else { "key" };
                     let hint = suggestion(name, known);
-                    let fault = span.fault(format!("{owner} has no {noun} {name:?}{hint}"));
-                    let is_tolerated =
-                        self.dialect == Dialect::Hcl1Job && UNCHECKED_IN_HCL1.contains(&owner);
+
+                    let is_tolerated = (self.language.is_unchecked)(block, self.dialect);
+                    let outcome = if is_tolerated { ", so it is ignored" } else { "" };
+                    let fault =
+                        span.fault(format!("{owner} has no {noun} {name:?}{outcome}{hint}"));
                     if is_tolerated { &mut self.warnings } else { &mut self.faults }.push(fault);
                 }
             }
@@ -146,7 +143,7 @@ impl Decoder {
     /// The blocks that one entry stands for: in HCL2, exactly one.
     pub(crate) fn blocks(&mut self, block: &Block, key: &Key, entry: &Entry) -> Vec<Placed> {
         let (name, span) = (key.hcl, entry.name.span);
-        let is_labelled = block.label().is_some() || (self.has_own_label)(key);
+        let is_labelled = block.label().is_some() || (self.language.has_own_label)(key);
         let inner = |labels: Vec<Name>, value: &Node| {
             let span = labels.first().map_or(value.span, |label| label.span);
             Entry {
@@ -216,7 +213,7 @@ impl Decoder {
             }
             _ => {}
         }
-        (self.rewrite)(self, block, &mut placed, entry, key);
+        (self.language.rewrite)(self, block, &mut placed, entry, key);
         Some(placed)
     }
 
@@ -385,6 +382,9 @@ fn scalar(kind: Kind, data: &Data, dialect: Dialect) -> Result<Option<Value>, St
         (Kind::Int { .. }, Data::Text(text)) => parse(text).as_ref().map(whole).transpose()?,
         (Kind::Float, Data::Number(number)) => Some(number.to_float().into()),
         (Kind::Float, Data::Text(text)) => parse(text).map(|number| number.to_float().into()),
+        (Kind::Duration, Data::Text(text)) if text.is_empty() && dialect == Dialect::Config => {
+            Some("".into())
+        }
         (Kind::Duration, Data::Text(text)) => {
             Some(Duration::parse_signed(text).map_err(|error| error.to_string())?.into())
         }

@@ -123,6 +123,25 @@ fn has_connect(service: &Service, test: fn(&Connect) -> bool) -> bool {
     service.connect.as_deref().is_some_and(test)
 }
 
+/// The whole table, for the manual: the key, the feature, and whether its use blocks placement.
+pub fn all_absent_features() -> Vec<(String, &'static str, bool)> {
+    fn listed<T>(block: &str, rows: &[Row<T>]) -> Vec<(String, &'static str, bool)> {
+        rows.iter()
+            .map(|(key, feature, effect, _)| {
+                (format!("{block}.{}", key.hcl), *feature, *effect == Blocks)
+            })
+            .collect()
+    }
+    [
+        listed("job", IN_JOB),
+        listed("group", IN_GROUP),
+        listed("task", IN_TASK),
+        listed("resources", IN_RESOURCES),
+        listed("service", IN_SERVICE),
+    ]
+    .concat()
+}
+
 impl Job {
     /// Each use of a feature that waggon lacks.
     pub fn absent_features(&self) -> Vec<AbsentFeature> {

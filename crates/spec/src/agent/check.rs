@@ -77,7 +77,6 @@ fn check_agent(config: &AgentConfig, dev: bool, found: &mut Findings) {
     }
     let directories = [
         (vec![AgentConfig::DATA_DIR], &config.data_dir),
-        (vec![AgentConfig::SERVER, Server::DATA_DIR], &server.data_dir),
         (vec![AgentConfig::CLIENT, Client::STATE_DIR], &client.state_dir),
         (vec![AgentConfig::CLIENT, Client::ALLOC_DIR], &client.alloc_dir),
     ];

@@ -16,20 +16,35 @@ mod support;
 use std::path::{Path as FilePath, PathBuf};
 
 use serde_json::Value;
-use waggon_model::schema::Key;
+use waggon_model::schema::{Block, Key};
 
 pub use self::addresses::{Addresses, Surroundings};
 pub use self::client::*;
 pub use self::config::*;
 pub use self::integrations::*;
 pub use self::server::*;
-use crate::decode::{Decoder, Dialect};
+pub use self::support::{NO_EFFECT, REFUSED};
+use crate::decode::{Decoder, Dialect, Language};
 use crate::document::{Data, Entry};
 use crate::eval::{Evaluator, Host};
 use crate::limits::MAX_FILE_BYTES;
 use crate::placed::{Fields, Placed};
 use crate::source::{Fault, Sources, Span};
 use crate::{Diagnostic, Diagnostics, FileKind, Files, Location, Severity, Source, hcl1, hcl2};
+
+const LANGUAGE: &Language = &Language {
+    rewrite: |_, _, _, _, _| {},
+    has_own_label: |_| false,
+    is_unchecked: |block, _| UNCHECKED.iter().any(|it| it.name == block.name),
+};
+
+#[rustfmt::skip]
+const UNCHECKED: &[&Block] = &[
+    ArtifactSettings::SCHEMA, DrainOnShutdown::SCHEMA, HostNetwork::SCHEMA, HostVolume::SCHEMA,
+    Limits::SCHEMA, Plugin::SCHEMA, PreemptionDefaults::SCHEMA, Retry::SCHEMA,
+    SchedulerDefaults::SCHEMA, Search::SCHEMA, TemplateSettings::SCHEMA, Ui::SCHEMA,
+    UiLabel::SCHEMA, UiLink::SCHEMA, Vault::SCHEMA, WaitRange::SCHEMA,
+];
 
 #[derive(Clone, Debug)]
 pub struct LoadedConfig {
@@ -82,7 +97,7 @@ pub fn setting(origin: &str, key: &str, value: impl Into<Value>) -> Source {
 /// Merges the sources, the last strongest. See [`LoadedConfig::check`] for the rules of the whole.
 pub fn load(files: &[Source]) -> Result<LoadedConfig, Diagnostics> {
     let mut sources = Sources::default();
-    let mut decoder = Decoder::new(Dialect::Config, |_, _, _, _, _| {}, |_| false);
+    let mut decoder = Decoder::new(Dialect::Config, LANGUAGE);
     let mut placed = Placed::map(Fields::new(), Span::default());
     let mut warnings = Vec::new();
     for file in files {

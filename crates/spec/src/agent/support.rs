@@ -12,7 +12,7 @@ use crate::source::Fault;
 use waggon_model::schema::{Block, Kind};
 
 /// Running without these would be wrong or unsafe. Each comes with what waggon lacks.
-const REFUSED: &[(&str, &str)] = &[
+pub const REFUSED: &[(&str, &str)] = &[
     ("acl.enabled", "access control"),
     ("tls.http", "TLS for the HTTP API"),
     ("tls.rpc_upgrade_mode", "a mix of TLS and plain connections"),
@@ -23,7 +23,7 @@ const REFUSED: &[(&str, &str)] = &[
 ];
 
 /// Each comes with the reason.
-const NO_EFFECT: &[(&str, &str)] = &[
+pub const NO_EFFECT: &[(&str, &str)] = &[
     ("consul", "waggon does not use Consul yet"),
     ("vault", "waggon does not use Vault yet"),
     ("mesh", "waggon has no service mesh yet"),

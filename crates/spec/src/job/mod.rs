@@ -234,7 +234,7 @@ struct JobFile {
 }
 
 fn decode(entries: &[Entry], dialect: Dialect, faults: Vec<Fault>) -> Result<Reading, Vec<Fault>> {
-    let mut decoder = Decoder::new(dialect, rewrite::rewrite, rewrite::has_own_label);
+    let mut decoder = Decoder::new(dialect, rewrite::LANGUAGE);
     decoder.faults = faults;
     let job = decoder.fields(JobFile::SCHEMA, "a job file", entries).remove(JobFile::JOB.json);
     match job {

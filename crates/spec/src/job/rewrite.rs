@@ -3,22 +3,21 @@
 use waggon_model::job::*;
 use waggon_model::schema::{Block, Key};
 
-use crate::decode::{Decoder, Dialect};
+use crate::decode::{Decoder, Dialect, Language};
 use crate::document::{Data, Entry, Form};
 use crate::placed::{Fields, Placed, Shape};
 use crate::source::Fault;
 
-pub(super) fn has_own_label(key: &Key) -> bool {
-    key == Task::SCALING_POLICIES
-}
+pub(super) const LANGUAGE: &Language = &Language {
+    rewrite,
+    has_own_label: |key| key == Task::SCALING_POLICIES,
+    is_unchecked: |block, dialect| {
+        let unchecked = [Volume::SCHEMA, MountOptions::SCHEMA, CsiPlugin::SCHEMA];
+        dialect == Dialect::Hcl1Job && unchecked.iter().any(|it| it.name == block.name)
+    },
+};
 
-pub(super) fn rewrite(
-    decoder: &mut Decoder,
-    block: &Block,
-    placed: &mut Placed,
-    entry: &Entry,
-    key: &Key,
-) {
+fn rewrite(decoder: &mut Decoder, block: &Block, placed: &mut Placed, entry: &Entry, key: &Key) {
     let is = |other: &Block| block.name == other.name;
     let is_hcl1 = decoder.dialect == Dialect::Hcl1Job;
     if decoder.hcl1_habit.is_none() {

@@ -99,6 +99,14 @@ fn nothing_is_ignored_in_silence() {
 }
 
 #[test]
+fn an_unknown_key_that_nomad_skips_is_a_warning() {
+    let loaded =
+        read(&["client { host_volume \"v\" { path = \"/v\", readonly = true } }"]).unwrap();
+    let expected = "1.hcl:1:41: host_volume has no key \"readonly\", so it is ignored; did you mean \"read_only\"?";
+    assert_eq!(lines(&loaded.warnings), [expected]);
+}
+
+#[test]
 fn mistakes_name_their_place() {
     for (text, phrase) in [
         (

@@ -1,4 +1,4 @@
-//! Keeps the manual's lists of keys equal to the schema. `UPDATE_DOCS=1 cargo test` rewrites them.
+//! Keeps the manual's tables equal to the code. `UPDATE_DOCS=1 cargo test` rewrites them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,11 +6,11 @@ use std::path::Path;
 
 use serde_json::Value;
 use waggon_model::Duration;
-use waggon_model::job::Job;
+use waggon_model::job::{Job, all_absent_features};
 use waggon_model::schema::{Block, Key, Kind};
-use waggon_spec::agent::AgentConfig;
+use waggon_spec::agent::{AgentConfig, NO_EFFECT, REFUSED};
 
-const MARK: &str = "<!-- The table below is made from the schema by `UPDATE_DOCS=1 cargo test -p waggon-spec`. -->\n";
+const MARK: &str = "<!-- The table below is made from the code by `UPDATE_DOCS=1 cargo test -p waggon-spec`. -->\n";
 
 fn inner(kind: Kind) -> Option<&'static Block> {
     match kind {
@@ -78,14 +78,11 @@ fn rows(name: &str, block: &Block, seen: &mut BTreeSet<&str>) -> String {
     table
 }
 
-fn check(page: &str, name: &str, block: &Block) {
+fn check(page: &str, table: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs").join(page);
     let text = fs::read_to_string(&path).unwrap();
     let (prose, _) = text.split_once(MARK).unwrap();
-    let expected = format!(
-        "{prose}{MARK}\n| Block | Keys |\n|---|---|\n{}",
-        rows(name, block, &mut BTreeSet::new())
-    );
+    let expected = format!("{prose}{MARK}\n{table}");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(&path, expected).unwrap();
     } else {
@@ -98,6 +95,48 @@ fn check(page: &str, name: &str, block: &Block) {
 
 #[test]
 fn the_manual_lists_every_key() {
-    check("jobs.md", "`job`", Job::SCHEMA);
-    check("agent.md", "Top level", AgentConfig::SCHEMA);
+    for (page, name, block) in
+        [("jobs.md", "`job`", Job::SCHEMA), ("agent.md", "Top level", AgentConfig::SCHEMA)]
+    {
+        check(
+            page,
+            &format!("| Block | Keys |\n|---|---|\n{}", rows(name, block, &mut BTreeSet::new())),
+        );
+    }
+}
+
+#[test]
+fn the_manual_lists_all_that_is_not_supported() {
+    let jobs = all_absent_features().into_iter().map(|(key, feature, blocks)| {
+        (
+            "Job",
+            key,
+            format!(
+                "{}: no support for {feature}",
+                if blocks { "Not placed" } else { "No effect" }
+            ),
+        )
+    });
+    let setting =
+        |key: &str| key.strip_suffix('_').map_or(key.to_owned(), |start| format!("{start}_*"));
+    let refused = REFUSED.iter().map(|(key, feature)| {
+        ("Agent", setting(key), format!("Refused: no support for {feature}"))
+    });
+    let idle = NO_EFFECT
+        .iter()
+        .map(|(key, reason)| ("Agent", setting(key), format!("No effect: {reason}")));
+    let mut merged: Vec<(_, Vec<String>, String)> = Vec::new();
+    for (file, key, outcome) in jobs.chain(refused).chain(idle) {
+        match merged.iter_mut().find(|(other, _, same)| (*other, same) == (file, &outcome)) {
+            Some((_, keys, _)) => keys.push(key),
+            None => merged.push((file, vec![key], outcome)),
+        }
+    }
+    let rows = merged
+        .iter()
+        .map(|(file, keys, outcome)| format!("| {file} | `{}` | {outcome} |\n", keys.join("`, `")));
+    check(
+        "unsupported.md",
+        &format!("| In | Keys | What happens |\n|---|---|---|\n{}", rows.collect::<String>()),
+    );
 }
