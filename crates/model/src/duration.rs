@@ -139,11 +139,11 @@ impl fmt::Display for Duration {
         let seconds = || scaled(self.0 % MINUTE, SECOND);
         f.pad(&match self.0 {
             0 => "0s".to_owned(),
-            nanos @ ..MICROSECOND => format!("{nanos}ns"),
-            nanos @ ..MILLISECOND => format!("{}µs", scaled(nanos, MICROSECOND)),
-            nanos @ ..SECOND => format!("{}ms", scaled(nanos, MILLISECOND)),
-            ..MINUTE => format!("{}s", seconds()),
-            nanos @ ..HOUR => format!("{}m{}s", nanos / MINUTE, seconds()),
+            nanos @ 1..MICROSECOND => format!("{nanos}ns"),
+            nanos @ MICROSECOND..MILLISECOND => format!("{}µs", scaled(nanos, MICROSECOND)),
+            nanos @ MILLISECOND..SECOND => format!("{}ms", scaled(nanos, MILLISECOND)),
+            SECOND..MINUTE => format!("{}s", seconds()),
+            nanos @ MINUTE..HOUR => format!("{}m{}s", nanos / MINUTE, seconds()),
             nanos => format!("{}h{}m{}s", nanos / HOUR, nanos % HOUR / MINUTE, seconds()),
         })
     }

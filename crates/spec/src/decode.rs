@@ -171,7 +171,7 @@ impl Decoder {
                     _ => vec![(entry, &entry.value)],
                 });
                 each.map(|(entry, value)| {
-                    inner([&[entry.name.clone()], &entry.labels[..]].concat(), value)
+                    inner([std::slice::from_ref(&entry.name), &entry.labels[..]].concat(), value)
                 })
                 .collect()
             }

@@ -155,7 +155,7 @@ impl Parser<'_> {
                 (Some('}'), 1..) => braces -= 1,
                 _ => {}
             }
-            bytes.extend_from_slice(self.cursor.text[start..self.cursor.at].as_bytes());
+            bytes.extend_from_slice(&self.cursor.text.as_bytes()[start..self.cursor.at]);
         }
         let span = self.cursor.since(opening.start);
         if self.json {

@@ -146,6 +146,13 @@ impl<'a> Evaluator<'a> {
     }
 
     fn object(&mut self, entries: &[(Expr, Expr)]) -> Result<Value, Fault> {
+        if let Some((key, _)) =
+            entries.iter().find(|(key, _)| matches!(*key.kind, ExprKind::Reference(..)))
+        {
+            return Err(key
+                .span
+                .fault("quote this key to mean its text, or put it in parentheses"));
+        }
         let entries =
             entries.iter().map(|(name, value)| Ok((self.text(name)?, self.evaluate(value)?)));
         Ok(Value::object(entries.collect::<Result<Vec<_>, Fault>>()?))

@@ -250,10 +250,7 @@ impl Parser<'_> {
         let mut key = self.expression()?;
         let written = &self.cursor.text[key.span.start..key.span.end];
         match &*key.kind {
-            ExprKind::Reference(_, accesses) if !accesses.is_empty() => {
-                let message = "quote this key to mean its text, or put it in parentheses";
-                return Err(key.span.fault(message));
-            }
+            ExprKind::Reference(_, accesses) if !accesses.is_empty() => {}
             ExprKind::Reference(..) | ExprKind::Literal(Value::Null) => {
                 *key.kind = ExprKind::Literal(Value::text(written));
             }

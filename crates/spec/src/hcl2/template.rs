@@ -219,7 +219,8 @@ fn simplified(parts: Vec<Part>) -> ExprKind {
 /// Puts the pieces between two directives inside the first.
 fn assemble(pieces: Vec<Piece>) -> Result<Vec<Part>, Fault> {
     // Each open directive, with the parts before it, and an `if`'s first branch once `else` is met.
-    let mut open: Vec<(Span, Directive, Vec<Part>, Option<Vec<Part>>)> = Vec::new();
+    type Open = (Span, Directive, Vec<Part>, Option<Vec<Part>>);
+    let mut open = Vec::<Open>::new();
     let mut parts = Vec::new();
     for piece in pieces {
         match (piece, parts.last_mut()) {

@@ -128,7 +128,8 @@ fn check_config(root: &Path, case: &Value) -> Option<String> {
 
 fn check_all(root: &Path) {
     let manifest = json(&root.join("manifest.json"));
-    let checks: &[(_, fn(&Path, &Value) -> _)] =
+    type Check = fn(&Path, &Value) -> Option<String>;
+    let checks: &[(_, Check)] =
         &[("jobs", check_job), ("rejected", check_rejected), ("agent_configs", check_config)];
     let mut failures = Vec::new();
     for (kind, check) in checks {

@@ -48,7 +48,7 @@ impl<'a> Verb<'a> {
     fn parse(rest: &mut &'a str) -> Option<Self> {
         fn number(rest: &mut &str) -> Option<usize> {
             let tail = rest.trim_start_matches(|c: char| c.is_ascii_digit());
-            let digits = &std::mem::replace(rest, tail)[..];
+            let digits = std::mem::replace(rest, tail);
             format!("0{}", &digits[..digits.len() - tail.len()])
                 .parse()
                 .ok()
