@@ -4,6 +4,7 @@
 //! connection to either. Within one process nothing is encoded. The agent that serves a call hands
 //! it to a [`Router`], which checks its permission before any handler sees it.
 
+pub mod agent;
 pub mod alloc_control;
 pub mod alloc_fs;
 pub mod allocs;

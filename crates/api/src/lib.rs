@@ -1,0 +1,14 @@
+//! HTTP to typed requests and back. It holds no state, and checks no permission: the agent that
+//! serves a request does.
+//!
+//! `routes` is the one list of the API. `exchange` reads a request and `reply` writes the answer,
+//! with the headers and status codes that are part of Nomad's API.
+
+mod exchange;
+mod lenient;
+mod listener;
+mod reply;
+mod routes;
+mod table;
+
+pub use listener::{Api, Settings};

@@ -1,0 +1,131 @@
+//! Accepts connections, and keeps any one caller from taking them all.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use waggon_protocol::Service;
+
+use crate::exchange::Exchange;
+use crate::reply::{self, Response, TEXT};
+use crate::routes;
+use crate::table::{Method, Miss, Table};
+
+/// For a request's headers, and so also for an idle connection.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(55);
+/// After a failure to accept, as when descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+const TOO_MANY: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 76\r\nConnection: close\r\n\r\n\
+    too many connections from your address; see limits.http_max_conns_per_client";
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// Added to every response.
+    pub headers: HeaderMap,
+    /// 0 is any number.
+    pub max_connections_per_client: usize,
+}
+
+pub struct Api {
+    service: Arc<dyn Service>,
+    settings: Settings,
+    table: Table,
+    connections: Mutex<BTreeMap<IpAddr, usize>>,
+}
+
+/// One of an address's connections.
+struct Seat(Arc<Api>, IpAddr);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut connections = self.0.connections.lock();
+        if let Some(count @ 2..) = connections.remove(&self.1) {
+            connections.insert(self.1, count - 1);
+        }
+    }
+}
+
+impl Api {
+    pub fn new(service: Arc<dyn Service>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self { service, settings, table: routes::all(), connections: Mutex::default() })
+    }
+
+    /// Runs until it is dropped.
+    pub async fn listen(self: Arc<Self>, listener: TcpListener) {
+        loop {
+            match listener.accept().await {
+                Ok((stream, peer)) => self.admit(stream, peer.ip()),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept an HTTP connection");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn admit(self: &Arc<Self>, stream: TcpStream, ip: IpAddr) {
+        let mut connections = self.connections.lock();
+        let count = connections.entry(ip).or_default();
+        if (1..=*count).contains(&self.settings.max_connections_per_client) {
+            // A new socket has room for this, and if not the caller learns as much from the close.
+            let _ = stream.into_std().and_then(|stream| std::io::Write::write(&mut &stream, TOO_MANY));
+            return;
+        }
+        *count += 1;
+        drop(connections);
+        let seat = Seat(self.clone(), ip);
+        let _ = stream.set_nodelay(true);
+        tokio::spawn(async move { seat.0.converse(stream).await });
+    }
+
+    async fn converse(self: &Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let service = service_fn(|request| {
+            let api = self.clone();
+            async move {
+                let mut response = api.answer(request).await;
+                response.headers_mut().extend(api.settings.headers.clone());
+                Ok::<_, Infallible>(response)
+            }
+        });
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).title_case_headers(true);
+        if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
+            tracing::debug!(%error, "an HTTP connection ended");
+        }
+    }
+
+    async fn answer(&self, request: http::Request<Incoming>) -> Response {
+        let (route, captures) = match self.table.find(Method::of(request.method()), request.uri().path()) {
+            Ok(found) => found,
+            Err(Miss::Method) => return reply::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Invalid method"),
+            Err(Miss::Path) => {
+                let message = format!("route not found: {}", request.uri().path());
+                return reply::whole(StatusCode::NOT_FOUND, TEXT, message);
+            }
+        };
+        match Exchange::new(request, captures, self.service.clone()) {
+            Ok(http) => (route.handler)(http).await.unwrap_or_else(reply::failure),
+            Err(error) => reply::failure(error),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_refusal_states_its_own_length() {
+        let text = std::str::from_utf8(super::TOO_MANY).unwrap();
+        let (head, body) = text.split_once("\r\n\r\n").unwrap();
+        assert!(head.contains(&format!("Content-Length: {}\r\n", body.len())));
+    }
+}

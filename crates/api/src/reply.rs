@@ -1,0 +1,73 @@
+//! Writes answers: JSON, streams and errors, each with Nomad's status code and headers.
+
+use bytes::Bytes;
+use futures::{Stream, TryStreamExt};
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Frame;
+use serde::Serialize;
+use waggon_protocol::{Error, ErrorKind, Meta};
+
+use crate::exchange::Exchange;
+
+pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
+
+pub(crate) const JSON: &str = "application/json";
+pub(crate) const TEXT: &str = "text/plain; charset=utf-8";
+
+pub(crate) fn whole(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let body = Full::new(body.into()).map_err(|never| match never {});
+    let mut response = typed(body.boxed_unsync(), content_type);
+    *response.status_mut() = status;
+    response
+}
+
+/// An error in the stream breaks the connection, so that the caller cannot take a part for the whole.
+pub(crate) fn streamed(content_type: &'static str, pieces: impl Stream<Item = Result<Bytes, Error>> + Send + 'static) -> Response {
+    typed(StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync(), content_type)
+}
+
+fn typed(body: UnsyncBoxBody<Bytes, Error>, content_type: &'static str) -> Response {
+    let mut response = Response::new(body);
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    // What a task or a caller wrote stays text in a browser.
+    headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+    response
+}
+
+pub(crate) fn failure(error: Error) -> Response {
+    let status = match error.kind {
+        ErrorKind::Invalid => StatusCode::BAD_REQUEST,
+        ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::Denied => StatusCode::FORBIDDEN,
+        ErrorKind::Conflict => StatusCode::CONFLICT,
+        ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        ErrorKind::Unsupported => StatusCode::NOT_IMPLEMENTED,
+        ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::Interrupted | ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    with_meta(whole(status, TEXT, error.message), error.meta)
+}
+
+pub(crate) fn with_meta(mut response: Response, meta: Option<Meta>) -> Response {
+    if let Some(Meta { index, known_leader, last_contact }) = meta {
+        let headers = response.headers_mut();
+        headers.insert("x-nomad-index", index.into());
+        headers.insert("x-nomad-knownleader", HeaderValue::from_static(if known_leader { "true" } else { "false" }));
+        headers.insert("x-nomad-lastcontact", u64::try_from(last_contact.as_millis()).unwrap_or(u64::MAX).into());
+    }
+    response
+}
+
+impl Exchange {
+    pub(crate) fn json(&self, reply: &impl Serialize, meta: Option<Meta>) -> Result<Response, Error> {
+        let text = match self.flag("pretty")? {
+            true => serde_json::to_string_pretty(reply).map(|text| text + "\n"),
+            false => serde_json::to_string(reply),
+        };
+        Ok(with_meta(whole(StatusCode::OK, JSON, text.map_err(Error::internal)?), meta))
+    }
+}

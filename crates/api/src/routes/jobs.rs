@@ -1,0 +1,72 @@
+//! Routes for jobs.
+
+use waggon_model::job::{Job, JobDraft};
+use waggon_model::{Namespace, Region};
+use waggon_protocol::Error;
+use waggon_protocol::jobs::*;
+
+use crate::exchange::Exchange;
+use crate::table::Table;
+
+pub(super) fn add(table: &mut Table) {
+    table.get("/v1/jobs", |http| Ok(ListJobs { scope: http.scope(), prefix: http.prefix(), with_meta: http.flag("meta")? }));
+    table.put("/v1/jobs", |http| registration(http, None));
+    table.get("/v1/job/{*}", |http| Ok(GetJob(http.job())));
+    table.put("/v1/job/{*}", |http| registration(http, Some(http.path(0)?)));
+    table.delete("/v1/job/{*}", |http| {
+        Ok(StopJob {
+            job: http.job(),
+            purge: http.flag("purge")?,
+            no_shutdown_delay: http.flag("no_shutdown_delay")?,
+            eval_priority: http.query("eval_priority")?.filter(|priority| *priority > 0),
+        })
+    });
+    table.put("/v1/job/{*}/evaluate", |http| {
+        #[derive(Default, serde::Deserialize)]
+        #[serde(rename_all = "PascalCase", default)]
+        struct EvalOptions {
+            force_reschedule: bool,
+        }
+        let EvalOptions { force_reschedule } = http.member_or_default("EvalOptions")?;
+        Ok(EvaluateJob { job: http.job(), force_reschedule })
+    });
+    table.get("/v1/job/{*}/summary", |http| Ok(GetJobSummary(http.job())));
+    table.get("/v1/job/{*}/submission", |http| Ok(GetJobSubmission { job: http.job(), version: http.required("version")? }));
+    table.get("/v1/job/{*}/allocations", |http| Ok(ListJobAllocs { job: http.job(), all: http.flag("all")? }));
+    table.get("/v1/job/{*}/evaluations", |http| Ok(ListJobEvals(http.job())));
+    table.get("/v1/job/{*}/deployments", |http| Ok(ListJobDeployments { job: http.job(), all: http.flag("all")? }));
+    table.get("/v1/job/{*}/deployment", |http| Ok(GetLatestDeployment(http.job())));
+}
+
+/// The job in a request's body, and its namespace. This also aims the request at the job's region.
+///
+/// For both, the query outranks the body, which outranks the job.
+pub(super) fn submitted_job(http: &mut Exchange, id_in_path: Option<String>) -> Result<(JobDraft, Namespace), Error> {
+    let job = http.raw_member("Job").ok_or_else(|| Error::invalid("Job must be specified"))?;
+    let job = JobDraft::try_from(job).map_err(Error::invalid)?;
+    if let Some((named, given)) = id_in_path.zip(job.text(Job::ID)).filter(|(named, given)| named != given) {
+        return Err(Error::invalid(format!("Job ID does not match name: {given:?} was sent to {named:?}")));
+    }
+    let mut choose = |parameter: &str, member: &str, of_job: Option<&str>| {
+        let in_body = http.member::<String>(member)?.filter(|text| !text.is_empty());
+        Ok::<_, Error>(http.text(parameter).map(str::to_owned).or(in_body).or(of_job.map(str::to_owned)))
+    };
+    let namespace = choose("namespace", "Namespace", job.text(Job::NAMESPACE))?.map(Namespace::new);
+    // Tools fill in "global" where a job names no region, and mean the agent's own.
+    let region = choose("region", "Region", job.text(Job::REGION).filter(|it| *it != Region::default().as_str()))?;
+    http.options.region = region.map(Region::new);
+    Ok((job, namespace.unwrap_or_default()))
+}
+
+fn registration(http: &mut Exchange, id_in_path: Option<String>) -> Result<RegisterJob, Error> {
+    let (job, namespace) = submitted_job(http, id_in_path)?;
+    let index = http.member_or_default("JobModifyIndex")?;
+    Ok(RegisterJob {
+        namespace,
+        job,
+        submission: http.member("Submission")?,
+        check_index: http.member_or_default::<bool>("EnforceIndex")?.then_some(index),
+        preserve_counts: http.member_or_default("PreserveCounts")?,
+        eval_priority: http.member("EvalPriority")?.filter(|priority| *priority > 0),
+    })
+}

@@ -1,0 +1,25 @@
+//! Every route of the API, by subject.
+
+mod allocs;
+mod cluster;
+mod deployments;
+mod evals;
+mod files;
+mod jobs;
+mod nodes;
+mod scheduling;
+
+use crate::table::Table;
+
+pub(crate) fn all() -> Table {
+    let mut table = Table::default();
+    allocs::add(&mut table);
+    cluster::add(&mut table);
+    deployments::add(&mut table);
+    evals::add(&mut table);
+    files::add(&mut table);
+    jobs::add(&mut table);
+    nodes::add(&mut table);
+    scheduling::add(&mut table);
+    table
+}

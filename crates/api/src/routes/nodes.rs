@@ -1,0 +1,50 @@
+//! Routes for nodes.
+
+use serde::Deserialize;
+use smol_str::SmolStr;
+use waggon_model::Duration;
+use waggon_protocol::Error;
+use waggon_protocol::nodes::{GetNode, ListNodeAllocs, ListNodes, NodeAction, UpdateNode};
+use waggon_protocol::usage::GetHostStats;
+
+use crate::exchange::Exchange;
+use crate::table::Table;
+
+pub(super) fn add(table: &mut Table) {
+    table.get("/v1/nodes", |http| list(None, http));
+    table.get("/v1/node/pool/{}/nodes", |http| list(Some(http.path(0)?), http));
+    table.get("/v1/node/{}", |http| Ok(GetNode(http.path(0)?)));
+    table.get("/v1/node/{}/allocations", |http| Ok(ListNodeAllocs(http.path(0)?)));
+    table.put("/v1/node/{}/eligibility", |http| update(NodeAction::SetEligibility(http.required_member("Eligibility")?), http));
+    table.put("/v1/node/{}/drain", |http| update(drain(http)?, http));
+    table.put("/v1/node/{}/evaluate", |http| update(NodeAction::Evaluate, http));
+    table.put("/v1/node/{}/purge", |http| update(NodeAction::Purge, http));
+    table.get("/v1/client/stats", |http| Ok(GetHostStats { node: http.query("node_id")? }));
+}
+
+fn list(pool: Option<SmolStr>, http: &Exchange) -> Result<ListNodes, Error> {
+    Ok(ListNodes { prefix: http.id_prefix()?, pool, with_resources: http.flag("resources")?, with_os: http.flag("os")? })
+}
+
+fn update(action: NodeAction, http: &Exchange) -> Result<UpdateNode, Error> {
+    Ok(UpdateNode { node: http.path(0)?, action })
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+struct DrainSpec {
+    /// In nanoseconds: 0 for none, and less for now.
+    deadline: i64,
+    ignore_system_jobs: bool,
+}
+
+fn drain(http: &mut Exchange) -> Result<NodeAction, Error> {
+    let meta = http.member_or_default("Meta")?;
+    Ok(match http.member("DrainSpec")? {
+        Some(DrainSpec { deadline, ignore_system_jobs }) => {
+            let deadline = (deadline != 0).then(|| Duration::from_nanos(deadline.try_into().unwrap_or(0)));
+            NodeAction::Drain { deadline, ignore_system_jobs, meta }
+        }
+        None => NodeAction::CancelDrain { mark_eligible: http.member_or_default("MarkEligible")?, meta },
+    })
+}

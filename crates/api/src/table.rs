@@ -1,0 +1,151 @@
+//! The table of routes, and how a path finds its route.
+//!
+//! In a pattern, `{}` stands for one segment and `{*}` for one or more, since a job's ID may hold
+//! `/`. The pattern with the most fixed segments wins.
+
+use std::collections::BTreeMap;
+
+use futures::future::{BoxFuture, FutureExt};
+use percent_encoding::percent_decode_str;
+use waggon_protocol::{Error, Request};
+
+use crate::exchange::Exchange;
+use crate::reply::Response;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    Get,
+    /// POST too.
+    Put,
+    Delete,
+}
+
+impl Method {
+    pub(crate) fn of(method: &http::Method) -> Option<Self> {
+        match *method {
+            http::Method::GET => Some(Self::Get),
+            http::Method::PUT | http::Method::POST => Some(Self::Put),
+            http::Method::DELETE => Some(Self::Delete),
+            _ => None,
+        }
+    }
+}
+
+type Handler = Box<dyn Fn(Exchange) -> BoxFuture<'static, Result<Response, Error>> + Send + Sync>;
+/// Makes a request from the path, the query and the body.
+type Reader<R> = fn(&mut Exchange) -> Result<R, Error>;
+
+pub(crate) struct Route {
+    method: Method,
+    pattern: Vec<&'static str>,
+    pub(crate) handler: Handler,
+}
+
+impl Route {
+    fn fixed_segments(&self) -> usize {
+        self.pattern.iter().filter(|segment| !segment.starts_with('{')).count()
+    }
+
+    /// The text of each placeholder, if the path fits.
+    fn captures(&self, mut path: &[&str]) -> Option<Vec<String>> {
+        let spare = path.len().checked_sub(self.pattern.len())?;
+        let mut captures = Vec::new();
+        for segment in &self.pattern {
+            let taken;
+            (taken, path) = path.split_at(if *segment == "{*}" { 1 + spare } else { 1 });
+            if segment.starts_with('{') && taken != [""] {
+                captures.push(percent_decode_str(&taken.join("/")).decode_utf8_lossy().into_owned());
+            } else if taken != [*segment] {
+                return None;
+            }
+        }
+        path.is_empty().then_some(captures)
+    }
+}
+
+pub(crate) enum Miss {
+    Path,
+    Method,
+}
+
+/// By the segment that follows `/v1/`.
+#[derive(Default)]
+pub(crate) struct Table(BTreeMap<&'static str, Vec<Route>>);
+
+impl Table {
+    pub(crate) fn get<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
+        self.json(Method::Get, pattern, read);
+    }
+
+    pub(crate) fn put<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
+        self.json(Method::Put, pattern, read);
+    }
+
+    pub(crate) fn delete<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
+        self.json(Method::Delete, pattern, read);
+    }
+
+    /// A route that is one request, answered with its reply as JSON.
+    fn json<R: Request>(&mut self, method: Method, pattern: &'static str, read: Reader<R>) {
+        self.custom(method, pattern, move |mut http| async move {
+            http.read_json().await?;
+            let request = read(&mut http)?;
+            let (reply, meta) = http.ask(request).await?;
+            http.json(&reply, meta)
+        });
+    }
+
+    /// The handler reads the body itself, if it wants it.
+    pub(crate) fn custom<F>(&mut self, method: Method, pattern: &'static str, handler: impl Fn(Exchange) -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<Response, Error>> + Send + 'static,
+    {
+        self.add(method, pattern, Box::new(move |http| handler(http).boxed()));
+    }
+
+    fn add(&mut self, method: Method, pattern: &'static str, handler: Handler) {
+        let pattern: Vec<_> = pattern.split('/').collect();
+        self.0.entry(pattern[2]).or_default().push(Route { method, pattern, handler });
+    }
+
+    pub(crate) fn find(&self, method: Option<Method>, path: &str) -> Result<(&Route, Vec<String>), Miss> {
+        let path: Vec<_> = path.split('/').collect();
+        let routes = path.get(2).and_then(|first| self.0.get(first)).ok_or(Miss::Path)?;
+        let fitting = routes.iter().filter_map(|route| Some((route, route.captures(&path)?)));
+        match fitting.max_by_key(|(route, _)| (route.fixed_segments(), Some(route.method) == method)) {
+            Some((route, captures)) if Some(route.method) == method => Ok((route, captures)),
+            Some(_) => Err(Miss::Method),
+            None => Err(Miss::Path),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(method: Method, path: &str) -> String {
+        match crate::routes::all().find(Some(method), path) {
+            Ok((route, captures)) => format!("{} {captures:?}", route.pattern.join("/")),
+            Err(Miss::Path) => "404".into(),
+            Err(Miss::Method) => "405".into(),
+        }
+    }
+
+    #[test]
+    fn a_jobs_id_may_hold_slashes_and_the_names_of_routes() {
+        assert_eq!(check(Method::Get, "/v1/job/a/b-1"), r#"/v1/job/{*} ["a/b-1"]"#);
+        assert_eq!(check(Method::Get, "/v1/job/a/b/summary"), r#"/v1/job/{*}/summary ["a/b"]"#);
+        assert_eq!(check(Method::Get, "/v1/job/a%2Fsummary"), r#"/v1/job/{*} ["a/summary"]"#);
+        assert_eq!(check(Method::Get, "/v1/job/summary"), r#"/v1/job/{*} ["summary"]"#);
+    }
+
+    #[test]
+    fn a_wrong_method_is_told_from_a_wrong_path() {
+        assert_eq!(check(Method::Delete, "/v1/nodes"), "405");
+        assert_eq!(check(Method::Get, "/v1/job/a/evaluate"), "405");
+        for path in ["/v1/nonsense", "/v2/jobs", "/v1/job/", "/v1/jobs/a/b", "/", ""] {
+            assert_eq!(check(Method::Get, path), "404", "{path}");
+        }
+    }
+}

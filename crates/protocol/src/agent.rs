@@ -1,0 +1,18 @@
+//! Requests that the agent which is asked answers about itself.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Access, Need, Served, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DescribeAgent;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentDescription {
+    /// Without any secret.
+    pub config: serde_json::Value,
+    /// Figures as text, by subsystem.
+    pub stats: std::collections::BTreeMap<String, std::collections::BTreeMap<String, String>>,
+}
+
+request!(DescribeAgent -> AgentDescription, |_| Served::Agent, Need::Agent(Access::Read));
