@@ -14,7 +14,9 @@ use hyper::body::{Body, Incoming};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use waggon_model::{IdPrefix, JobId, JobKey, Namespace, Region, Secret};
-use waggon_protocol::{Call, Error, ErrorKind, Items, Meta, Options, Request, Scope, Service, Streaming};
+use waggon_protocol::{
+    Call, Error, ErrorKind, Items, Meta, Options, Request, Scope, Service, Streaming,
+};
 
 use crate::lenient::Lenient;
 
@@ -36,16 +38,22 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    pub(crate) fn new(request: http::Request<Incoming>, captures: Vec<String>, service: Arc<dyn Service>) -> Result<Self, Error> {
+    pub(crate) fn new(
+        request: http::Request<Incoming>,
+        captures: Vec<String>,
+        service: Arc<dyn Service>,
+    ) -> Result<Self, Error> {
         let (parts, body) = request.into_parts();
         let query = url::form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
-        let (query, members, options) = (query.into_owned().collect(), Map::new(), Options::default());
+        let (query, members, options) =
+            (query.into_owned().collect(), Map::new(), Options::default());
         let mut http = Self { parts, body: Some(body), options, service, captures, query, members };
         if http.text("filter").is_some() {
             return Err(Error::invalid("waggon does not support the filter parameter"));
         }
         let bearer = http.header("authorization").and_then(|it| it.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1);
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1);
         http.options = Options {
             region: http.text("region").map(Region::new),
             token: http.header("x-nomad-token").or(bearer).map(|token| Secret::new(token.trim())),
@@ -76,7 +84,9 @@ impl Exchange {
     }
 
     pub(crate) fn query<T: FromStr<Err: Display>>(&self, name: &str) -> Result<Option<T>, Error> {
-        let parse = |text: &str| text.parse().map_err(|why| Error::invalid(format!("invalid {name} {text:?}: {why}")));
+        let parse = |text: &str| {
+            text.parse().map_err(|why| Error::invalid(format!("invalid {name} {text:?}: {why}")))
+        };
         self.text(name).map(parse).transpose()
     }
 
@@ -86,7 +96,10 @@ impl Exchange {
 
     /// A parameter that is one of an enum's words.
     pub(crate) fn word<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, Error> {
-        let parse = |text: &str| T::deserialize(Value::from(text)).map_err(|why| Error::invalid(format!("invalid {name}: {why}")));
+        let parse = |text: &str| {
+            T::deserialize(Value::from(text))
+                .map_err(|why| Error::invalid(format!("invalid {name}: {why}")))
+        };
         self.text(name).map(parse).transpose()
     }
 
@@ -100,7 +113,9 @@ impl Exchange {
             None => Ok(default),
             Some("" | "1" | "t" | "true") => Ok(true),
             Some("0" | "f" | "false") => Ok(false),
-            Some(other) => Err(Error::invalid(format!("{name} must be true or false, not {other:?}"))),
+            Some(other) => {
+                Err(Error::invalid(format!("{name} must be true or false, not {other:?}")))
+            }
         }
     }
 
@@ -126,15 +141,24 @@ impl Exchange {
     }
 
     pub(crate) async fn read_bytes(&mut self) -> Result<Bytes, Error> {
-        let Some(body) = self.body.take().filter(|body| !body.is_end_stream()) else { return Ok(Bytes::new()) };
-        let too_large = || Error::new(ErrorKind::TooLarge, format!("a request's body has at most {MAX_BODY} bytes"));
+        let Some(body) = self.body.take().filter(|body| !body.is_end_stream()) else {
+            return Ok(Bytes::new());
+        };
+        let too_large = || {
+            Error::new(
+                ErrorKind::TooLarge,
+                format!("a request's body has at most {MAX_BODY} bytes"),
+            )
+        };
         if body.size_hint().lower() > MAX_BODY as u64 {
             return Err(too_large());
         }
         match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_BODY).collect()).await {
             Ok(Ok(body)) => Ok(body.to_bytes()),
             Ok(Err(cause)) if cause.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(cause)) => Err(Error::invalid(format!("cannot read the request's body: {cause}"))),
+            Ok(Err(cause)) => {
+                Err(Error::invalid(format!("cannot read the request's body: {cause}")))
+            }
             Err(_) => Err(Error::invalid("the request's body did not arrive in time")),
         }
     }
@@ -144,8 +168,9 @@ impl Exchange {
         let bytes = self.read_bytes().await?;
         if !bytes.is_empty() {
             let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-            let members: Option<_> = serde_json::from_slice(text)
-                .map_err(|why| Error::invalid(format!("the request's body is not a JSON object: {why}")))?;
+            let members: Option<_> = serde_json::from_slice(text).map_err(|why| {
+                Error::invalid(format!("the request's body is not a JSON object: {why}"))
+            })?;
             self.members = members.unwrap_or_default();
         }
         Ok(())
@@ -158,11 +183,16 @@ impl Exchange {
     }
 
     pub(crate) fn member<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Error> {
-        let read = |value| T::deserialize(Lenient(value)).map_err(|why| Error::invalid(format!("{name}: {why}")));
+        let read = |value| {
+            T::deserialize(Lenient(value)).map_err(|why| Error::invalid(format!("{name}: {why}")))
+        };
         self.raw_member(name).map(read).transpose()
     }
 
-    pub(crate) fn member_or_default<T: DeserializeOwned + Default>(&mut self, name: &str) -> Result<T, Error> {
+    pub(crate) fn member_or_default<T: DeserializeOwned + Default>(
+        &mut self,
+        name: &str,
+    ) -> Result<T, Error> {
         Ok(self.member(name)?.unwrap_or_default())
     }
 
@@ -176,7 +206,10 @@ impl Exchange {
         T::deserialize(body).map_err(|why| Error::invalid(format!("the request's body: {why}")))
     }
 
-    pub(crate) fn ask<R: Request>(&self, request: R) -> impl Future<Output = Result<(R::Reply, Option<Meta>), Error>> + use<R> {
+    pub(crate) fn ask<R: Request>(
+        &self,
+        request: R,
+    ) -> impl Future<Output = Result<(R::Reply, Option<Meta>), Error>> + use<R> {
         let (service, call) = (self.service.clone(), Call::new(request, self.options.clone()));
         async move {
             let answer = service.call(call).await?;
@@ -184,7 +217,10 @@ impl Exchange {
         }
     }
 
-    pub(crate) fn open<R: Streaming>(&self, request: R) -> impl Future<Output = Result<(R::Reply, Items<R::Item>), Error>> + use<R> {
+    pub(crate) fn open<R: Streaming>(
+        &self,
+        request: R,
+    ) -> impl Future<Output = Result<(R::Reply, Items<R::Item>), Error>> + use<R> {
         let (service, options) = (self.service.clone(), self.options.clone());
         async move { service.open(request, options).await }
     }

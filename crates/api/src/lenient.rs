@@ -20,17 +20,26 @@ impl<'de> Deserializer<'de> for Lenient {
 
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         match self.0 {
-            Value::Array(items) => visitor.visit_seq(SeqDeserializer::new(items.into_iter().map(Self))),
-            Value::Object(entries) => {
-                visitor.visit_map(MapDeserializer::new(entries.into_iter().map(|(key, it)| (key, Self(it)))))
+            Value::Array(items) => {
+                visitor.visit_seq(SeqDeserializer::new(items.into_iter().map(Self)))
             }
+            Value::Object(entries) => visitor.visit_map(MapDeserializer::new(
+                entries.into_iter().map(|(key, it)| (key, Self(it))),
+            )),
             plain => plain.deserialize_any(visitor),
         }
     }
 
-    fn deserialize_struct<V: Visitor<'de>>(self, _: &str, fields: &'static [&'static str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         let Value::Object(entries) = self.0 else { return self.0.deserialize_map(visitor) };
-        let spell = |key: String| fields.iter().find(|it| it.eq_ignore_ascii_case(&key)).map_or(key, |it| (*it).into());
+        let spell = |key: String| {
+            fields.iter().find(|it| it.eq_ignore_ascii_case(&key)).map_or(key, |it| (*it).into())
+        };
         let set = entries.into_iter().filter(|(_, value)| !value.is_null());
         visitor.visit_map(MapDeserializer::new(set.map(|(key, value)| (spell(key), Self(value)))))
     }
@@ -39,11 +48,20 @@ impl<'de> Deserializer<'de> for Lenient {
         if self.0.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_enum<V: Visitor<'de>>(self, name: &'static str, variants: &'static [&'static str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
         self.0.deserialize_enum(name, variants, visitor)
     }
 

@@ -25,7 +25,8 @@ use crate::table::{Method, Miss, Table};
 const HEADER_TIMEOUT: Duration = Duration::from_secs(55);
 /// After a failure to accept, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const TOO_MANY: &[u8] = b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 76\r\nConnection: close\r\n\r\n\
+const TOO_MANY: &[u8] =
+    b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 76\r\nConnection: close\r\n\r\n\
     too many connections from your address; see limits.http_max_conns_per_client";
 
 #[derive(Clone, Default)]
@@ -78,7 +79,8 @@ impl Api {
         let count = connections.entry(ip).or_default();
         if (1..=*count).contains(&self.settings.max_connections_per_client) {
             // A new socket has room for this, and if not the caller learns as much from the close.
-            let _ = stream.into_std().and_then(|stream| std::io::Write::write(&mut &stream, TOO_MANY));
+            let _ =
+                stream.into_std().and_then(|stream| std::io::Write::write(&mut &stream, TOO_MANY));
             return;
         }
         *count += 1;
@@ -88,7 +90,10 @@ impl Api {
         tokio::spawn(async move { seat.0.converse(stream).await });
     }
 
-    async fn converse(self: &Arc<Self>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+    async fn converse(
+        self: &Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) {
         let service = service_fn(|request| {
             let api = self.clone();
             async move {
@@ -98,21 +103,29 @@ impl Api {
             }
         });
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).title_case_headers(true);
-        if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await {
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_TIMEOUT)
+            .title_case_headers(true);
+        if let Err(error) =
+            builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await
+        {
             tracing::debug!(%error, "an HTTP connection ended");
         }
     }
 
     async fn answer(&self, request: http::Request<Incoming>) -> Response {
-        let (route, captures) = match self.table.find(Method::of(request.method()), request.uri().path()) {
-            Ok(found) => found,
-            Err(Miss::Method) => return reply::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Invalid method"),
-            Err(Miss::Path) => {
-                let message = format!("route not found: {}", request.uri().path());
-                return reply::whole(StatusCode::NOT_FOUND, TEXT, message);
-            }
-        };
+        let (route, captures) =
+            match self.table.find(Method::of(request.method()), request.uri().path()) {
+                Ok(found) => found,
+                Err(Miss::Method) => {
+                    return reply::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Invalid method");
+                }
+                Err(Miss::Path) => {
+                    let message = format!("route not found: {}", request.uri().path());
+                    return reply::whole(StatusCode::NOT_FOUND, TEXT, message);
+                }
+            };
         match Exchange::new(request, captures, self.service.clone()) {
             Ok(http) => (route.handler)(http).await.unwrap_or_else(reply::failure),
             Err(error) => reply::failure(error),

@@ -17,7 +17,11 @@ pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const TEXT: &str = "text/plain; charset=utf-8";
 
-pub(crate) fn whole(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+pub(crate) fn whole(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response {
     let body = Full::new(body.into()).map_err(|never| match never {});
     let mut response = typed(body.boxed_unsync(), content_type);
     *response.status_mut() = status;
@@ -25,7 +29,10 @@ pub(crate) fn whole(status: StatusCode, content_type: &'static str, body: impl I
 }
 
 /// An error in the stream breaks the connection, so that the caller cannot take a part for the whole.
-pub(crate) fn streamed(content_type: &'static str, pieces: impl Stream<Item = Result<Bytes, Error>> + Send + 'static) -> Response {
+pub(crate) fn streamed(
+    content_type: &'static str,
+    pieces: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
+) -> Response {
     typed(StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync(), content_type)
 }
 
@@ -56,14 +63,24 @@ pub(crate) fn with_meta(mut response: Response, meta: Option<Meta>) -> Response 
     if let Some(Meta { index, known_leader, last_contact }) = meta {
         let headers = response.headers_mut();
         headers.insert("x-nomad-index", index.into());
-        headers.insert("x-nomad-knownleader", HeaderValue::from_static(if known_leader { "true" } else { "false" }));
-        headers.insert("x-nomad-lastcontact", u64::try_from(last_contact.as_millis()).unwrap_or(u64::MAX).into());
+        headers.insert(
+            "x-nomad-knownleader",
+            HeaderValue::from_static(if known_leader { "true" } else { "false" }),
+        );
+        headers.insert(
+            "x-nomad-lastcontact",
+            u64::try_from(last_contact.as_millis()).unwrap_or(u64::MAX).into(),
+        );
     }
     response
 }
 
 impl Exchange {
-    pub(crate) fn json(&self, reply: &impl Serialize, meta: Option<Meta>) -> Result<Response, Error> {
+    pub(crate) fn json(
+        &self,
+        reply: &impl Serialize,
+        meta: Option<Meta>,
+    ) -> Result<Response, Error> {
         let text = match self.flag("pretty")? {
             true => serde_json::to_string_pretty(reply).map(|text| text + "\n"),
             false => serde_json::to_string(reply),

@@ -54,7 +54,8 @@ impl Route {
             let taken;
             (taken, path) = path.split_at(if *segment == "{*}" { 1 + spare } else { 1 });
             if segment.starts_with('{') && taken != [""] {
-                captures.push(percent_decode_str(&taken.join("/")).decode_utf8_lossy().into_owned());
+                captures
+                    .push(percent_decode_str(&taken.join("/")).decode_utf8_lossy().into_owned());
             } else if taken != [*segment] {
                 return None;
             }
@@ -96,8 +97,12 @@ impl Table {
     }
 
     /// The handler reads the body itself, if it wants it.
-    pub(crate) fn custom<F>(&mut self, method: Method, pattern: &'static str, handler: impl Fn(Exchange) -> F + Send + Sync + 'static)
-    where
+    pub(crate) fn custom<F>(
+        &mut self,
+        method: Method,
+        pattern: &'static str,
+        handler: impl Fn(Exchange) -> F + Send + Sync + 'static,
+    ) where
         F: Future<Output = Result<Response, Error>> + Send + 'static,
     {
         self.add(method, pattern, Box::new(move |http| handler(http).boxed()));
@@ -108,11 +113,17 @@ impl Table {
         self.0.entry(pattern[2]).or_default().push(Route { method, pattern, handler });
     }
 
-    pub(crate) fn find(&self, method: Option<Method>, path: &str) -> Result<(&Route, Vec<String>), Miss> {
+    pub(crate) fn find(
+        &self,
+        method: Option<Method>,
+        path: &str,
+    ) -> Result<(&Route, Vec<String>), Miss> {
         let path: Vec<_> = path.split('/').collect();
-        let routes = path.get(2).and_then(|first| self.0.get(first)).ok_or(Miss::Path)?;
+        let routes = path.get(2).and_then(|first| self.0.get(*first)).ok_or(Miss::Path)?;
         let fitting = routes.iter().filter_map(|route| Some((route, route.captures(&path)?)));
-        match fitting.max_by_key(|(route, _)| (route.fixed_segments(), Some(route.method) == method)) {
+        match fitting
+            .max_by_key(|(route, _)| (route.fixed_segments(), Some(route.method) == method))
+        {
             Some((route, captures)) if Some(route.method) == method => Ok((route, captures)),
             Some(_) => Err(Miss::Method),
             None => Err(Miss::Path),

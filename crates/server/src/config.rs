@@ -24,6 +24,7 @@ pub struct Config {
     pub job_max_count: u64,
     /// A larger job file is not kept with its version.
     pub job_max_source_size: usize,
+    pub job_tracked_versions: u32,
     pub gc_interval: Duration,
     pub gc: GcThresholds,
 }
@@ -50,6 +51,7 @@ impl Default for Config {
             job_max_priority: 100,
             job_max_count: 50_000,
             job_max_source_size: 1_000_000,
+            job_tracked_versions: 6,
             gc_interval: 5 * MINUTE,
             gc: GcThresholds {
                 jobs: 4 * HOUR,

@@ -28,6 +28,8 @@ pub enum Command {
     /// A leader's first command. The first of all also founds the region with `scheduler`.
     Lead {
         scheduler: SchedulerConfig,
+        /// How many versions of each job are kept from now on.
+        tracked_versions: u32,
     },
     RaiseFeatureLevel(u32),
     /// Fires the timers that are due.
@@ -165,7 +167,7 @@ impl Txn<'_> {
     /// Each arm checks all of its conditions before it writes.
     fn run(&mut self, command: Command) -> Result<(), Refusal> {
         match command {
-            Command::Lead { scheduler } => self.lead(scheduler),
+            Command::Lead { scheduler, tracked_versions } => self.lead(scheduler, tracked_versions),
             Command::RaiseFeatureLevel(level) => self.raise_feature_level(level),
             Command::Tick => self.fire_timers(),
             Command::RegisterJob(registration) => self.register_job(registration)?,

@@ -12,9 +12,6 @@ use crate::tables::Revision;
 use crate::txn::Txn;
 use crate::{Change, Delta, Refusal, State};
 
-/// As many as Nomad keeps. Tagged versions, and the newest stable one, are kept besides.
-const KEPT_VERSIONS: usize = 6;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
     pub job: Arc<Job>,
@@ -173,7 +170,11 @@ impl Txn<'_> {
             tag: None,
         });
         let mut record = match old {
-            Some(old) => JobRecord { current, earlier: history_of(&old), ..(*old).clone() },
+            Some(old) => JobRecord {
+                current,
+                earlier: history_of(&old, self.state.header.tracked_versions),
+                ..(*old).clone()
+            },
             None => JobRecord {
                 key: key.clone(),
                 current,
@@ -274,9 +275,9 @@ impl Txn<'_> {
 }
 
 /// The versions that stay when a new one is added.
-fn history_of(record: &JobRecord) -> Vec<Arc<JobVersion>> {
+fn history_of(record: &JobRecord, tracked: u32) -> Vec<Arc<JobVersion>> {
     let newest_stable = record.versions().find(|it| it.stable).map(|it| it.number);
-    let mut room = KEPT_VERSIONS - 1;
+    let mut room = tracked.saturating_sub(1);
     let stays = |version: &&Arc<JobVersion>| {
         if version.tag.is_some() {
             return true;

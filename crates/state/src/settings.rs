@@ -16,7 +16,7 @@ fn refuse_built_in(name: &SmolStr) -> Result<(), Refusal> {
 }
 
 impl Txn<'_> {
-    pub(crate) fn lead(&mut self, scheduler: SchedulerConfig) {
+    pub(crate) fn lead(&mut self, scheduler: SchedulerConfig, tracked_versions: u32) {
         if self.state.header.identity.is_none() {
             let header = &mut self.state.header;
             header.identity = Some(Identity { cluster: self.ids.id(), epoch: self.ids.id() });
@@ -32,6 +32,7 @@ impl Txn<'_> {
             }
         }
         self.state.header.reign = self.index;
+        self.state.header.tracked_versions = tracked_versions;
         self.changes.push(Change::Settings);
     }
 

@@ -59,6 +59,8 @@ pub struct Header {
     pub(crate) restore_index: u64,
     /// The index at which a row of any table was last removed.
     pub(crate) removal_index: u64,
+    /// Of each job. Tagged versions, and the newest stable one, are kept besides.
+    pub(crate) tracked_versions: u32,
     pub(crate) scheduler: SchedulerConfig,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,
 }

@@ -19,7 +19,9 @@ pub(super) fn add(table: &mut Table) {
     table.put("/v1/allocation/{}/stop", |http| {
         Ok(StopAlloc { alloc: http.path(0)?, no_shutdown_delay: http.flag("no_shutdown_delay")? })
     });
-    table.get("/v1/client/allocation/{}/stats", |http| Ok(GetAllocStats { alloc: http.path(0)?, task: http.word("task")? }));
+    table.get("/v1/client/allocation/{}/stats", |http| {
+        Ok(GetAllocStats { alloc: http.path(0)?, task: http.word("task")? })
+    });
     for pattern in ["/v1/client/allocation/{}/checks", "/v1/allocation/{}/checks"] {
         table.get(pattern, |http| Ok(GetAllocChecks { alloc: http.path(0)? }));
     }

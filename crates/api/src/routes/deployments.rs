@@ -9,7 +9,11 @@ use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
     table.get("/v1/deployments", |http| {
-        Ok(ListDeployments { scope: http.scope(), prefix: http.id_prefix()?, reverse: http.flag("reverse")? })
+        Ok(ListDeployments {
+            scope: http.scope(),
+            prefix: http.id_prefix()?,
+            reverse: http.flag("reverse")?,
+        })
     });
     table.get("/v1/deployment/{}", |http| Ok(GetDeployment(http.path(0)?)));
     table.get("/v1/deployment/allocations/{}", |http| Ok(ListDeploymentAllocs(http.path(0)?)));
@@ -28,7 +32,8 @@ pub(super) fn add(table: &mut Table) {
     });
     table.put("/v1/deployment/allocation-health/{}", |http| {
         let mut verdicts = Vec::new();
-        for (member, healthy) in [("HealthyAllocationIDs", true), ("UnhealthyAllocationIDs", false)] {
+        for (member, healthy) in [("HealthyAllocationIDs", true), ("UnhealthyAllocationIDs", false)]
+        {
             let allocs: Vec<AllocId> = http.member_or_default(member)?;
             verdicts.extend(allocs.into_iter().map(|alloc| (alloc, healthy)));
         }

@@ -7,7 +7,9 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use serde_json::json;
-use waggon_protocol::alloc_fs::{Chunk, FileEvent, ListFiles, Position, ReadFile, ReadLogs, StatFile};
+use waggon_protocol::alloc_fs::{
+    Chunk, FileEvent, ListFiles, Position, ReadFile, ReadLogs, StatFile,
+};
 use waggon_protocol::{Error, Items};
 
 use crate::exchange::Exchange;
@@ -21,7 +23,9 @@ pub(super) fn add(table: &mut Table) {
     table.get("/v1/client/fs/ls/{}", |http| {
         Ok(ListFiles { alloc: http.path(0)?, path: http.text("path").unwrap_or("/").to_owned() })
     });
-    table.get("/v1/client/fs/stat/{}", |http| Ok(StatFile { alloc: http.path(0)?, path: http.required("path")? }));
+    table.get("/v1/client/fs/stat/{}", |http| {
+        Ok(StatFile { alloc: http.path(0)?, path: http.required("path")? })
+    });
     table.custom(Method::Get, "/v1/client/fs/cat/{}", |http| read(http, false));
     table.custom(Method::Get, "/v1/client/fs/readat/{}", |http| read(http, false));
     table.custom(Method::Get, "/v1/client/fs/stream/{}", |http| read(http, true));
@@ -42,7 +46,10 @@ async fn read(http: Exchange, in_frames: bool) -> Result<Response, Error> {
         alloc: http.path(0)?,
         path: http.required("path")?,
         from: position(&http)?,
-        limit: http.query::<i64>("limit")?.and_then(|limit| limit.try_into().ok()).filter(|it| *it > 0),
+        limit: http
+            .query::<i64>("limit")?
+            .and_then(|limit| limit.try_into().ok())
+            .filter(|it| *it > 0),
         follow: in_frames && http.flag_or("follow", true)?,
     };
     let ((), chunks) = http.open(request).await?;
@@ -80,7 +87,9 @@ fn frame(chunk: Chunk) -> Bytes {
     format!("{frame}\n").into()
 }
 
-pub(super) fn with_heartbeats(frames: impl Stream<Item = Result<Bytes, Error>> + Send + 'static) -> impl Stream<Item = Result<Bytes, Error>> {
+pub(super) fn with_heartbeats(
+    frames: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
+) -> impl Stream<Item = Result<Bytes, Error>> {
     futures::stream::unfold(frames.boxed(), |mut frames| async move {
         let next = tokio::time::timeout(HEARTBEAT, frames.next()).await;
         Some((next.unwrap_or(Some(Ok(Bytes::from_static(b"{}\n"))))?, frames))

@@ -9,7 +9,9 @@ use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/jobs", |http| Ok(ListJobs { scope: http.scope(), prefix: http.prefix(), with_meta: http.flag("meta")? }));
+    table.get("/v1/jobs", |http| {
+        Ok(ListJobs { scope: http.scope(), prefix: http.prefix(), with_meta: http.flag("meta")? })
+    });
     table.put("/v1/jobs", |http| registration(http, None));
     table.get("/v1/job/{*}", |http| Ok(GetJob(http.job())));
     table.put("/v1/job/{*}", |http| registration(http, Some(http.path(0)?)));
@@ -31,29 +33,48 @@ pub(super) fn add(table: &mut Table) {
         Ok(EvaluateJob { job: http.job(), force_reschedule })
     });
     table.get("/v1/job/{*}/summary", |http| Ok(GetJobSummary(http.job())));
-    table.get("/v1/job/{*}/submission", |http| Ok(GetJobSubmission { job: http.job(), version: http.required("version")? }));
-    table.get("/v1/job/{*}/allocations", |http| Ok(ListJobAllocs { job: http.job(), all: http.flag("all")? }));
+    table.get("/v1/job/{*}/submission", |http| {
+        Ok(GetJobSubmission { job: http.job(), version: http.required("version")? })
+    });
+    table.get("/v1/job/{*}/allocations", |http| {
+        Ok(ListJobAllocs { job: http.job(), all: http.flag("all")? })
+    });
     table.get("/v1/job/{*}/evaluations", |http| Ok(ListJobEvals(http.job())));
-    table.get("/v1/job/{*}/deployments", |http| Ok(ListJobDeployments { job: http.job(), all: http.flag("all")? }));
+    table.get("/v1/job/{*}/deployments", |http| {
+        Ok(ListJobDeployments { job: http.job(), all: http.flag("all")? })
+    });
     table.get("/v1/job/{*}/deployment", |http| Ok(GetLatestDeployment(http.job())));
 }
 
 /// The job in a request's body, and its namespace. This also aims the request at the job's region.
 ///
 /// For both, the query outranks the body, which outranks the job.
-pub(super) fn submitted_job(http: &mut Exchange, id_in_path: Option<String>) -> Result<(JobDraft, Namespace), Error> {
+pub(super) fn submitted_job(
+    http: &mut Exchange,
+    id_in_path: Option<String>,
+) -> Result<(JobDraft, Namespace), Error> {
     let job = http.raw_member("Job").ok_or_else(|| Error::invalid("Job must be specified"))?;
     let job = JobDraft::try_from(job).map_err(Error::invalid)?;
-    if let Some((named, given)) = id_in_path.zip(job.text(Job::ID)).filter(|(named, given)| named != given) {
-        return Err(Error::invalid(format!("Job ID does not match name: {given:?} was sent to {named:?}")));
+    if let Some((named, given)) =
+        id_in_path.zip(job.text(Job::ID)).filter(|(named, given)| named != given)
+    {
+        return Err(Error::invalid(format!(
+            "Job ID does not match name: {given:?} was sent to {named:?}"
+        )));
     }
     let mut choose = |parameter: &str, member: &str, of_job: Option<&str>| {
         let in_body = http.member::<String>(member)?.filter(|text| !text.is_empty());
-        Ok::<_, Error>(http.text(parameter).map(str::to_owned).or(in_body).or(of_job.map(str::to_owned)))
+        Ok::<_, Error>(
+            http.text(parameter).map(str::to_owned).or(in_body).or(of_job.map(str::to_owned)),
+        )
     };
     let namespace = choose("namespace", "Namespace", job.text(Job::NAMESPACE))?.map(Namespace::new);
     // Tools fill in "global" where a job names no region, and mean the agent's own.
-    let region = choose("region", "Region", job.text(Job::REGION).filter(|it| *it != Region::default().as_str()))?;
+    let region = choose(
+        "region",
+        "Region",
+        job.text(Job::REGION).filter(|it| *it != Region::default().as_str()),
+    )?;
     http.options.region = region.map(Region::new);
     Ok((job, namespace.unwrap_or_default()))
 }

@@ -15,7 +15,9 @@ pub(super) fn add(table: &mut Table) {
     table.get("/v1/node/pool/{}/nodes", |http| list(Some(http.path(0)?), http));
     table.get("/v1/node/{}", |http| Ok(GetNode(http.path(0)?)));
     table.get("/v1/node/{}/allocations", |http| Ok(ListNodeAllocs(http.path(0)?)));
-    table.put("/v1/node/{}/eligibility", |http| update(NodeAction::SetEligibility(http.required_member("Eligibility")?), http));
+    table.put("/v1/node/{}/eligibility", |http| {
+        update(NodeAction::SetEligibility(http.required_member("Eligibility")?), http)
+    });
     table.put("/v1/node/{}/drain", |http| update(drain(http)?, http));
     table.put("/v1/node/{}/evaluate", |http| update(NodeAction::Evaluate, http));
     table.put("/v1/node/{}/purge", |http| update(NodeAction::Purge, http));
@@ -23,7 +25,12 @@ pub(super) fn add(table: &mut Table) {
 }
 
 fn list(pool: Option<SmolStr>, http: &Exchange) -> Result<ListNodes, Error> {
-    Ok(ListNodes { prefix: http.id_prefix()?, pool, with_resources: http.flag("resources")?, with_os: http.flag("os")? })
+    Ok(ListNodes {
+        prefix: http.id_prefix()?,
+        pool,
+        with_resources: http.flag("resources")?,
+        with_os: http.flag("os")?,
+    })
 }
 
 fn update(action: NodeAction, http: &Exchange) -> Result<UpdateNode, Error> {
@@ -42,9 +49,12 @@ fn drain(http: &mut Exchange) -> Result<NodeAction, Error> {
     let meta = http.member_or_default("Meta")?;
     Ok(match http.member("DrainSpec")? {
         Some(DrainSpec { deadline, ignore_system_jobs }) => {
-            let deadline = (deadline != 0).then(|| Duration::from_nanos(deadline.try_into().unwrap_or(0)));
+            let deadline =
+                (deadline != 0).then(|| Duration::from_nanos(deadline.try_into().unwrap_or(0)));
             NodeAction::Drain { deadline, ignore_system_jobs, meta }
         }
-        None => NodeAction::CancelDrain { mark_eligible: http.member_or_default("MarkEligible")?, meta },
+        None => {
+            NodeAction::CancelDrain { mark_eligible: http.member_or_default("MarkEligible")?, meta }
+        }
     })
 }

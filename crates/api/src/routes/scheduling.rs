@@ -23,10 +23,13 @@ pub(super) fn add(table: &mut Table) {
         }
     });
     table.delete("/v1/node/pool/{}", |http| Ok(DeletePool(http.path(0)?)));
-    table.get("/v1/node/pool/{}/jobs", |http| Ok(ListPoolJobs { pool: http.path(0)?, scope: http.scope() }));
+    table.get("/v1/node/pool/{}/jobs", |http| {
+        Ok(ListPoolJobs { pool: http.path(0)?, scope: http.scope() })
+    });
     table.put("/v1/system/gc", |_| Ok(CollectGarbage));
     table.put("/v1/search", |http| {
-        let context = http.raw_member("Context").filter(|context| context != "all" && context != "");
+        let context =
+            http.raw_member("Context").filter(|context| context != "all" && context != "");
         let context = context.map(serde_json::from_value).transpose();
         let context = context.map_err(|why| Error::invalid(format!("Context: {why}")))?;
         Ok(Search { scope: http.scope(), prefix: http.member_or_default("Prefix")?, context })

@@ -1,7 +1,7 @@
 //! What an allocation holds, in both of the forms that Nomad's API has for it.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
@@ -136,7 +136,23 @@ impl From<&Binding> for PortView {
     }
 }
 
+impl PortView {
+    pub fn host(&self) -> SocketAddr {
+        SocketAddr::new(self.host_ip, self.value)
+    }
+}
+
 impl AllocatedResources {
+    /// The group's, then those in its tasks' own `resources`.
+    pub fn networks(&self) -> impl Iterator<Item = &NetworkView> {
+        self.shared.networks.iter().chain(self.tasks.values().flat_map(|task| &task.networks))
+    }
+
+    pub fn ports(&self) -> impl Iterator<Item = &PortView> {
+        self.networks()
+            .flat_map(|network| network.reserved_ports.iter().chain(&network.dynamic_ports))
+    }
+
     pub fn of(held: &Held, group: &Group, node: Option<&NodeInfo>) -> Self {
         let networks = |asked: &[Network], task: Option<&TaskName>| {
             let bound = |port: &Port| {

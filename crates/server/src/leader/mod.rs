@@ -36,7 +36,12 @@ pub(crate) async fn run(server: Arc<Server>) {
 
 /// Returns when one of the loops cannot go on.
 async fn lead(server: &Server) -> Result<(), Error> {
-    let _ = server.propose(Command::Lead { scheduler: server.config.scheduler }).await?;
+    let (scheduler, tracked_versions) =
+        (server.config.scheduler, server.config.job_tracked_versions);
+    server
+        .propose(Command::Lead { scheduler, tracked_versions })
+        .await?
+        .map_err(Error::internal)?;
     tracing::info!("this server now leads its region");
     let loops = [
         planning::run(server).boxed(),

@@ -1,0 +1,129 @@
+//! The agent as one service: hands each call to its own client, or towards the servers.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use futures::future::BoxFuture;
+use serde_json::json;
+use tokio::sync::SetOnce;
+use waggon_client::Client;
+use waggon_protocol::agent::{AgentDescription, DescribeAgent};
+use waggon_protocol::{
+    Allowed, Answer, Call, Caller, Error, Guard, Need, Options, Router, Served, Service,
+};
+use waggon_server::Server;
+
+use super::{Settings, Upstream};
+
+pub(super) struct Front {
+    this: Weak<Front>,
+    pub(super) settings: Settings,
+    pub(super) upstream: Upstream,
+    pub(super) client: Option<Arc<Client>>,
+    router: Router<Front>,
+}
+
+impl Front {
+    pub(super) fn new(
+        settings: Settings,
+        upstream: Upstream,
+        client: Option<Arc<Client>>,
+    ) -> Arc<Self> {
+        let mut router = Router::default();
+        router
+            .on(|front: Arc<Self>, _: Allowed<DescribeAgent>| async move { Ok(front.describe()) });
+        Arc::new_cyclic(|this| Self { this: this.clone(), settings, upstream, client, router })
+    }
+
+    fn describe(&self) -> AgentDescription {
+        let Settings { config, addresses, name, .. } = &self.settings;
+        let mut stats = BTreeMap::new();
+        if let Some(client) = &self.client {
+            let figures = [
+                ("node_id", client.node_id().to_string()),
+                ("num_allocations", client.alloc_count().to_string()),
+            ];
+            stats.insert(
+                "client".to_owned(),
+                figures.map(|(name, value)| (name.to_owned(), value)).into(),
+            );
+        }
+        let config = json!({
+            "NodeName": name,
+            "Region": config.region,
+            "Datacenter": config.datacenter,
+            "BindAddr": config.bind_addr,
+            "Ports": {"HTTP": config.ports.http, "RPC": config.ports.rpc, "Serf": config.ports.serf},
+            "AdvertiseAddrs": {
+                "HTTP": addresses.http,
+                "RPC": addresses.rpc.map(|(_, rpc)| rpc.to_string()).unwrap_or_default(),
+                "Serf": addresses.peer.map(|(_, peer)| peer.to_string()).unwrap_or_default(),
+            },
+        });
+        AgentDescription { config, stats }
+    }
+
+    /// Whether the agent's own client serves this call.
+    fn is_for(&self, client: &Client, call: &Call) -> bool {
+        let is_here =
+            call.options.region.as_ref().is_none_or(|it| *it == self.settings.config.region);
+        match call.served {
+            Served::Alloc(alloc) => is_here && client.has_alloc(alloc),
+            Served::Node(node) => is_here && node == client.node_id(),
+            Served::Agent => client.serves(&call.name),
+            Served::Leader | Served::Reader | Served::Server => false,
+        }
+    }
+}
+
+impl Guard for Front {
+    fn check(&self, need: Need<'_>, _: &Options, _: &Caller) -> Result<(), Error> {
+        match need {
+            Need::BeNode(..) | Need::BeServer => Err(Error::denied()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Service for Front {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        if let Some(this) = self.this.upgrade().filter(|_| self.router.serves(&call.name)) {
+            return self.router.dispatch(this, call);
+        }
+        match (&self.client, &self.upstream) {
+            (Some(client), _) if self.is_for(client, &call) => client.call(call),
+            (None, _) if call.served == Served::Agent => Box::pin(async {
+                Err(Error::invalid("this agent is not a client; name a node by node_id"))
+            }),
+            (_, Upstream::Own(server)) => server.call(call),
+            (_, Upstream::Remote(link)) => link.call(call),
+        }
+    }
+}
+
+/// The way from a client to the server in its own process. Nothing is encoded, and the server can
+/// call back as it does over a connection.
+pub(super) struct OwnServer {
+    server: Arc<Server>,
+    client: SetOnce<Arc<dyn Service>>,
+}
+
+impl OwnServer {
+    pub(super) fn new(server: Arc<Server>) -> Self {
+        Self { server, client: SetOnce::new() }
+    }
+
+    pub(super) fn serve(&self, client: Arc<dyn Service>) {
+        let _ = self.client.set(client);
+    }
+}
+
+impl Service for OwnServer {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        Box::pin(async move {
+            let back = self.client.wait().await.clone();
+            let addr = self.server.cluster().me().profile.rpc.socket();
+            self.server.call(Call { caller: Caller::Client { addr, back }, ..call }).await
+        })
+    }
+}

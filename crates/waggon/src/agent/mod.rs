@@ -1,0 +1,129 @@
+//! Wires an agent from its configuration: a server, a client or both, behind one HTTP API.
+
+pub(crate) mod command;
+mod front;
+mod logging;
+mod plugins;
+mod roles;
+mod settings;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use waggon_api::Api;
+use waggon_client::Client;
+use waggon_cluster::{Link, Platform};
+use waggon_protocol::Service;
+use waggon_server::Server;
+
+use self::front::{Front, OwnServer};
+pub(crate) use self::settings::Settings;
+
+pub(crate) struct Agent {
+    front: Arc<Front>,
+    listeners: JoinSet<()>,
+}
+
+/// How a client reaches the servers.
+enum Upstream {
+    Own(Arc<Server>),
+    Remote(Arc<Link>),
+}
+
+impl Agent {
+    pub(crate) async fn start(settings: Settings) -> Result<Self> {
+        raise_descriptor_limit();
+        // Whatever can be wrong with the configuration is found before anything is written.
+        let http = roles::http(&settings)?;
+        let (server, client) = (roles::server(&settings)?, roles::client(&settings)?);
+        let mut sockets = Vec::new();
+        for addr in &settings.addresses.http_bind {
+            let socket = TcpListener::bind(addr).await;
+            sockets.push(
+                socket.with_context(|| format!("cannot listen on {addr} for HTTP (ports.http)"))?,
+            );
+        }
+        let upstream = match server {
+            Some((cluster, server)) => {
+                Upstream::Own(Server::start(Platform::real(), cluster, server).await?)
+            }
+            None => Upstream::Remote(Link::new(Platform::real(), roles::link(&settings)?)),
+        };
+        let client = match client {
+            Some(config) => Some(start_client(config, &upstream).await?),
+            None => None,
+        };
+        let front = Front::new(settings, upstream, client);
+        let (api, mut listeners) = (Api::new(front.clone(), http), JoinSet::new());
+        for socket in sockets {
+            listeners.spawn(api.clone().listen(socket));
+        }
+        Ok(Self { front, listeners })
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.front.settings
+    }
+
+    /// Takes any request, as the HTTP API does.
+    pub(crate) fn service(&self) -> Arc<dyn Service> {
+        self.front.clone()
+    }
+
+    pub(crate) fn client(&self) -> Option<&Arc<Client>> {
+        self.front.client.as_ref()
+    }
+
+    /// Waits until the agent cannot go on, and says why.
+    pub(crate) async fn failed(&self) -> String {
+        match &self.front.upstream {
+            Upstream::Own(server) => server.cluster().failed().await,
+            Upstream::Remote(_) => std::future::pending().await,
+        }
+    }
+
+    /// Tasks go on running, except in dev mode, which leaves nothing behind.
+    pub(crate) async fn stop(mut self) -> Result<()> {
+        self.listeners.shutdown().await;
+        let scratch = self.settings().scratch.as_ref();
+        match self.client() {
+            Some(client) if scratch.is_some() => client.destroy().await,
+            Some(client) => client.shutdown().await,
+            None => {}
+        }
+        match &self.front.upstream {
+            Upstream::Own(server) => server.shutdown().await,
+            Upstream::Remote(link) => link.close(),
+        }
+        let Some(scratch) = scratch.map(|dir| dir.path()) else { return Ok(()) };
+        std::fs::remove_dir_all(scratch)
+            .with_context(|| format!("cannot remove {}", scratch.display()))
+    }
+}
+
+async fn start_client(config: waggon_client::Config, upstream: &Upstream) -> Result<Arc<Client>> {
+    match upstream {
+        Upstream::Own(server) => {
+            let own = Arc::new(OwnServer::new(server.clone()));
+            let client = Client::start(config, own.clone()).await?;
+            own.serve(client.clone());
+            Ok(client)
+        }
+        Upstream::Remote(link) => {
+            let client = Client::start(config, link.clone()).await?;
+            link.serve(client.clone());
+            Ok(client)
+        }
+    }
+}
+
+/// Each connection and each task takes a descriptor, and the usual soft limit is 1,024.
+pub(crate) fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}

@@ -1,0 +1,219 @@
+//! Turns the agent's configuration into that of each of its parts.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use waggon_client::GcConfig;
+use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tuning};
+use waggon_model::schema::Key;
+use waggon_model::{Algorithm, Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
+use waggon_server::{FEATURE_LEVEL, GcThresholds};
+use waggon_spec::Diagnostics;
+use waggon_spec::agent::{
+    AddressFamily, AgentConfig, Client, Reserved, SchedulerAlgorithm, SchedulerDefaults, Server,
+    ServerJoin,
+};
+
+use super::{Settings, plugins};
+
+impl Settings {
+    /// Points an error at the line that set these keys.
+    pub(super) fn at<T>(&self, keys: &[&Key], result: Result<T, impl Display>) -> Result<T> {
+        result.map_err(|why| Diagnostics(vec![self.loaded.error_at(keys, &why.to_string())]).into())
+    }
+
+    /// Addresses to dial, each with where it was written.
+    pub(super) fn seeds(&self, keys: &[&Key], addresses: &[String]) -> Result<Vec<Seed>> {
+        let name = keys.iter().map(|key| key.hcl).collect::<Vec<_>>().join(".");
+        let origin = self
+            .loaded
+            .origin(keys)
+            .map_or_else(|| name.clone(), |place| format!("{name} at {place}"));
+        let seeds = addresses.iter().map(|address| Seed::new(address, &origin));
+        seeds.map(|seed| self.at(keys, seed.check()).map(|()| seed)).collect()
+    }
+}
+
+fn unless_default<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+pub(super) fn http(settings: &Settings) -> Result<waggon_api::Settings> {
+    let mut headers = http::HeaderMap::new();
+    for (name, value) in &settings.config.http_api_response_headers {
+        let header = name.parse::<http::HeaderName>().ok().zip(value.parse().ok());
+        let header =
+            header.ok_or_else(|| format!("{name:?} = {value:?} is not a valid HTTP header"));
+        let (name, value) = settings.at(&[AgentConfig::HTTP_API_RESPONSE_HEADERS], header)?;
+        headers.insert(name, value);
+    }
+    let max_connections_per_client = settings.config.limits.http_max_conns_per_client as usize;
+    Ok(waggon_api::Settings { headers, max_connections_per_client })
+}
+
+pub(super) fn link(settings: &Settings) -> Result<LinkConfig> {
+    let client = &settings.config.client;
+    let joining = [AgentConfig::CLIENT, Client::SERVER_JOIN, ServerJoin::RETRY_JOIN];
+    let mut seeds = settings.seeds(&[AgentConfig::CLIENT, Client::SERVERS], &client.servers)?;
+    seeds.extend(settings.seeds(&joining, &client.server_join.retry_join)?);
+    let retry_interval = client.server_join.retry_interval.to_std();
+    Ok(LinkConfig { region: settings.config.region.clone(), tls: None, seeds, retry_interval })
+}
+
+/// None unless the agent is a server.
+pub(super) fn server(
+    settings: &Settings,
+) -> Result<Option<(waggon_cluster::Config, waggon_server::Config)>> {
+    let AgentConfig { server, autopilot, limits, .. } = &settings.config;
+    let Some(((rpc_bind, rpc), (peer_bind, peer))) =
+        settings.addresses.rpc.zip(settings.addresses.peer)
+    else {
+        return Ok(None);
+    };
+    let profile = Profile {
+        name: settings.name.clone(),
+        region: settings.config.region.clone(),
+        datacenter: settings.config.datacenter.clone(),
+        http: settings.addresses.http,
+        rpc,
+        peer,
+        version: VERSION.to_owned(),
+        feature_level: FEATURE_LEVEL,
+        bootstrap_expect: server.bootstrap_expect,
+        non_voter: server.non_voting_server,
+    };
+    let own_dir = unless_default(server.data_dir.clone()).map(PathBuf::from);
+    let cluster = waggon_cluster::Config {
+        dir: (!settings.is_dev)
+            .then(|| own_dir.unwrap_or_else(|| settings.data_dir().join("server"))),
+        rpc_bind,
+        peer_bind,
+        encrypt: unless_default(server.encrypt.clone()),
+        rejoin_after_leave: server.rejoin_after_leave,
+        max_connections_per_client: limits.rpc_max_conns_per_client as usize,
+        handshake_timeout: limits.rpc_handshake_timeout.to_std(),
+        tuning: Tuning {
+            multiplier: server.raft_multiplier,
+            snapshot_threshold: server.raft_snapshot_threshold,
+            trailing_logs: server.raft_trailing_logs.unwrap_or(Tuning::default().trailing_logs),
+        },
+        autopilot: AutopilotSettings {
+            cleanup_dead_servers: autopilot.cleanup_dead_servers,
+            last_contact_threshold: autopilot.last_contact_threshold.to_std(),
+            max_trailing_logs: autopilot.max_trailing_logs,
+            min_quorum: autopilot.min_quorum,
+            server_stabilization_time: autopilot.server_stabilization_time.to_std(),
+        },
+        ..waggon_cluster::Config::new(profile)
+    };
+    let source_size = server.job_max_source_size.parse::<bytesize::ByteSize>();
+    let source_size =
+        settings.at(&[AgentConfig::SERVER, Server::JOB_MAX_SOURCE_SIZE], source_size)?;
+    let config = waggon_server::Config {
+        min_heartbeat_ttl: server.min_heartbeat_ttl.to_std(),
+        heartbeat_grace: server.heartbeat_grace.to_std(),
+        max_heartbeats_per_second: server.max_heartbeats_per_second,
+        failover_heartbeat_ttl: server.failover_heartbeat_ttl.to_std(),
+        scheduler: server.default_scheduler_config.as_ref().map(scheduler).unwrap_or_default(),
+        job_default_priority: server.job_default_priority,
+        job_max_priority: server.job_max_priority,
+        job_max_count: server.job_max_count.into(),
+        job_max_source_size: source_size.as_u64().try_into()?,
+        job_tracked_versions: server.job_tracked_versions,
+        gc_interval: server.job_gc_interval.to_std(),
+        gc: GcThresholds {
+            jobs: server.job_gc_threshold.to_std(),
+            evals: server.eval_gc_threshold.to_std(),
+            batch_evals: server.batch_eval_gc_threshold.to_std(),
+            deployments: server.deployment_gc_threshold.to_std(),
+            nodes: server.node_gc_threshold.to_std(),
+        },
+    };
+    Ok(Some((cluster, config)))
+}
+
+fn scheduler(defaults: &SchedulerDefaults) -> SchedulerConfig {
+    let preemption = &defaults.preemption_config;
+    SchedulerConfig {
+        algorithm: match defaults.scheduler_algorithm {
+            SchedulerAlgorithm::Binpack => Algorithm::Binpack,
+            SchedulerAlgorithm::Spread => Algorithm::Spread,
+        },
+        preemption: Preemption {
+            service: preemption.service_scheduler_enabled,
+            batch: preemption.batch_scheduler_enabled,
+            system: preemption.system_scheduler_enabled,
+            sysbatch: preemption.sysbatch_scheduler_enabled,
+        },
+        memory_oversubscription: defaults.memory_oversubscription_enabled,
+        reject_job_registration: defaults.reject_job_registration,
+        paused: defaults.pause_eval_broker,
+        ..SchedulerConfig::default()
+    }
+}
+
+fn cores(text: &str) -> Result<BTreeSet<u16>, String> {
+    Ok(plugins::ranges(text)?.into_iter().flatten().collect())
+}
+
+/// None unless the agent is a client.
+pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config>> {
+    let client = &settings.config.client;
+    if !client.enabled {
+        return Ok(None);
+    }
+    let (reserved, defaults) = (&client.reserved, waggon_client::Config::new(&settings.data_dir()));
+    let in_reserved = |key| [AgentConfig::CLIENT, Client::RESERVED, key];
+    let reservable = unless_default(client.reservable_cores.as_str()).map(cores).transpose();
+    let volumes = client.host_volumes.iter();
+    let roots = client.chroot_env.iter().map(|(host, inside)| (host.into(), inside.into()));
+    Ok(Some(waggon_client::Config {
+        state_dir: unless_default(client.state_dir.clone())
+            .map_or(defaults.state_dir, PathBuf::from),
+        alloc_dir: unless_default(client.alloc_dir.clone())
+            .map_or(defaults.alloc_dir, PathBuf::from),
+        name: Some(settings.name.as_str().into()),
+        region: settings.config.region.clone(),
+        datacenter: settings.config.datacenter.as_str().into(),
+        node_class: client.node_class.as_str().into(),
+        node_pool: client.node_pool.as_str().into(),
+        meta: client.meta.iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        http: Some(settings.addresses.http),
+        https: settings.config.tls.http,
+        cpu_total_compute: unless_default(client.cpu_total_compute),
+        memory_total_mb: unless_default(client.memory_total_mb),
+        disk_total_mb: unless_default(client.disk_total_mb),
+        disk_free_mb: unless_default(client.disk_free_mb),
+        reserved: Capacity { cpu: reserved.cpu, memory: reserved.memory, disk: reserved.disk },
+        reserved_cores: settings.at(&in_reserved(Reserved::CORES), cores(&reserved.cores))?,
+        reservable_cores: settings
+            .at(&[AgentConfig::CLIENT, Client::RESERVABLE_CORES], reservable)?,
+        reserved_ports: settings
+            .at(&in_reserved(Reserved::RESERVED_PORTS), reserved.reserved_ports.parse())?,
+        dynamic_ports: client.min_dynamic_port..=client.max_dynamic_port,
+        network_interface: unless_default(client.network_interface.clone()),
+        prefer_ipv6: client.preferred_address_family == AddressFamily::Ipv6,
+        host_volumes: volumes
+            .map(|(name, it)| {
+                (name.into(), HostVolume { path: it.path.clone(), read_only: it.read_only })
+            })
+            .collect(),
+        cgroup_parent: unless_default(client.cgroup_parent.clone()).or(defaults.cgroup_parent),
+        max_kill_timeout: client.max_kill_timeout.to_std(),
+        disable_remote_exec: client.disable_remote_exec,
+        chroot_env: unless_default(roots.collect()).unwrap_or(defaults.chroot_env),
+        options: client.options.clone(),
+        raw_exec: plugins::raw_exec(settings)?,
+        exec: plugins::isolated(settings, "exec")?,
+        java: plugins::isolated(settings, "java")?,
+        gc: GcConfig {
+            interval: client.gc_interval.to_std(),
+            max_allocs: client.gc_max_allocs as usize,
+            disk_usage_threshold: client.gc_disk_usage_threshold,
+            inode_usage_threshold: client.gc_inode_usage_threshold,
+        },
+        ..defaults
+    }))
+}

@@ -1,0 +1,106 @@
+//! An agent's configuration, checked and resolved against this host.
+
+use std::net::ToSocketAddrs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use waggon_network::Interface;
+use waggon_spec::agent::sockaddr::InterfaceAddress;
+use waggon_spec::agent::{
+    Addresses, AgentConfig, LoadedConfig, Surroundings, load, read_path, setting,
+};
+use waggon_spec::{Diagnostics, Source};
+
+use crate::local_files::LocalFiles;
+
+pub(crate) struct Settings {
+    /// Knows where each value was written.
+    pub(crate) loaded: LoadedConfig,
+    /// With its templates rendered.
+    pub(crate) config: AgentConfig,
+    pub(crate) addresses: Addresses,
+    /// The host's name, unless one is configured.
+    pub(crate) name: String,
+    pub(crate) is_dev: bool,
+    /// In dev mode, where tasks' files go.
+    pub(crate) scratch: Option<TempDir>,
+}
+
+/// What `-dev` sets, below every file and flag.
+fn dev_defaults() -> Vec<Source> {
+    let values: [(&str, Value); 6] = [
+        ("bind_addr", json!("127.0.0.1")),
+        ("server.enabled", json!(true)),
+        ("server.bootstrap_expect", json!(1)),
+        ("client.enabled", json!(true)),
+        ("client.network_interface", json!("lo")),
+        ("plugin.raw_exec.config.enabled", json!(true)),
+    ];
+    values.into_iter().map(|(key, value)| setting("-dev", key, value)).collect()
+}
+
+impl Settings {
+    /// Later paths outrank earlier ones, and `flags` outrank them all.
+    pub(crate) async fn load(is_dev: bool, paths: &[PathBuf], flags: Vec<Source>) -> Result<Self> {
+        let mut sources = if is_dev { dev_defaults() } else { Vec::new() };
+        for path in paths {
+            sources.extend(read_path(path, &LocalFiles)?);
+        }
+        sources.extend(flags);
+        let loaded = load(&sources)?;
+        loaded.check(is_dev)?;
+        if !loaded.refusals.is_empty() {
+            return Err(Diagnostics(loaded.refusals).into());
+        }
+        let interfaces =
+            waggon_network::interfaces().await.context("cannot list the network interfaces")?;
+        let interfaces: Vec<_> = interfaces.iter().flat_map(addresses_of).collect();
+        let lookup = |name: &str| Some((name, 0).to_socket_addrs().ok()?.next()?.ip());
+        let addresses =
+            loaded.addresses(Surroundings { interfaces: &interfaces, lookup: &lookup })?;
+        let config = loaded.rendered(&interfaces)?;
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let name =
+            Some(config.name.clone()).filter(|name| !name.is_empty()).unwrap_or_else(host_name);
+        let scratch =
+            is_dev.then(scratch_dir).transpose().context("cannot make a temporary directory")?;
+        Ok(Self { loaded, config, addresses, name, is_dev, scratch })
+    }
+
+    pub(crate) fn data_dir(&self) -> PathBuf {
+        self.scratch
+            .as_ref()
+            .map_or_else(|| self.config.data_dir.clone().into(), |dir| dir.path().into())
+    }
+}
+
+/// Tasks that run as other users must be able to pass through it.
+fn scratch_dir() -> std::io::Result<TempDir> {
+    use std::os::unix::fs::PermissionsExt;
+    tempfile::Builder::new()
+        .prefix("waggon-dev-")
+        .permissions(std::fs::Permissions::from_mode(0o711))
+        .tempdir()
+}
+
+fn addresses_of(interface: &Interface) -> impl Iterator<Item = InterfaceAddress> {
+    let is_loopback = interface.is_loopback;
+    let flags = [
+        ("up", interface.is_up),
+        ("loopback", is_loopback),
+        ("broadcast", !is_loopback),
+        ("multicast", !is_loopback),
+    ];
+    interface.addresses.iter().map(move |address| InterfaceAddress {
+        name: interface.name.clone(),
+        address: *address,
+        flags: flags
+            .iter()
+            .filter(|(_, is_set)| *is_set)
+            .map(|(flag, _)| (*flag).to_owned())
+            .collect(),
+        has_default_route: interface.is_default,
+    })
+}

@@ -1,0 +1,50 @@
+//! `alloc fs`.
+
+use anyhow::Result;
+use waggon_protocol::alloc_fs::FileInfo;
+
+use super::Which;
+use super::stream::Portion;
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Fs {
+    #[command(flatten)]
+    which: Which,
+    /// From the allocation's directory
+    #[arg(default_value = "/")]
+    path: String,
+    /// Describe the file, instead of printing or listing it
+    #[arg(long)]
+    stat: bool,
+    /// Give sizes in bytes
+    #[arg(short = 'H')]
+    exact_sizes: bool,
+    #[command(flatten)]
+    portion: Portion,
+    #[arg(long, hide = true)]
+    verbose: bool,
+}
+
+impl Command for Fs {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let alloc = self.which.find(agent)?.id;
+        let ask =
+            |verb: &str| agent.query(format!("client/fs/{verb}/{alloc}")).with("path", &self.path);
+        let files = match ask("stat").read::<FileInfo>()? {
+            file if self.stat => vec![file],
+            file if file.is_dir => ask("ls").read()?,
+            _ => return self.portion.print(|| ask("stream"), false).map(|()| Exit::OK),
+        };
+        let rows = files.iter().map(|file| {
+            let size =
+                if self.exact_sizes { file.size.to_string() } else { output::bytes(file.size) };
+            let name = format!("{}{}", file.name, if file.is_dir { "/" } else { "" });
+            row![file.file_mode, size, output::time_or_none(file.mod_time), name]
+        });
+        output::table("Mode|Size|Modified Time|Name", rows);
+        Ok(Exit::OK)
+    }
+}

@@ -1,0 +1,200 @@
+//! The command line's connection to an agent.
+//!
+//! A failure to connect says which address was tried, and why that one.
+
+use std::cell::OnceCell;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::{Method, StatusCode, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use waggon_model::Namespace;
+
+const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Each flag may also be set by a `NOMAD_` variable, or by its `WAGGON_` twin, which outranks it.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub(super) struct Target {
+    /// The agent's address [env: NOMAD_ADDR] [default: http://127.0.0.1:4646]
+    #[arg(long, global = true, value_name = "URL")]
+    address: Option<String>,
+    /// The region to ask [env: NOMAD_REGION] [default: the agent's]
+    #[arg(long, global = true)]
+    region: Option<String>,
+    /// The namespace, or * for all in a listing [env: NOMAD_NAMESPACE]
+    #[arg(long, global = true)]
+    namespace: Option<String>,
+    /// A token's secret [env: NOMAD_TOKEN]
+    #[arg(long, global = true)]
+    token: Option<String>,
+    /// Output never has colour
+    #[arg(long, global = true, hide = true)]
+    no_color: bool,
+}
+
+/// A variable by the end of its name, with the whole name that it was found under.
+pub(super) fn environment(suffix: &str) -> Option<(String, String)> {
+    let mut names = ["WAGGON_", "NOMAD_"].map(|prefix| format!("{prefix}{suffix}")).into_iter();
+    names
+        .find_map(|name| Some((std::env::var(&name).ok().filter(|value| !value.is_empty())?, name)))
+}
+
+/// Makes text one segment of a path.
+pub(super) fn segment(text: impl AsRef<str>) -> String {
+    utf8_percent_encode(text.as_ref(), NON_ALPHANUMERIC).to_string()
+}
+
+/// The agent answered, with an error.
+#[derive(Debug, thiserror::Error)]
+#[error("{message} (status {})", status.as_u16())]
+pub(super) struct Refused {
+    pub(super) status: StatusCode,
+    message: String,
+}
+
+#[derive(Clone)]
+pub(super) struct Connection {
+    address: String,
+    /// Why that address.
+    origin: String,
+    pub(super) region: Option<String>,
+    pub(super) namespace: Option<String>,
+    token: Option<String>,
+    /// Made on first use, as some commands never connect.
+    client: OnceCell<Client>,
+}
+
+impl Connection {
+    pub(super) fn new(target: Target) -> Result<Self> {
+        let setting = |flag: Option<String>, suffix| flag.or_else(|| Some(environment(suffix)?.0));
+        let (address, origin) = match (target.address, environment("ADDR")) {
+            (Some(address), _) => (address, "from -address".to_owned()),
+            (None, Some((address, name))) => (address, format!("from {name}")),
+            (None, None) => {
+                (DEFAULT_ADDRESS.to_owned(), "the default; set NOMAD_ADDR or -address".to_owned())
+            }
+        };
+        Ok(Self {
+            address,
+            origin,
+            region: setting(target.region, "REGION"),
+            namespace: setting(target.namespace, "NAMESPACE"),
+            token: setting(target.token, "TOKEN"),
+            client: OnceCell::new(),
+        })
+    }
+
+    pub(super) fn in_namespace(&self, namespace: &Namespace) -> Self {
+        Self { namespace: Some(namespace.to_string()), ..self.clone() }
+    }
+
+    pub(super) fn spans_namespaces(&self) -> bool {
+        self.namespace.as_deref() == Some("*")
+    }
+
+    pub(super) fn get<T: DeserializeOwned>(&self, path: impl AsRef<str>) -> Result<T> {
+        self.request(Method::GET, path).read()
+    }
+
+    pub(super) fn put<T: DeserializeOwned>(
+        &self,
+        path: impl AsRef<str>,
+        body: &impl Serialize,
+    ) -> Result<T> {
+        self.request(Method::PUT, path).json(body)?.read()
+    }
+
+    /// `path` follows `/v1/`, and any text in it has been through [`segment`].
+    pub(super) fn request(&self, method: Method, path: impl AsRef<str>) -> Request<'_> {
+        let scope = [("region", &self.region), ("namespace", &self.namespace)];
+        let query =
+            scope.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))).collect();
+        Request { connection: self, method, path: path.as_ref().to_owned(), query, body: None }
+    }
+
+    pub(super) fn query(&self, path: impl AsRef<str>) -> Request<'_> {
+        self.request(Method::GET, path)
+    }
+
+    fn start(&self, method: Method, url: Url) -> Result<RequestBuilder> {
+        if self.client.get().is_none() {
+            let mut builder = Client::builder().timeout(None).connect_timeout(CONNECT_TIMEOUT);
+            if url.scheme() == "http" {
+                builder = builder.tls_certs_only([]);
+            }
+            if matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+                builder = builder.no_proxy();
+            }
+            let _ = self.client.set(builder.build()?);
+        }
+        let request = self.client.get().context("no HTTP client")?.request(method, url);
+        Ok(self.token.iter().fold(request, |request, token| request.header("X-Nomad-Token", token)))
+    }
+}
+
+pub(super) struct Request<'a> {
+    connection: &'a Connection,
+    method: Method,
+    path: String,
+    query: Vec<(&'static str, String)>,
+    body: Option<Vec<u8>>,
+}
+
+impl Request<'_> {
+    pub(super) fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.query.push((name, value.to_string()));
+        self
+    }
+
+    pub(super) fn with_some(self, name: &'static str, value: Option<impl ToString>) -> Self {
+        value.into_iter().fold(self, |request, value| request.with(name, value))
+    }
+
+    pub(super) fn json(self, body: &impl Serialize) -> Result<Self> {
+        Ok(Self { body: Some(serde_json::to_vec(body)?), ..self })
+    }
+
+    /// An answer with an error's status is a [`Refused`].
+    pub(super) fn send(self) -> Result<Response> {
+        let Connection { address, origin, .. } = self.connection;
+        let url = Url::parse(&format!("{}/v1/{}", address.trim_end_matches('/'), self.path)).ok();
+        let mut url =
+            url.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+                anyhow!("{address:?} ({origin}) is not an address such as {DEFAULT_ADDRESS}")
+            })?;
+        if !self.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&self.query);
+        }
+        let request = self.connection.start(self.method, url)?.body(self.body.unwrap_or_default());
+        let response = request.send().map_err(|error| {
+            anyhow!(
+                "no answer from the agent at {address} ({origin}): {}",
+                anyhow!(error).root_cause()
+            )
+        })?;
+        match response.status() {
+            status if status.is_success() => Ok(response),
+            status => Err(Refused { status, message: response.text()?.trim().to_owned() }.into()),
+        }
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(self) -> Result<T> {
+        self.read_past(&mut 0)
+    }
+
+    /// Blocks until the answer has a higher index, and moves `index` on.
+    pub(super) fn read_past<T: DeserializeOwned>(self, index: &mut u64) -> Result<T> {
+        let path = self.path.clone();
+        let response = self.with_some("index", Some(*index).filter(|index| *index > 0)).send()?;
+        let header =
+            response.headers().get("X-Nomad-Index").and_then(|it| it.to_str().ok()?.parse().ok());
+        *index = header.unwrap_or(*index);
+        serde_json::from_slice(&response.bytes()?)
+            .with_context(|| format!("cannot read the answer to /v1/{path}"))
+    }
+}

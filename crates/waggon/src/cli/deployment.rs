@@ -1,0 +1,188 @@
+//! `deployment list|status|promote|fail|pause|resume`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use waggon_model::{Deployment, DeploymentId};
+use waggon_protocol::deployments::DeploymentWritten;
+
+use super::connection::Connection;
+use super::monitor::{Follow, follow_deployment};
+use super::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(super) enum DeploymentCommand {
+    /// List deployments, newest first
+    List {
+        /// Print the API's JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Show a deployment's progress
+    Status(Status),
+    /// Let healthy canaries replace the old version
+    Promote {
+        #[command(flatten)]
+        steer: Steer,
+        /// Only this group's canaries
+        #[arg(long)]
+        group: Vec<String>,
+    },
+    /// Stop a rollout, and revert the job if it says so
+    Fail(Steer),
+    /// Hold a rollout. No deadline runs meanwhile
+    Pause {
+        /// The start of its ID
+        deployment: String,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Go on with a paused rollout
+    Resume(Steer),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Steer {
+    /// The start of its ID
+    deployment: String,
+    #[command(flatten)]
+    follow: Follow,
+}
+
+impl Command for DeploymentCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::List { json, detail } => {
+                let deployments: Vec<_> =
+                    agent.query("deployments").with("reverse", true).read()?;
+                show_list(&deployments, json, detail)
+            }
+            Self::Status(command) => command.run(agent),
+            Self::Promote { steer, group } => {
+                promote(agent, agent.find_deployment(&steer.deployment)?.id, &group, steer.follow)
+            }
+            Self::Fail(steer) => {
+                let id = agent.find_deployment(&steer.deployment)?.id;
+                let written: DeploymentWritten =
+                    agent.put(format!("deployment/fail/{id}"), &json!({}))?;
+                let reverted = written
+                    .reverted_job_version
+                    .map(|it| format!(". Auto-reverted to job version {it}"));
+                say!("Deployment \"{id}\" failed{}", reverted.unwrap_or_default());
+                steer.follow.eval(agent, written.eval)
+            }
+            Self::Pause { deployment, detail } => {
+                let id = agent.find_deployment(&deployment)?.id;
+                agent.put::<Value>(format!("deployment/pause/{id}"), &json!({"Pause": true}))?;
+                say!("Deployment {:?} paused", detail.id(id));
+                Ok(Exit::OK)
+            }
+            Self::Resume(steer) => {
+                let id = agent.find_deployment(&steer.deployment)?.id;
+                let written: DeploymentWritten =
+                    agent.put(format!("deployment/pause/{id}"), &json!({"Pause": false}))?;
+                say!("Deployment \"{id}\" resumed");
+                steer.follow.eval(agent, written.eval)
+            }
+        }
+    }
+}
+
+pub(super) fn promote(
+    agent: &Connection,
+    id: DeploymentId,
+    groups: &[String],
+    follow: Follow,
+) -> Result<Exit> {
+    let body = json!({"DeploymentID": id, "All": groups.is_empty(), "Groups": groups});
+    let written: DeploymentWritten = agent.put(format!("deployment/promote/{id}"), &body)?;
+    follow.eval(agent, written.eval)
+}
+
+#[derive(clap::Args)]
+pub(super) struct Status {
+    /// The start of its ID
+    deployment: String,
+    /// Follow it until it ends
+    #[arg(long)]
+    monitor: bool,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Status {
+    pub(super) fn of(deployment: String, detail: Detail) -> Self {
+        Self { deployment, monitor: false, json: false, detail }
+    }
+}
+
+impl Command for Status {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match agent.find_deployment(&self.deployment)? {
+            deployment if self.monitor => {
+                return follow_deployment(agent, deployment.id, self.detail);
+            }
+            deployment if self.json => output::json(&deployment)?,
+            deployment => show(&deployment, self.detail),
+        }
+        Ok(Exit::OK)
+    }
+}
+
+pub(super) fn show(deployment: &Deployment, detail: Detail) {
+    output::facts([
+        row!["ID", detail.id(deployment.id)],
+        row!["Job ID", deployment.job.id],
+        row!["Job Version", deployment.job_version],
+        row!["Status", deployment.status],
+        row!["Description", deployment.status_description],
+    ]);
+    output::heading("Deployed");
+    let has_canaries = deployment.groups.values().any(|group| group.desired_canaries > 0);
+    let titles = "Task Group|Auto Revert|Desired|Placed|Healthy|Unhealthy|Progress Deadline";
+    let rows = deployment.groups.iter().map(|(name, it)| {
+        let deadline = output::time_or_none(it.require_progress_by);
+        let mut row = row![
+            name,
+            it.auto_revert,
+            it.desired_total,
+            it.placed_allocs,
+            it.healthy_allocs,
+            it.unhealthy_allocs,
+            deadline
+        ];
+        row.extend(row![it.desired_canaries, it.promoted].into_iter().filter(|_| has_canaries));
+        row
+    });
+    output::table(
+        &format!("{titles}{}", if has_canaries { "|Canaries|Promoted" } else { "" }),
+        rows,
+    );
+}
+
+pub(super) fn show_list(
+    deployments: &[Arc<Deployment>],
+    json: bool,
+    detail: Detail,
+) -> Result<Exit> {
+    match deployments {
+        _ if json => output::json(&deployments)?,
+        [] => say!("No deployments found"),
+        _ => say!("{}", list_text(deployments, detail)),
+    }
+    Ok(Exit::OK)
+}
+
+pub(super) fn list_text(deployments: &[Arc<Deployment>], detail: Detail) -> String {
+    let rows = deployments.iter().map(|it| {
+        row![detail.id(it.id), it.job.id, it.job_version, it.status, it.status_description]
+    });
+    output::table_text("ID|Job ID|Job Version|Status|Description", rows)
+}

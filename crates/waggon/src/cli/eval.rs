@@ -1,0 +1,150 @@
+//! `eval status`, `eval list` and `eval delete`.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::{Value, json};
+use waggon_model::EvalId;
+use waggon_protocol::views::EvalView;
+
+use super::connection::Connection;
+use super::monitor::{describe_failures, follow_eval};
+use super::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(super) enum EvalCommand {
+    /// Show an evaluation, and why any of its work could not be placed
+    Status(Status),
+    /// List evaluations, newest first
+    List(List),
+    /// Delete evaluations while the scheduler is paused
+    Delete {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<EvalId>,
+    },
+}
+
+impl Command for EvalCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Status(command) => command.run(agent),
+            Self::List(command) => command.run(agent),
+            Self::Delete { ids } => {
+                agent
+                    .request(Method::DELETE, "evaluations")
+                    .json(&json!({"EvalIDs": ids}))?
+                    .send()?;
+                say!("Successfully deleted {} evaluation(s)", ids.len());
+                Ok(Exit::OK)
+            }
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Status {
+    /// The start of its ID
+    eval: String,
+    /// Follow it until it is done
+    #[arg(long)]
+    monitor: bool,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Status {
+    pub(super) fn of(eval: String, detail: Detail) -> Self {
+        Self { eval, monitor: false, json: false, detail }
+    }
+}
+
+impl Command for Status {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let (eval, detail) = (agent.find_eval(&self.eval)?, self.detail);
+        if self.monitor {
+            return follow_eval(agent, eval.id, detail);
+        }
+        if self.json {
+            return output::json(&agent.get::<Value>(format!("evaluation/{}", eval.id))?)
+                .map(|()| Exit::OK);
+        }
+        let description = Some(eval.status_description.as_str()).filter(|it| !it.is_empty());
+        let mut facts = vec![
+            row!["ID", detail.id(eval.id)],
+            row!["Create Time", detail.age(eval.create_time)],
+            row!["Modify Time", detail.age(eval.modify_time)],
+            row!["Status", eval.status],
+            row!["Status Description", description.unwrap_or(eval.status.as_str())],
+            row!["Type", eval.kind],
+            row!["TriggeredBy", eval.triggered_by],
+            row!["Job ID", eval.job_id],
+            row!["Namespace", eval.namespace],
+            row!["Priority", eval.priority],
+            row!["Placement Failures", !eval.failures.is_empty()],
+        ];
+        facts.extend(eval.node.map(|node| row!["Node ID", detail.id(node)]));
+        facts.extend(eval.wait_until.map(|time| row!["Wait Until", output::time(time)]));
+        facts.extend(eval.previous_eval.map(|id| row!["Previous Eval", detail.id(id)]));
+        facts.extend(eval.blocked_eval.map(|id| row!["Blocked Eval", detail.id(id)]));
+        output::facts(facts);
+        if !eval.failures.is_empty() {
+            output::heading("Failed Placements");
+            say!("{}", describe_failures(&eval.failures, ""));
+        }
+        Ok(Exit::OK)
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct List {
+    /// Only those of this job
+    #[arg(long)]
+    job: Option<String>,
+    /// Only those with this status
+    #[arg(long)]
+    status: Option<String>,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for List {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let request = agent
+            .query("evaluations")
+            .with("reverse", true)
+            .with_some("job", self.job)
+            .with_some("status", self.status);
+        match request.read::<Vec<EvalView>>()? {
+            evals if self.json => output::json(&evals)?,
+            evals if evals.is_empty() => say!("No evals found"),
+            evals => say!("{}", list_text(&evals, self.detail)),
+        }
+        Ok(Exit::OK)
+    }
+}
+
+pub(super) fn list_text(evals: &[EvalView], detail: Detail) -> String {
+    let rows = evals.iter().map(|it| {
+        let (id, node) = (detail.id(it.id), detail.optional_id(it.node));
+        row![
+            id,
+            it.priority,
+            it.triggered_by,
+            it.job_id,
+            it.namespace,
+            node,
+            it.status,
+            !it.failures.is_empty()
+        ]
+    });
+    output::table_text(
+        "ID|Priority|Triggered By|Job ID|Namespace|Node ID|Status|Placement Failures",
+        rows,
+    )
+}

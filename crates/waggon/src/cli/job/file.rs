@@ -1,0 +1,106 @@
+//! Reads a job file, with its variables, for every command that takes one.
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use waggon_model::Submission;
+use waggon_model::job::Job;
+use waggon_spec::job::{Options, ParsedJob, parse};
+use waggon_spec::limits::MAX_FILE_BYTES;
+use waggon_spec::{Diagnostic, Files, Source};
+
+use crate::cli::key_and_value;
+use crate::local_files::LocalFiles;
+
+#[derive(Default, clap::Args)]
+pub(crate) struct Variables {
+    /// Set a variable of the job file [env: NOMAD_VAR_name]
+    #[arg(long, value_name = "NAME=VALUE", value_parser = key_and_value)]
+    var: Vec<(String, String)>,
+    /// Set variables from a file
+    #[arg(long, value_name = "PATH")]
+    var_file: Vec<String>,
+    /// Read the file as HCL1, even if it could be HCL2
+    #[arg(long)]
+    hcl1: bool,
+    /// The file is JSON, which is recognised without this
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) struct JobFile {
+    pub(crate) parsed: ParsedJob,
+    pub(crate) submission: Submission,
+}
+
+/// `-` is standard input.
+fn read_source(name: &str) -> Result<Source> {
+    let mut bytes = Vec::new();
+    let (shown, read) = match name {
+        "-" => (
+            "<stdin>",
+            std::io::stdin().take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes),
+        ),
+        _ => (name, LocalFiles.read(Path::new(name), MAX_FILE_BYTES + 1)),
+    };
+    Ok(Source::from_bytes(shown, &read.with_context(|| format!("cannot read {shown}"))?)?)
+}
+
+fn variables_from_environment() -> Vec<(String, String)> {
+    let with_prefix = |prefix| {
+        std::env::vars_os().filter_map(move |(name, value)| {
+            Some((name.to_str()?.strip_prefix(prefix)?.to_owned(), value.into_string().ok()?))
+        })
+    };
+    with_prefix("NOMAD_VAR_").chain(with_prefix("WAGGON_VAR_")).collect()
+}
+
+fn warn(warnings: &[Diagnostic]) {
+    warnings.iter().for_each(|warning| eprintln!("{warning}"));
+}
+
+impl JobFile {
+    /// Prints the warnings about its text.
+    pub(crate) fn read(name: &str, variables: &Variables) -> Result<Self> {
+        let source = read_source(name)?;
+        let mut entropy = [0; 32];
+        getrandom::fill(&mut entropy)?;
+        let options = Options {
+            vars: variables.var.clone(),
+            var_files: variables
+                .var_file
+                .iter()
+                .map(|name| read_source(name))
+                .collect::<Result<_>>()?,
+            env_vars: variables_from_environment(),
+            files: Some(&LocalFiles),
+            entropy: Some(entropy),
+            force_hcl1: variables.hcl1,
+        };
+        let parsed = parse(&source, &options)?;
+        warn(&parsed.warnings);
+        let submission = Submission {
+            source: source.text().to_owned(),
+            format: parsed.syntax.as_str().to_owned(),
+            variable_flags: options.vars.into_iter().collect(),
+            variables: options.var_files.iter().map(|file| format!("{}\n", file.text())).collect(),
+        };
+        Ok(Self { parsed, submission })
+    }
+
+    /// Prints the warnings about the job, each with its line, and returns how they read without it.
+    pub(crate) fn validate(&self) -> Result<(Job, Vec<String>)> {
+        let valid = self.parsed.validate()?;
+        warn(&valid.warnings);
+        Ok((valid.job, valid.warnings.into_iter().map(|warning| warning.message).collect()))
+    }
+}
+
+/// Prints those of a server's warnings that were not already shown with their lines.
+pub(super) fn warn_of_the_rest(from_server: &str, shown: &[String]) {
+    let warnings = from_server.lines().filter_map(|line| line.strip_prefix("* "));
+    warnings
+        .filter(|warning| !shown.iter().any(|it| it == warning))
+        .for_each(|warning| eprintln!("warning: {warning}"));
+}

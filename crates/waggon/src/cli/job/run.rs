@@ -1,0 +1,70 @@
+//! `job run`.
+
+use anyhow::Result;
+use serde_json::json;
+use waggon_model::job::{Job, JobDraft};
+use waggon_protocol::jobs::JobWritten;
+
+use super::file::{JobFile, Variables, warn_of_the_rest};
+use crate::cli::connection::Connection;
+use crate::cli::monitor::Follow;
+use crate::cli::{Command, Exit};
+use crate::output;
+
+/// Exits 0 if all is placed, 2 if some work has to wait, and 1 for an error or a failed deployment.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Run {
+    /// The job file, or - for standard input
+    file: String,
+    /// Print the job as JSON, and submit nothing
+    #[arg(long)]
+    output: bool,
+    /// Submit only if the job's modify index is this; 0 if it must not exist
+    #[arg(long, value_name = "INDEX")]
+    check_index: Option<u64>,
+    /// Keep the counts that the groups have now
+    #[arg(long)]
+    preserve_counts: bool,
+    /// The priority of the evaluation [default: the job's]
+    #[arg(long, value_name = "PRIORITY")]
+    eval_priority: Option<u32>,
+    #[command(flatten)]
+    variables: Variables,
+    #[command(flatten)]
+    follow: Follow,
+}
+
+/// A job's own region and namespace outrank the command line's.
+pub(super) fn aimed_at(agent: &Connection, job: &JobDraft) -> Connection {
+    let mut agent = agent.clone();
+    let region = job.text(Job::REGION).filter(|region| *region != "global");
+    agent.region = region.map(str::to_owned).or(agent.region);
+    agent.namespace = job.text(Job::NAMESPACE).map(str::to_owned).or(agent.namespace);
+    agent
+}
+
+impl Command for Run {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let file = JobFile::read(&self.file, &self.variables)?;
+        let draft = &file.parsed.draft;
+        if self.output {
+            return output::json(&json!({"Job": draft.padded()})).map(|()| Exit::OK);
+        }
+        let (_, shown) = file.validate()?;
+        let agent = aimed_at(agent, draft);
+        let body = json!({
+            "Job": draft,
+            "Submission": file.submission,
+            "EnforceIndex": self.check_index.is_some(),
+            "JobModifyIndex": self.check_index,
+            "PreserveCounts": self.preserve_counts,
+            "EvalPriority": self.eval_priority,
+        });
+        let written: JobWritten = agent.put("jobs", &body)?;
+        warn_of_the_rest(&written.warnings, &shown);
+        if self.follow.detach || written.eval.is_none() {
+            say!("Job registration successful");
+        }
+        self.follow.eval(&agent, written.eval)
+    }
+}

@@ -1,0 +1,195 @@
+//! `job status`.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use waggon_model::{Deployment, EvalStatus, JobStatus, JobSummary};
+use waggon_protocol::views::{AllocStub, EvalView, JobStub, JobView};
+
+use crate::cli::connection::Connection;
+use crate::cli::lookup::FoundJob;
+use crate::cli::monitor::describe_failures;
+use crate::cli::{Command, Exit, alloc, deployment, eval};
+use crate::output::{self, Detail};
+
+#[derive(Default, clap::Args)]
+pub(in crate::cli) struct Status {
+    /// The job's ID, or the start of it [default: list all]
+    job: Option<String>,
+    /// Show the job's own facts only
+    #[arg(long)]
+    short: bool,
+    /// Show its evaluations too
+    #[arg(long)]
+    evals: bool,
+    /// Also show allocations of a purged job that had this ID
+    #[arg(long)]
+    all_allocs: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for Status {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match &self.job {
+            Some(prefix) if self.json => output::json(&[self.as_json(&agent.find_job(prefix)?)?])?,
+            Some(prefix) => self.show(&agent.find_job(prefix)?)?,
+            None => match agent.get::<Vec<JobStub>>("jobs")? {
+                jobs if self.json => {
+                    let found = jobs
+                        .into_iter()
+                        .map(|stub| FoundJob { agent: agent.in_namespace(&stub.namespace), stub });
+                    output::json(
+                        &found.map(|job| self.as_json(&job)).collect::<Result<Vec<_>>>()?,
+                    )?;
+                }
+                jobs if jobs.is_empty() => say!("No running jobs"),
+                jobs => say!("{}", list_text(&jobs, agent.spans_namespaces())),
+            },
+        }
+        Ok(Exit::OK)
+    }
+}
+
+impl Status {
+    pub(in crate::cli) fn of(job: Option<String>, detail: Detail) -> Self {
+        Self { job, detail, ..Self::default() }
+    }
+
+    fn allocs<T: serde::de::DeserializeOwned>(&self, job: &FoundJob) -> Result<T> {
+        job.agent.query(job.path("/allocations")).with("all", self.all_allocs).read()
+    }
+
+    fn as_json(&self, job: &FoundJob) -> Result<Value> {
+        Ok(json!({
+            "Summary": job.stub.job_summary,
+            "Allocations": self.allocs::<Value>(job)?,
+            "LatestDeployment": job.get::<Value>("/deployment")?,
+            "Evaluations": job.get::<Value>("/evaluations")?,
+        }))
+    }
+
+    fn show(&self, found: &FoundJob) -> Result<()> {
+        let stub = &found.stub;
+        output::facts([
+            row!["ID", stub.id],
+            row!["Name", stub.name],
+            row!["Submit Date", output::time(stub.submit_time)],
+            row!["Type", stub.kind],
+            row!["Priority", stub.priority],
+            row!["Datacenters", stub.datacenters.join(",")],
+            row!["Namespace", stub.namespace],
+            row!["Node Pool", stub.node_pool],
+            row!["Status", status_text(stub)],
+            row!["Periodic", stub.periodic],
+            row!["Parameterized", stub.parameterized_job],
+        ]);
+        let Some(summary) = stub.job_summary.as_ref().filter(|_| !self.short) else {
+            return Ok(());
+        };
+        if stub.periodic || stub.parameterized_job {
+            return show_launcher(found, summary);
+        }
+        output::heading("Summary");
+        let counts = summary.groups.iter().map(|(name, it)| {
+            row![
+                name,
+                it.queued,
+                it.starting,
+                it.running,
+                it.failed,
+                it.complete,
+                it.lost,
+                it.unknown
+            ]
+        });
+        output::table("Task Group|Queued|Starting|Running|Failed|Complete|Lost|Unknown", counts);
+        self.show_evals(&found.get::<Vec<_>>("/evaluations")?);
+        if let Some(latest) = found.get::<Option<Arc<Deployment>>>("/deployment")? {
+            output::heading("Latest Deployment");
+            deployment::show(&latest, self.detail);
+        }
+        output::heading("Allocations");
+        alloc::show_list(self.allocs::<Vec<AllocStub>>(found)?, self.detail);
+        Ok(())
+    }
+
+    fn show_evals(&self, evals: &[EvalView]) {
+        if self.evals || self.detail.verbose {
+            output::heading("Evaluations");
+            say!("{}", eval::list_text(evals, self.detail));
+        }
+        if let Some(blocked) = evals.iter().find(|eval| eval.status == EvalStatus::Blocked) {
+            output::heading("Placement Failure");
+            say!("{}", describe_failures(&blocked.failures, ""));
+        }
+        let delayed = evals.iter().filter(|eval| eval.status == EvalStatus::Pending);
+        let rows: Vec<_> = delayed
+            .filter_map(|it| Some(row![self.detail.id(it.id), output::time(it.wait_until?)]))
+            .collect();
+        if !rows.is_empty() {
+            output::heading("Future Rescheduling Attempts");
+            output::table("Eval ID|Eval Time", rows);
+        }
+    }
+}
+
+fn show_launcher(found: &FoundJob, summary: &JobSummary) -> Result<()> {
+    if let Some(rules) = &found.get::<JobView>("")?.body.parameterized {
+        output::heading("Parameterized Job");
+        output::facts([
+            row!["Payload", rules.payload],
+            row!["Required Metadata", rules.meta_required.join(", ")],
+            row!["Optional Metadata", rules.meta_optional.join(", ")],
+        ]);
+    }
+    output::heading("Children Job Summary");
+    output::table(
+        "Pending|Running|Dead",
+        [row![summary.children.pending, summary.children.running, summary.children.dead]],
+    );
+    let children: Vec<JobStub> =
+        found.agent.query("jobs").with("prefix", format!("{}/", found.stub.id)).read()?;
+    output::heading("Launched Jobs");
+    output::table(
+        "ID|Status",
+        children
+            .iter()
+            .filter(|it| it.parent_id == found.stub.id)
+            .map(|it| row![it.id, status_text(it)]),
+    );
+    Ok(())
+}
+
+fn status_text(job: &JobStub) -> String {
+    if job.stop && job.status == JobStatus::Dead {
+        "dead (stopped)".to_owned()
+    } else {
+        job.status.to_string()
+    }
+}
+
+pub(in crate::cli) fn list_text(jobs: &[JobStub], with_namespace: bool) -> String {
+    let rows = jobs.iter().map(|job| {
+        let launches = [(job.periodic, "/periodic"), (job.parameterized_job, "/parameterized")];
+        let kind = launches
+            .iter()
+            .filter(|(does, _)| *does)
+            .fold(job.kind.to_string(), |kind, (_, how)| kind + how);
+        let mut row =
+            row![job.id, kind, job.priority, status_text(job), output::time(job.submit_time)];
+        row.splice(1..1, with_namespace.then(|| job.namespace.to_string()));
+        row
+    });
+    output::table_text(
+        &format!(
+            "ID|{}Type|Priority|Status|Submit Date",
+            if with_namespace { "Namespace|" } else { "" }
+        ),
+        rows,
+    )
+}

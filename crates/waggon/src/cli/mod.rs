@@ -1,0 +1,173 @@
+//! The command line. Commands speak only the HTTP API, as any other tool does.
+
+mod alloc;
+mod connection;
+mod deployment;
+mod eval;
+mod flags;
+pub(crate) mod job;
+mod lookup;
+pub(crate) mod monitor;
+mod node;
+mod status;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use waggon_model::{NOMAD_VERSION, VERSION};
+
+use self::connection::{Connection, Target};
+use crate::agent::command::AgentCommand;
+use crate::dev::DevCommand;
+
+/// A cluster workload orchestrator that runs Nomad's jobs.
+///
+/// Flags may be written as -flag or --flag.
+#[derive(Parser)]
+#[command(name = "waggon", args_override_self = true)]
+enum Cli {
+    /// Run jobs on a throwaway agent, and show their addresses and output
+    Dev(DevCommand),
+    /// Run a server, a client or both
+    Agent(Box<AgentCommand>),
+    /// Run, stop and inspect jobs
+    Job(Family<job::JobCommand>),
+    /// Inspect allocations, with their logs and files
+    Alloc(Family<alloc::AllocCommand>),
+    /// Inspect and maintain nodes
+    Node(Family<node::NodeCommand>),
+    /// Inspect evaluations
+    Eval(Family<eval::EvalCommand>),
+    /// Follow and steer rollouts
+    Deployment(Family<deployment::DeploymentCommand>),
+    /// Show the jobs, or whatever has an ID that starts with a prefix
+    Status(Single<status::Status>),
+    /// Short for `job run`
+    Run(Single<job::run::Run>),
+    /// Short for `job stop`
+    Stop(Single<job::stop::Stop>),
+    /// Short for `alloc logs`
+    Logs(Single<alloc::logs::Logs>),
+    #[command(hide = true)]
+    Fs(Single<alloc::fs::Fs>),
+    #[command(hide = true)]
+    Inspect(Single<job::inspect::Inspect>),
+    #[command(hide = true)]
+    Init(job::init::Init),
+    /// Show the version
+    #[command(long_flag = "version", short_flag = 'v')]
+    Version,
+}
+
+/// How a command ends when it has no error to print.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Exit(pub(crate) u8);
+
+impl Exit {
+    pub(crate) const OK: Self = Self(0);
+    pub(crate) const FAILED: Self = Self(1);
+    /// The job was accepted, and some of it could not be placed.
+    pub(crate) const UNPLACED: Self = Self(2);
+}
+
+/// A command that talks to an agent.
+trait Command {
+    fn run(self, agent: &Connection) -> Result<Exit>;
+}
+
+#[derive(Args)]
+struct Single<C: Args> {
+    #[command(flatten)]
+    command: C,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+struct Family<C: Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl<C: Args + Command> Single<C> {
+    fn run(self) -> Result<Exit> {
+        self.command.run(&Connection::new(self.target)?)
+    }
+}
+
+impl<C: Subcommand + Command> Family<C> {
+    fn run(self) -> Result<Exit> {
+        self.command.run(&Connection::new(self.target)?)
+    }
+}
+
+impl Cli {
+    fn run(self) -> Result<Exit> {
+        match self {
+            Self::Dev(command) => command.run().map(|()| Exit::OK),
+            Self::Agent(command) => command.run().map(|()| Exit::OK),
+            Self::Job(command) => command.run(),
+            Self::Alloc(command) => command.run(),
+            Self::Node(command) => command.run(),
+            Self::Eval(command) => command.run(),
+            Self::Deployment(command) => command.run(),
+            Self::Status(command) => command.run(),
+            Self::Run(command) => command.run(),
+            Self::Stop(command) => command.run(),
+            Self::Logs(command) => command.run(),
+            Self::Fs(command) => command.run(),
+            Self::Inspect(command) => command.run(),
+            Self::Init(command) => command.write(),
+            Self::Version => {
+                say!("waggon v{VERSION}\nCompatible with Nomad {NOMAD_VERSION}");
+                Ok(Exit::OK)
+            }
+        }
+    }
+}
+
+pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
+    let mut command = Cli::command();
+    command.build();
+    let arguments = flags::with_two_dashes(&command, arguments);
+    let cli =
+        match command.try_get_matches_from(arguments).and_then(|it| Cli::from_arg_matches(&it)) {
+            Ok(cli) => cli,
+            Err(error) => {
+                let _ = error.print();
+                // Not clap's 2, which scripts take for work that could not be placed.
+                return u8::from(error.use_stderr()).into();
+            }
+        };
+    cli.run().unwrap_or_else(|error| report(&error, Exit::FAILED)).0.into()
+}
+
+fn report(error: &anyhow::Error, exit: Exit) -> Exit {
+    match error.downcast_ref::<waggon_spec::Diagnostics>() {
+        Some(diagnostics) => eprintln!("{diagnostics}"),
+        None => eprintln!("Error: {error:#}"),
+    }
+    exit
+}
+
+/// Reads a flag's `KEY=VALUE`.
+pub(crate) fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) =
+        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+/// Asks a question on the terminal. With nobody to answer, that is an error and not a no.
+fn confirm(question: &str) -> Result<bool> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    anyhow::ensure!(
+        std::io::stdin().read_line(&mut answer)? > 0,
+        "no answer; pass -yes to go ahead"
+    );
+    Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
+}

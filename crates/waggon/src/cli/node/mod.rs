@@ -1,0 +1,47 @@
+//! The `node` commands.
+
+pub(super) mod status;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use waggon_model::NodeId;
+
+use super::connection::Connection;
+use super::{Command, Exit};
+
+#[derive(clap::Subcommand)]
+pub(super) enum NodeCommand {
+    /// List the nodes, or show one
+    Status(status::Status),
+}
+
+impl Command for NodeCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Status(command) => command.run(agent),
+        }
+    }
+}
+
+/// How a command is told its node.
+#[derive(Default, clap::Args)]
+pub(super) struct Which {
+    /// The start of the node's ID
+    node: Option<String>,
+    /// The node of the agent that is asked
+    #[arg(long = "self", conflicts_with = "node")]
+    own: bool,
+}
+
+impl Which {
+    fn find(&self, agent: &Connection) -> Result<Option<NodeId>> {
+        if !self.own {
+            return self.node.as_ref().map(|prefix| Ok(agent.find_node(prefix)?.id)).transpose();
+        }
+        let description: Value = agent.get("agent/self")?;
+        let id = description["stats"]["client"]["node_id"]
+            .as_str()
+            .context("the agent is not a client")?;
+        Ok(Some(id.parse()?))
+    }
+}

@@ -1,0 +1,213 @@
+//! `node status`.
+
+use anyhow::Result;
+use serde_json::Value;
+use waggon_model::{Attributes, Capacity, NodeId, NodeStatus};
+use waggon_protocol::usage::HostStats;
+use waggon_protocol::views::{AllocView, FlatResources, NodeStub, NodeView};
+
+use super::Which;
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit, alloc};
+use crate::output::{self, Detail};
+
+#[derive(Default, clap::Args)]
+pub(in crate::cli) struct Status {
+    #[command(flatten)]
+    which: Which,
+    /// Show the node's own facts only
+    #[arg(long)]
+    short: bool,
+    /// Show more of what the host uses
+    #[arg(long)]
+    stats: bool,
+    /// In the list, count each node's running allocations
+    #[arg(long)]
+    allocs: bool,
+    /// List only the IDs
+    #[arg(long)]
+    quiet: bool,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for Status {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self.which.find(agent)? {
+            Some(id) if self.json => output::json(&agent.get::<Value>(format!("node/{id}"))?)?,
+            Some(id) => self.show(agent, id)?,
+            None if self.json => output::json(&agent.get::<Value>("nodes")?)?,
+            None => self.list(agent)?,
+        }
+        Ok(Exit::OK)
+    }
+}
+
+impl Status {
+    pub(in crate::cli) fn of(node: String, detail: Detail) -> Self {
+        Self { which: Which { node: Some(node), own: false }, detail, ..Self::default() }
+    }
+
+    fn list(&self, agent: &Connection) -> Result<()> {
+        let nodes: Vec<NodeStub> = agent.get("nodes")?;
+        if self.quiet {
+            nodes.iter().for_each(|node| say!("{}", node.id));
+        } else if nodes.is_empty() {
+            say!("No nodes registered");
+        } else if self.allocs {
+            let mut rows = Vec::new();
+            for node in &nodes {
+                let allocs: Vec<AllocView> = agent.get(format!("node/{}/allocations", node.id))?;
+                let running = allocs
+                    .iter()
+                    .filter(|it| it.stub.client_status == waggon_model::ClientStatus::Running);
+                rows.push([list_row(node, self.detail), row![running.count()]].concat());
+            }
+            output::table(&format!("{}|Running Allocs", list_titles(self.detail)), rows);
+        } else {
+            say!("{}", list_text(&nodes, self.detail));
+        }
+        Ok(())
+    }
+
+    fn show(&self, agent: &Connection, id: NodeId) -> Result<()> {
+        let node: NodeView = agent.get(format!("node/{id}"))?;
+        let stub = &node.stub;
+        let healthy =
+            stub.drivers.iter().filter(|(_, it)| it.healthy).map(|(name, _)| name.as_str());
+        let drain = node.drain_strategy.as_ref().map(|drain| match drain.force_deadline {
+            Some(deadline) => format!("true; {} deadline", output::time(deadline)),
+            None => "true; no deadline".to_owned(),
+        });
+        output::facts([
+            row!["ID", stub.id],
+            row!["Name", stub.name],
+            row!["Node Pool", stub.node_pool],
+            row!["Class", stub.node_class],
+            row!["DC", stub.datacenter],
+            row!["Drain", drain.as_deref().unwrap_or("false")],
+            row!["Eligibility", stub.scheduling_eligibility],
+            row!["Status", stub.status],
+            row!["Host Volumes", stub.host_volumes.keys().cloned().collect::<Vec<_>>().join(",")],
+            row!["Driver Status", healthy.collect::<Vec<_>>().join(",")],
+        ]);
+        if self.short {
+            return Ok(());
+        }
+        if self.detail.verbose {
+            show_setup(&node);
+        }
+        output::heading("Node Events");
+        output::table(
+            "Time|Subsystem|Message",
+            node.events
+                .iter()
+                .rev()
+                .map(|it| row![output::time_or_none(it.timestamp), it.subsystem, it.message]),
+        );
+        let allocs: Vec<AllocView> = agent.get(format!("node/{id}/allocations"))?;
+        show_allocated(&node, &allocs);
+        if stub.status == NodeStatus::Ready {
+            match agent.query("client/stats").with("node_id", id).read() {
+                Ok(host) => self.show_host(&node, &host),
+                Err(error) => eprintln!("\nCouldn't retrieve stats: {error:#}"),
+            }
+        }
+        output::heading("Allocations");
+        alloc::show_list(allocs.into_iter().map(|alloc| alloc.stub).collect(), self.detail);
+        if self.detail.verbose {
+            show_pairs("Attributes", &stub.attributes);
+            show_pairs("Meta", &node.meta);
+        }
+        Ok(())
+    }
+
+    fn show_host(&self, node: &NodeView, host: &HostStats) {
+        let of = |used, total| format!("{}/{}", output::bytes(used), output::bytes(total));
+        let cpu = format!("{:.0}/{}", host.cpu_ticks_consumed, node.resources.cpu);
+        output::heading("Host Resource Utilization");
+        let (memory, disk) = (&host.memory, &host.alloc_dir_stats);
+        output::table(
+            "CPU|Memory|Disk",
+            [row![cpu, of(memory.used, memory.total), of(disk.used, disk.size)]],
+        );
+        if self.stats {
+            output::heading("CPU Stats");
+            let percent = |it: f64| format!("{it:.2}%");
+            output::table(
+                "CPU|User|System|Idle",
+                host.cores.iter().map(|it| {
+                    row![it.name, percent(it.user), percent(it.system), percent(it.idle)]
+                }),
+            );
+            output::heading("Disk Stats");
+            output::table(
+                "Device|Mount Point|Used",
+                host.disk_stats
+                    .iter()
+                    .map(|it| row![it.device, it.mountpoint, of(it.used, it.size)]),
+            );
+        }
+    }
+}
+
+fn show_setup(node: &NodeView) {
+    if !node.stub.host_volumes.is_empty() {
+        output::heading("Host Volumes");
+        output::table(
+            "Name|ReadOnly|Source",
+            node.stub.host_volumes.iter().map(|(name, it)| row![name, it.read_only, it.path]),
+        );
+    }
+    output::heading("Drivers");
+    let drivers = node
+        .stub
+        .drivers
+        .iter()
+        .map(|(name, it)| row![name, it.detected, it.healthy, it.health_description]);
+    output::table("Driver|Detected|Healthy|Message", drivers);
+}
+
+fn show_allocated(node: &NodeView, allocs: &[AllocView]) {
+    let capacity = |it: &FlatResources| Capacity { cpu: it.cpu, memory: it.memory, disk: it.disk };
+    let holding = allocs.iter().filter(|alloc| !alloc.stub.client_status.has_ended());
+    let used: Capacity = holding.map(|alloc| capacity(&alloc.resources)).sum();
+    let usable = capacity(&node.resources) - capacity(&node.reserved);
+    output::heading("Allocated Resources");
+    let amounts = [
+        format!("{}/{}", used.cpu.0, usable.cpu),
+        format!("{}/{}", used.memory.0, usable.memory),
+        format!("{}/{}", used.disk.0, usable.disk),
+    ];
+    output::table("CPU|Memory|Disk", [amounts.into()]);
+}
+
+fn show_pairs(title: &str, pairs: &Attributes) {
+    if !pairs.is_empty() {
+        output::heading(title);
+        output::facts(pairs.iter().map(|(key, value)| row![key, value]));
+    }
+}
+
+fn list_titles(detail: Detail) -> String {
+    format!(
+        "ID|Node Pool|DC|Name|Class|{}Drain|Eligibility|Status",
+        if detail.verbose { "Address|Version|" } else { "" }
+    )
+}
+
+fn list_row(node: &NodeStub, detail: Detail) -> output::Row {
+    let mut row =
+        row![detail.id(node.id), node.node_pool, node.datacenter, node.name, node.node_class];
+    if detail.verbose {
+        row.extend(row![node.address.map(|ip| ip.to_string()).unwrap_or_default(), node.version]);
+    }
+    [row, row![node.drain, node.scheduling_eligibility, node.status]].concat()
+}
+
+pub(in crate::cli) fn list_text(nodes: &[NodeStub], detail: Detail) -> String {
+    output::table_text(&list_titles(detail), nodes.iter().map(|node| list_row(node, detail)))
+}

@@ -1,0 +1,19 @@
+//! The one binary: the agent, its tasks' supervisors, and the command line.
+
+#[macro_use]
+mod output;
+
+mod agent;
+mod cli;
+mod dev;
+mod local_files;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // First, so that a supervisor has no threads and touches little memory.
+    waggon_client::supervise_if_asked();
+    #[expect(deprecated, reason = "the other provider takes 40 ms or more to start")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    cli::run(std::env::args_os().collect())
+}
