@@ -11,4 +11,4 @@ mod reply;
 mod routes;
 mod table;
 
-pub use listener::{Api, Settings};
+pub use listener::{Api, Https, Settings};

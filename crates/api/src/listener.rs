@@ -12,8 +12,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
 use waggon_protocol::Service;
 
 use crate::exchange::Exchange;
@@ -29,8 +30,42 @@ const TOO_MANY: &[u8] =
     b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 76\r\nConnection: close\r\n\r\n\
     too many connections from your address; see limits.http_max_conns_per_client";
 
+const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nthis agent serves HTTPS; use https://";
+/// The first byte of every TLS connection.
+const TLS_RECORD: u8 = 0x16;
+
+#[derive(Clone)]
+pub struct Https {
+    /// Asked for each connection, so that new certificates are used at once.
+    pub acceptor: Arc<dyn Fn() -> TlsAcceptor + Send + Sync>,
+    /// Zero is as long as a request's headers may take.
+    pub handshake_timeout: Duration,
+}
+
+impl Https {
+    async fn accept(
+        &self,
+        mut stream: TcpStream,
+    ) -> std::io::Result<tokio_rustls::server::TlsStream<TcpStream>> {
+        let handshake = async {
+            let mut first = [0];
+            if stream.peek(&mut first).await? == 1 && first != [TLS_RECORD] {
+                stream.write_all(NOT_HTTPS).await?;
+                // Closing with unread bytes would reset the connection, and lose the reason.
+                stream.shutdown().await?;
+                tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
+                return Err(std::io::Error::other("it spoke plain HTTP"));
+            }
+            (self.acceptor)().accept(stream).await
+        };
+        let limit = Some(self.handshake_timeout).filter(|limit| !limit.is_zero());
+        tokio::time::timeout(limit.unwrap_or(HEADER_TIMEOUT), handshake).await?
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Settings {
+    pub https: Option<Https>,
     /// Added to every response.
     pub headers: HeaderMap,
     /// 0 is any number.
@@ -87,7 +122,14 @@ impl Api {
         drop(connections);
         let seat = Seat(self.clone(), ip);
         let _ = stream.set_nodelay(true);
-        tokio::spawn(async move { seat.0.converse(stream).await });
+        tokio::spawn(async move {
+            let seat = seat;
+            let Some(https) = &seat.0.settings.https else { return seat.0.converse(stream).await };
+            match Box::pin(https.accept(stream)).await {
+                Ok(stream) => Box::pin(seat.0.converse(stream)).await,
+                Err(error) => tracing::debug!(%error, %ip, "refused an HTTPS connection"),
+            }
+        });
     }
 
     async fn converse(

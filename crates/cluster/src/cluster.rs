@@ -245,6 +245,16 @@ impl Cluster {
         self.gossip.members()
     }
 
+    /// By `name.region`, by a name in this region, or by id. Of several, one that has failed.
+    pub fn find_member(&self, name: &str) -> Option<Member> {
+        let members = self.members();
+        let named = members.iter().filter(|Member { server: Server { id, profile }, .. }| {
+            let is_neighbour = profile.name == name && profile.region == self.me.profile.region;
+            is_neighbour || profile.full_name() == name || name.parse() == Ok(*id)
+        });
+        named.min_by_key(|member| member.status == Status::Alive).cloned()
+    }
+
     /// The regions that have a live server, in order.
     pub fn regions(&self) -> Vec<Region> {
         let members = self.members();

@@ -20,7 +20,7 @@ use crate::Cluster;
 use crate::link::ServerList;
 use crate::net::calls::{self, Opening, Remote};
 use crate::net::handshake::{Port, Purpose};
-use crate::net::mux::{Liveness, Mux, Stream};
+use crate::net::mux::{Liveness, Mux, REQUEST_TIMEOUT, Stream};
 use crate::net::{frames, within};
 use crate::peers::liveness;
 use crate::platform::{Io, Listener};
@@ -99,7 +99,14 @@ impl Cluster {
                 };
                 // Boxed, so that its large state does not stay with the connection.
                 let greeting = Box::pin(cluster.passport.accept(io, port));
-                let greeted = within(cluster.config.handshake_timeout, "handshake", greeting).await;
+                let greeted = within(
+                    Some(cluster.config.handshake_timeout)
+                        .filter(|it| !it.is_zero())
+                        .unwrap_or(REQUEST_TIMEOUT),
+                    "handshake",
+                    greeting,
+                )
+                .await;
                 drop(permit);
                 match greeted {
                     Ok((io, purpose)) => cluster.host(io, purpose, from, &calls).await,

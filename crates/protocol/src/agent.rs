@@ -11,6 +11,9 @@ pub struct DescribeAgent;
 pub struct AgentDescription {
     /// Without any secret.
     pub config: serde_json::Value,
+    /// Present on a server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member: Option<crate::members::Member>,
     /// Figures as text, by subsystem.
     pub stats: std::collections::BTreeMap<String, std::collections::BTreeMap<String, String>>,
 }

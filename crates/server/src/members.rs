@@ -100,14 +100,8 @@ async fn join(server: Arc<Server>, request: Allowed<Join>) -> Result<Joined, Err
 }
 
 async fn force_leave(server: Arc<Server>, request: Allowed<ForceLeave>) -> Result<(), Error> {
-    let (name, region) = (&request.server, &server.cluster.me().profile.region);
-    let members = server.cluster.members();
-    let named = members.iter().filter(|member| {
-        let (id, profile) = (member.server.id, &member.server.profile);
-        let is_neighbour = profile.name == *name && profile.region == *region;
-        is_neighbour || profile.full_name() == *name || name.parse() == Ok(id)
-    });
-    match named.min_by_key(|member| member.status == Status::Alive) {
+    let name = &request.server;
+    match server.cluster.find_member(name) {
         None => Err(Error::new(ErrorKind::NotFound, format!("no server is called {name:?}"))),
         Some(member) if member.server.id == server.cluster.me().id => {
             Err(Error::invalid(format!("{name} is the server that was asked; stop it instead")))

@@ -76,6 +76,10 @@ impl Server {
         &self.cluster
     }
 
+    pub fn serves(&self, request: &str) -> bool {
+        self.router.serves(request)
+    }
+
     /// What this server has applied so far.
     pub fn state(&self) -> Arc<State> {
         self.store.current()

@@ -1,5 +1,6 @@
 //! Every route of the API, by subject.
 
+mod agent;
 mod allocs;
 mod cluster;
 mod deployments;
@@ -7,12 +8,14 @@ mod evals;
 mod files;
 mod jobs;
 mod nodes;
+mod operator;
 mod scheduling;
 
 use crate::table::Table;
 
 pub(crate) fn all() -> Table {
     let mut table = Table::default();
+    agent::add(&mut table);
     allocs::add(&mut table);
     cluster::add(&mut table);
     deployments::add(&mut table);
@@ -20,6 +23,7 @@ pub(crate) fn all() -> Table {
     files::add(&mut table);
     jobs::add(&mut table);
     nodes::add(&mut table);
+    operator::add(&mut table);
     scheduling::add(&mut table);
     table
 }

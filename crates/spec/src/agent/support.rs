@@ -14,8 +14,6 @@ use waggon_model::schema::{Block, Kind};
 /// Running without these would be wrong or unsafe. Each comes with what waggon lacks.
 pub const REFUSED: &[(&str, &str)] = &[
     ("acl.enabled", "access control"),
-    ("tls.http", "TLS for the HTTP API"),
-    ("tls.rpc_upgrade_mode", "a mix of TLS and plain connections"),
     ("audit", "audit logs"),
     ("sentinel", "Sentinel policies"),
     ("keyring", "external key stores"),
@@ -24,7 +22,11 @@ pub const REFUSED: &[(&str, &str)] = &[
 
 /// Each comes with the reason.
 pub const NO_EFFECT: &[(&str, &str)] = &[
-    ("consul", "waggon does not use Consul yet"),
+    ("consul.grpc_", CONSUL_FOR_TASKS),
+    ("consul.share_ssl", CONSUL_FOR_TASKS),
+    ("consul.allow_unauthenticated", CONSUL_FOR_TASKS),
+    ("consul.service_", CONSUL_FOR_TASKS),
+    ("consul.task_", CONSUL_FOR_TASKS),
     ("vault", "waggon does not use Vault yet"),
     ("mesh", "waggon has no service mesh yet"),
     ("acl", "waggon has no access control yet"),
@@ -94,6 +96,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("eventlog", "waggon runs on Linux"),
 ];
 
+const CONSUL_FOR_TASKS: &str = "waggon uses Consul only to list and find its agents";
 const ENTERPRISE: &str = "it belongs to Nomad Enterprise";
 const LOGS: &str = "waggon logs to its standard error";
 const NO_PLUGINS: &str = "waggon's drivers are built in";

@@ -145,11 +145,31 @@ impl AgentCommand {
 
     pub(crate) fn run(self) -> Result<()> {
         on_runtime(async {
-            let signals = Signals::new()?;
+            let (signals, hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
             let agent = start(Settings::load(self.dev, &self.config, self.flags()).await?).await?;
             announce(&agent);
-            run_until_stopped(agent, signals, std::future::pending()).await
+            let reloading = self.reload_on_hang_up(hang_up, agent.reloader());
+            run_until_stopped(agent, signals, reloading).await
         })
+    }
+
+    async fn reload_on_hang_up(
+        &self,
+        mut hang_up: Signal,
+        reload: impl Fn(&Settings) -> Result<()>,
+    ) -> Result<()> {
+        while hang_up.recv().await.is_some() {
+            match Settings::load(self.dev, &self.config, self.flags())
+                .await
+                .and_then(|it| reload(&it))
+            {
+                Ok(()) => tracing::info!(
+                    "read the log level and the certificates again; other settings need a restart"
+                ),
+                Err(error) => tracing::error!("cannot reload the configuration: {error:#}"),
+            }
+        }
+        Ok(())
     }
 }
 
@@ -213,17 +233,30 @@ pub(crate) async fn run_until_stopped(
     errand: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let Signals { interrupt, terminate, hang_up } = &mut signals;
+    let (config, mut leaves) = (&agent.settings().config, false);
     let outcome = tokio::select! {
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => {
+            leaves = config.leave_on_interrupt;
+            Ok(())
+        }
+        _ = terminate.recv() => {
+            leaves = config.leave_on_terminate;
+            Ok(())
+        }
         // The terminal has gone.
         _ = hang_up.recv(), if agent.settings().is_dev => Ok(()),
-        why = agent.failed() => Err(anyhow!("the server cannot go on: {why}")),
+        why = agent.failed() => Err(anyhow!("the agent cannot go on: {why}")),
         outcome = errand => outcome,
     };
     tracing::info!("the agent is stopping");
+    let stopping = async {
+        if leaves {
+            agent.leave().await;
+        }
+        agent.stop().await
+    };
     tokio::select! {
-        stopped = agent.stop() => outcome.and(stopped),
+        stopped = stopping => outcome.and(stopped),
         () = signals.stop_requested() => Err(anyhow!("stopped at once by a second signal")),
     }
 }

@@ -1,6 +1,5 @@
 //! The agent as one service: hands each call to its own client, or towards the servers.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use futures::future::BoxFuture;
@@ -32,24 +31,18 @@ impl Front {
         let mut router = Router::default();
         router
             .on(|front: Arc<Self>, _: Allowed<DescribeAgent>| async move { Ok(front.describe()) });
+        super::control::route(&mut router);
         Arc::new_cyclic(|this| Self { this: this.clone(), settings, upstream, client, router })
     }
 
     fn describe(&self) -> AgentDescription {
         let Settings { config, addresses, name, .. } = &self.settings;
-        let mut stats = BTreeMap::new();
-        if let Some(client) = &self.client {
-            let figures = [
-                ("node_id", client.node_id().to_string()),
-                ("num_allocations", client.alloc_count().to_string()),
-            ];
-            stats.insert(
-                "client".to_owned(),
-                figures.map(|(name, value)| (name.to_owned(), value)).into(),
-            );
-        }
         let config = json!({
             "NodeName": name,
+            "Version": {"Version": waggon_model::NOMAD_VERSION, "VersionMetadata": "waggon"},
+            "Server": {"Enabled": config.server.enabled},
+            "Client": {"Enabled": config.client.enabled},
+            "TLSConfig": {"EnableHTTP": config.tls.http, "EnableRPC": config.tls.rpc},
             "Region": config.region,
             "Datacenter": config.datacenter,
             "BindAddr": config.bind_addr,
@@ -60,7 +53,11 @@ impl Front {
                 "Serf": addresses.peer.map(|(_, peer)| peer.to_string()).unwrap_or_default(),
             },
         });
-        AgentDescription { config, stats }
+        let member = match &self.upstream {
+            Upstream::Own(server) => Some(server.member()),
+            Upstream::Remote(_) => None,
+        };
+        AgentDescription { config, member, stats: self.stats() }
     }
 
     /// Whether the agent's own client serves this call.
@@ -92,6 +89,10 @@ impl Service for Front {
         }
         match (&self.client, &self.upstream) {
             (Some(client), _) if self.is_for(client, &call) => client.call(call),
+            (_, Upstream::Own(server)) if server.serves(&call.name) => server.call(call),
+            (Some(_), _) if call.served == Served::Agent => {
+                Box::pin(async { Err(Error::invalid("this agent is not a server")) })
+            }
             (None, _) if call.served == Served::Agent => Box::pin(async {
                 Err(Error::invalid("this agent is not a client; name a node by node_id"))
             }),

@@ -1,11 +1,16 @@
 //! Wires an agent from its configuration: a server, a client or both, behind one HTTP API.
 
 pub(crate) mod command;
+mod consul;
+mod consul_api;
+mod control;
 mod front;
+mod joining;
 mod logging;
 mod plugins;
 mod roles;
 mod settings;
+mod tls;
 
 use std::sync::Arc;
 
@@ -18,12 +23,17 @@ use waggon_cluster::{Link, Platform};
 use waggon_protocol::Service;
 use waggon_server::Server;
 
+use self::control::Door;
 use self::front::{Front, OwnServer};
+use self::joining::Joining;
 pub(crate) use self::settings::Settings;
+use self::tls::Certificates;
 
 pub(crate) struct Agent {
     front: Arc<Front>,
     listeners: JoinSet<()>,
+    certificates: Arc<Certificates>,
+    joining: Joining,
 }
 
 /// How a client reaches the servers.
@@ -32,11 +42,22 @@ enum Upstream {
     Remote(Arc<Link>),
 }
 
+impl Upstream {
+    fn service(&self) -> &dyn Service {
+        match self {
+            Self::Own(server) => &**server,
+            Self::Remote(link) => &**link,
+        }
+    }
+}
+
 impl Agent {
     pub(crate) async fn start(settings: Settings) -> Result<Self> {
         raise_descriptor_limit();
         // Whatever can be wrong with the configuration is found before anything is written.
-        let http = roles::http(&settings)?;
+        let certificates = Arc::new(Certificates::load(&settings)?);
+        let (tls, mut joining) = (certificates.for_agents(), Joining::new(&settings)?);
+        let http = roles::http(&settings, certificates.for_http(&settings))?;
         let (server, client) = (roles::server(&settings)?, roles::client(&settings)?);
         let mut sockets = Vec::new();
         for addr in &settings.addresses.http_bind {
@@ -46,21 +67,29 @@ impl Agent {
             );
         }
         let upstream = match server {
-            Some((cluster, server)) => {
-                Upstream::Own(Server::start(Platform::real(), cluster, server).await?)
-            }
-            None => Upstream::Remote(Link::new(Platform::real(), roles::link(&settings)?)),
+            Some((cluster, server)) => Upstream::Own(
+                Server::start(Platform::real(), waggon_cluster::Config { tls, ..cluster }, server)
+                    .await?,
+            ),
+            None => Upstream::Remote(Link::new(Platform::real(), roles::link(&settings, tls)?)),
         };
+        joining.start(&settings.config, &upstream).await?;
         let client = match client {
             Some(config) => Some(start_client(config, &upstream).await?),
             None => None,
         };
         let front = Front::new(settings, upstream, client);
+        let door = |role| Arc::new(Door { front: front.clone(), role });
+        match (&front.upstream, &front.client) {
+            (Upstream::Own(server), _) => server.cluster().serve(door(server.clone())),
+            (Upstream::Remote(link), Some(client)) => link.serve(door(client.clone())),
+            (Upstream::Remote(_), None) => {}
+        }
         let (api, mut listeners) = (Api::new(front.clone(), http), JoinSet::new());
         for socket in sockets {
             listeners.spawn(api.clone().listen(socket));
         }
-        Ok(Self { front, listeners })
+        Ok(Self { front, listeners, certificates, joining })
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -79,13 +108,33 @@ impl Agent {
     /// Waits until the agent cannot go on, and says why.
     pub(crate) async fn failed(&self) -> String {
         match &self.front.upstream {
-            Upstream::Own(server) => server.cluster().failed().await,
-            Upstream::Remote(_) => std::future::pending().await,
+            Upstream::Own(server) => tokio::select! {
+             why = server.cluster().failed() => why,
+             why = self.joining.gave_up() => why,
+            },
+            Upstream::Remote(_) => self.joining.gave_up().await,
+        }
+    }
+
+    /// Takes the log's level and the certificates from the configuration as it is now.
+    fn reloader(&self) -> impl Fn(&Settings) -> Result<()> + use<> {
+        let certificates = self.certificates.clone();
+        move |settings| {
+            logging::configure(&settings.config);
+            certificates.reload(settings)
+        }
+    }
+
+    /// A server gives up its seat for good.
+    async fn leave(&self) {
+        if let Some(cluster) = self.front.cluster() {
+            cluster.leave().await;
         }
     }
 
     /// Tasks go on running, except in dev mode, which leaves nothing behind.
     pub(crate) async fn stop(mut self) -> Result<()> {
+        self.joining.stop().await;
         self.listeners.shutdown().await;
         let scratch = self.settings().scratch.as_ref();
         match self.client() {

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Result;
 use waggon_client::GcConfig;
-use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tuning};
+use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tls, Tuning};
 use waggon_model::schema::Key;
 use waggon_model::{Algorithm, Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
 use waggon_server::{FEATURE_LEVEL, GcThresholds};
@@ -40,7 +41,10 @@ fn unless_default<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
 
-pub(super) fn http(settings: &Settings) -> Result<waggon_api::Settings> {
+pub(super) fn http(
+    settings: &Settings,
+    https: Option<waggon_api::Https>,
+) -> Result<waggon_api::Settings> {
     let mut headers = http::HeaderMap::new();
     for (name, value) in &settings.config.http_api_response_headers {
         let header = name.parse::<http::HeaderName>().ok().zip(value.parse().ok());
@@ -50,16 +54,16 @@ pub(super) fn http(settings: &Settings) -> Result<waggon_api::Settings> {
         headers.insert(name, value);
     }
     let max_connections_per_client = settings.config.limits.http_max_conns_per_client as usize;
-    Ok(waggon_api::Settings { headers, max_connections_per_client })
+    Ok(waggon_api::Settings { https, headers, max_connections_per_client })
 }
 
-pub(super) fn link(settings: &Settings) -> Result<LinkConfig> {
+pub(super) fn link(settings: &Settings, tls: Option<Arc<Tls>>) -> Result<LinkConfig> {
     let client = &settings.config.client;
     let joining = [AgentConfig::CLIENT, Client::SERVER_JOIN, ServerJoin::RETRY_JOIN];
     let mut seeds = settings.seeds(&[AgentConfig::CLIENT, Client::SERVERS], &client.servers)?;
     seeds.extend(settings.seeds(&joining, &client.server_join.retry_join)?);
     let retry_interval = client.server_join.retry_interval.to_std();
-    Ok(LinkConfig { region: settings.config.region.clone(), tls: None, seeds, retry_interval })
+    Ok(LinkConfig { region: settings.config.region.clone(), tls, seeds, retry_interval })
 }
 
 /// None unless the agent is a server.

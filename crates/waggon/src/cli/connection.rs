@@ -13,6 +13,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use waggon_model::Namespace;
 
+use super::trust::Trust;
+
 const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,6 +34,8 @@ pub(super) struct Target {
     /// A token's secret [env: NOMAD_TOKEN]
     #[arg(long, global = true)]
     token: Option<String>,
+    #[command(flatten)]
+    trust: Trust,
     /// Output never has colour
     #[arg(long, global = true, hide = true)]
     no_color: bool,
@@ -54,7 +58,7 @@ pub(super) fn segment(text: impl AsRef<str>) -> String {
 #[error("{message} (status {})", status.as_u16())]
 pub(super) struct Refused {
     pub(super) status: StatusCode,
-    message: String,
+    pub(super) message: String,
 }
 
 #[derive(Clone)]
@@ -65,6 +69,7 @@ pub(super) struct Connection {
     pub(super) region: Option<String>,
     pub(super) namespace: Option<String>,
     token: Option<String>,
+    trust: Trust,
     /// Made on first use, as some commands never connect.
     client: OnceCell<Client>,
 }
@@ -85,6 +90,7 @@ impl Connection {
             region: setting(target.region, "REGION"),
             namespace: setting(target.namespace, "NAMESPACE"),
             token: setting(target.token, "TOKEN"),
+            trust: target.trust,
             client: OnceCell::new(),
         })
     }
@@ -126,13 +132,16 @@ impl Connection {
             let mut builder = Client::builder().timeout(None).connect_timeout(CONNECT_TIMEOUT);
             if url.scheme() == "http" {
                 builder = builder.tls_certs_only([]);
+            } else {
+                builder = self.trust.apply(builder, &url)?;
             }
             if matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
                 builder = builder.no_proxy();
             }
             let _ = self.client.set(builder.build()?);
         }
-        let request = self.client.get().context("no HTTP client")?.request(method, url);
+        let request =
+            self.client.get().context("no HTTP client")?.request(method, self.trust.named(url)?);
         Ok(self.token.iter().fold(request, |request, token| request.header("X-Nomad-Token", token)))
     }
 }
@@ -157,6 +166,10 @@ impl Request<'_> {
 
     pub(super) fn json(self, body: &impl Serialize) -> Result<Self> {
         Ok(Self { body: Some(serde_json::to_vec(body)?), ..self })
+    }
+
+    pub(super) fn bytes(self, body: Vec<u8>) -> Self {
+        Self { body: Some(body), ..self }
     }
 
     /// An answer with an error's status is a [`Refused`].

@@ -1,5 +1,6 @@
 //! The command line. Commands speak only the HTTP API, as any other tool does.
 
+mod agent_state;
 mod alloc;
 mod connection;
 mod deployment;
@@ -9,7 +10,11 @@ pub(crate) mod job;
 mod lookup;
 pub(crate) mod monitor;
 mod node;
+mod operator;
+mod server;
 mod status;
+mod tls;
+mod trust;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -42,6 +47,17 @@ enum Cli {
     Eval(Family<eval::EvalCommand>),
     /// Follow and steer rollouts
     Deployment(Family<deployment::DeploymentCommand>),
+    /// List, join and remove servers
+    Server(Family<server::ServerCommand>),
+    /// Maintain the cluster: Raft, autopilot, snapshots and keys
+    Operator(Family<operator::OperatorCommand>),
+    /// Make a certificate authority and certificates
+    #[command(subcommand)]
+    Tls(tls::TlsCommand),
+    /// Show an agent's figures
+    AgentInfo(Single<agent_state::AgentInfo>),
+    /// Follow an agent's log
+    Monitor(Single<agent_state::Monitor>),
     /// Show the jobs, or whatever has an ID that starts with a prefix
     Status(Single<status::Status>),
     /// Short for `job run`
@@ -115,6 +131,11 @@ impl Cli {
             Self::Node(command) => command.run(),
             Self::Eval(command) => command.run(),
             Self::Deployment(command) => command.run(),
+            Self::Server(command) => command.run(),
+            Self::Operator(command) => command.run(),
+            Self::Tls(command) => command.run().map(|()| Exit::OK),
+            Self::AgentInfo(command) => command.run(),
+            Self::Monitor(command) => command.run(),
             Self::Status(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Stop(command) => command.run(),

@@ -1,5 +1,6 @@
 //! The `node` commands.
 
+mod config;
 pub(super) mod status;
 
 use anyhow::{Context, Result};
@@ -13,11 +14,14 @@ use super::{Command, Exit};
 pub(super) enum NodeCommand {
     /// List the nodes, or show one
     Status(status::Status),
+    /// Show or replace the servers that a client knows
+    Config(config::Config),
 }
 
 impl Command for NodeCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
+            Self::Config(command) => command.run(agent),
             Self::Status(command) => command.run(agent),
         }
     }

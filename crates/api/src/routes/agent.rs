@@ -1,0 +1,75 @@
+//! Routes for an agent's place in the cluster, its health and its log.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use http::StatusCode;
+use serde_json::json;
+use waggon_protocol::Error;
+use waggon_protocol::agent_control::*;
+use waggon_protocol::members::{ForceLeave, Join, ListMembers, ListRegions, ManageGossipKeys};
+
+use super::files::with_heartbeats;
+use crate::exchange::Exchange;
+use crate::reply::{self, Response};
+use crate::table::{Method, Table};
+
+pub(super) fn add(table: &mut Table) {
+    table.get("/v1/regions", |_| Ok(ListRegions));
+    table.get("/v1/agent/members", |_| Ok(ListMembers));
+    table.put("/v1/agent/join", |http| Ok(Join { addresses: addresses(http) }));
+    table.put("/v1/agent/force-leave", |http| {
+        Ok(ForceLeave { server: http.required("node")?, prune: http.flag("prune")? })
+    });
+    table.get("/v1/agent/servers", |_| Ok(ListKnownServers));
+    table.put("/v1/agent/servers", |http| Ok(SetKnownServers { addresses: addresses(http) }));
+    table.get("/v1/agent/keyring/list", |_| Ok(ManageGossipKeys::List));
+    table.put("/v1/agent/keyring/install", |http| key(http).map(ManageGossipKeys::Install));
+    table.put("/v1/agent/keyring/use", |http| key(http).map(ManageGossipKeys::Use));
+    table.put("/v1/agent/keyring/remove", |http| key(http).map(ManageGossipKeys::Remove));
+    table.custom(Method::Get, "/v1/agent/health", health);
+    table.custom(Method::Get, "/v1/agent/monitor", monitor);
+}
+
+fn addresses(http: &Exchange) -> Vec<String> {
+    http.texts("address").map(str::to_owned).collect()
+}
+
+fn key(http: &mut Exchange) -> Result<String, Error> {
+    http.required_member("Key")
+}
+
+async fn health(http: Exchange) -> Result<Response, Error> {
+    let mut request = CheckAgentHealth::default();
+    for role in http.texts("type") {
+        match role {
+            "client" => request.client = true,
+            "server" => request.server = true,
+            _ => return Err(Error::invalid(format!("type is client or server, not {role:?}"))),
+        }
+    }
+    let (health, _) = http.ask(request).await?;
+    let mut response = http.json(&health, None)?;
+    if health.client.iter().chain(&health.server).any(|role| !role.ok) {
+        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+    }
+    Ok(response)
+}
+
+async fn monitor(http: Exchange) -> Result<Response, Error> {
+    let source = match (http.query("node_id")?, http.text("server_id")) {
+        (None, None) => LogSource::Here,
+        (Some(node), None) => LogSource::Node(node),
+        (None, Some(server)) => LogSource::Server(server.to_owned()),
+        (Some(_), Some(_)) => return Err(Error::invalid("give node_id or server_id, not both")),
+    };
+    let level = http.text("log_level").unwrap_or("info").to_owned();
+    let (json, plain) = (http.flag("log_json")?, http.flag("plain")?);
+    let ((), lines) = http.open(FollowAgentLog { source, level, json }).await?;
+    if plain {
+        return Ok(reply::streamed(reply::TEXT, lines.map_ok(Bytes::from)));
+    }
+    let frame = |text| format!("{}\n", json!({"Data": BASE64_STANDARD.encode(text)})).into();
+    Ok(reply::streamed(reply::JSON, with_heartbeats(lines.map_ok(frame))))
+}

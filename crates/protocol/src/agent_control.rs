@@ -1,0 +1,69 @@
+//! An agent's health, its log, and the servers that its client knows.
+
+use serde::{Deserialize, Serialize};
+use waggon_model::NodeId;
+
+use crate::{Access, Need, Served, Streaming, request};
+
+/// With neither role named, it covers those that the agent has.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CheckAgentHealth {
+    pub client: bool,
+    pub server: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentHealth {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client: Option<RoleHealth>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<RoleHealth>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RoleHealth {
+    pub ok: bool,
+    pub message: String,
+}
+
+request!(CheckAgentHealth -> AgentHealth, |_| Served::Agent, Need::Nothing);
+
+/// The reply holds RPC addresses.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListKnownServers;
+
+request!(ListKnownServers -> Vec<String>, |_| Served::Agent, Need::Agent(Access::Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SetKnownServers {
+    pub addresses: Vec<String>,
+}
+
+request!(SetKnownServers -> (), |_| Served::Agent, Need::Agent(Access::Write));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FollowAgentLog {
+    pub source: LogSource,
+    /// It may be finer than the agent's own.
+    pub level: String,
+    pub json: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum LogSource {
+    Here,
+    Node(NodeId),
+    /// `leader`, or a server's name or id.
+    Server(String),
+}
+
+request!(FollowAgentLog -> (), |it| match it.source {
+    LogSource::Here => Served::Agent,
+    LogSource::Node(node) => Served::Node(node),
+    LogSource::Server(_) => Served::Server,
+}, Need::Agent(Access::Read));
+
+impl Streaming for FollowAgentLog {
+    /// Whole lines.
+    type Item = String;
+}

@@ -1,0 +1,266 @@
+//! Lists this agent in Consul, and finds the servers through it.
+//!
+//! Each of a server's three addresses is listed under its own tag. Servers look for `serf`, and
+//! clients for `rpc` alone.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokio::time::{sleep, timeout};
+use waggon_cluster::{Cluster, Link, Platform, Seed};
+use waggon_spec::agent::{Addresses, AgentConfig, Consul as Settings};
+
+use super::consul_api::ConsulApi;
+
+/// A Consul agent that has lost its data gets the entries again within this time.
+const SYNC_INTERVAL: Duration = Duration::from_secs(15);
+/// Searching starts this often, and slows down to `SYNC_INTERVAL`.
+const FIRST_SEARCH_PAUSE: Duration = Duration::from_secs(1);
+/// A region may span several of Consul's datacenters. The nearest ones are asked.
+const DATACENTERS: usize = 5;
+/// An agent that stops does not wait long for a Consul that is down.
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub(super) struct Consul {
+    api: ConsulApi,
+    settings: Settings,
+    /// Without a `consul` block, it is normal that nobody answers.
+    configured: bool,
+    region: String,
+    /// By id.
+    entries: BTreeMap<String, Value>,
+}
+
+/// Logs a failure when it is new.
+#[derive(Default)]
+struct Complaints(String);
+
+impl Complaints {
+    fn note(&mut self, loudly: bool, doing: &str, result: Result<()>) {
+        let failure = result.err().map(|cause| format!("{cause:#}")).unwrap_or_default();
+        if loudly && !failure.is_empty() && failure != self.0 {
+            tracing::warn!("cannot {doing}: {failure}");
+        }
+        self.0 = failure;
+    }
+}
+
+impl Consul {
+    /// None if this agent is to leave Consul alone.
+    pub(super) fn new(
+        config: &AgentConfig,
+        at: &Addresses,
+        dev: bool,
+    ) -> Result<Option<Arc<Self>>> {
+        let denied = ["fingerprint.denylist", "fingerprint.blacklist"].iter().any(|key| {
+            let list = config.client.options.get(*key);
+            list.is_some_and(|list| list.split(',').any(|name| name.trim() == "consul"))
+        });
+        let settings = match &config.consul {
+            Some(settings) => settings.clone(),
+            None if dev || denied => return Ok(None),
+            None => Settings::default(),
+        };
+        if !(settings.auto_advertise || settings.server_auto_join || settings.client_auto_join) {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(Self {
+            api: ConsulApi::new(&settings)?,
+            configured: config.consul.is_some(),
+            region: config.region.to_string(),
+            entries: if settings.auto_advertise {
+                entries(config, &settings, at)
+            } else {
+                BTreeMap::new()
+            },
+            settings,
+        })))
+    }
+
+    pub(super) async fn advertise(self: Arc<Self>) {
+        // An earlier run may have left entries with other tags or checks.
+        let (mut complaints, mut current) = (Complaints::default(), false);
+        while !self.entries.is_empty() {
+            let synced = self.sync(current).await;
+            current = synced.is_ok();
+            complaints.note(self.configured, "register this agent in Consul", synced);
+            let is_urgent = self.configured && !current;
+            sleep(if is_urgent { FIRST_SEARCH_PAUSE } else { SYNC_INTERVAL }).await;
+        }
+    }
+
+    async fn sync(&self, only_missing: bool) -> Result<()> {
+        let registered = if only_missing { self.api.registered().await? } else { Vec::new() };
+        for (_, entry) in self.entries.iter().filter(|(id, _)| !registered.contains(id)) {
+            self.api.register(entry).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn withdraw(&self) {
+        let all = self.entries.keys().map(|id| self.api.deregister(id));
+        let _ = timeout(WITHDRAW_TIMEOUT, futures::future::join_all(all)).await;
+    }
+
+    /// The servers of this region. Joining another region is for an operator to decide.
+    async fn find(&self, tag: &str) -> Result<Vec<Seed>> {
+        let service = &self.settings.server_service_name;
+        let origin = format!("the Consul service {tag}.{service}");
+        let (mut seeds, mut failure) = (Vec::new(), None);
+        for datacenter in self.api.datacenters().await?.iter().take(DATACENTERS) {
+            let found = self.api.instances(datacenter, service, tag).await;
+            let found = found.map_err(|cause| failure = Some(cause)).unwrap_or_default();
+            let here = found.iter().filter(|instance| {
+                let region = instance.service_meta.as_ref().and_then(|meta| meta.get("region"));
+                region.is_none_or(|region| *region == self.region)
+            });
+            seeds.extend(here.map(|instance| Seed::new(instance.address(), &origin)));
+        }
+        failure.filter(|_| seeds.is_empty()).map_or(Ok(seeds), Err)
+    }
+
+    /// Hands `tag`'s addresses to `join` again and again, for as long as `is_lost` holds.
+    async fn search(
+        &self,
+        tag: &str,
+        is_lost: impl Fn() -> bool,
+        join: impl AsyncFn(Vec<Seed>) -> Result<()>,
+    ) {
+        let (mut complaints, mut pause) = (Complaints::default(), FIRST_SEARCH_PAUSE);
+        loop {
+            if is_lost() {
+                let found = self.find(tag).await;
+                let loudly = self.configured || found.is_ok();
+                let joined = async { join(found?).await }.await;
+                complaints.note(loudly, "join the servers through Consul", joined);
+                pause = (pause + pause / 2).min(SYNC_INTERVAL);
+            } else {
+                pause = FIRST_SEARCH_PAUSE;
+            }
+            sleep(Platform::real().jitter(pause)).await;
+        }
+    }
+
+    pub(super) async fn find_peers(self: Arc<Self>, cluster: Arc<Cluster>) {
+        // A server that founds a cluster by itself has nobody to look for.
+        if !self.settings.server_auto_join || cluster.me().profile.bootstrap_expect == 1 {
+            return;
+        }
+        let joiner = cluster.clone();
+        let join = async move |seeds: Vec<Seed>| match joiner.join(&seeds).await.failures {
+            failures if failures.is_empty() => Ok(()),
+            failures => Err(anyhow::anyhow!(failures.join("; "))),
+        };
+        self.search("serf", move || cluster.view().leader.is_none(), join).await;
+    }
+
+    pub(super) async fn find_servers(self: Arc<Self>, link: Arc<Link>) {
+        if self.settings.client_auto_join {
+            let joiner = link.clone();
+            let join = async move |seeds| {
+                joiner.discover(seeds);
+                Ok(())
+            };
+            self.search("rpc", move || !link.is_connected(), join).await;
+        }
+    }
+}
+
+fn entries(config: &AgentConfig, settings: &Settings, at: &Addresses) -> BTreeMap<String, Value> {
+    let mut entries = BTreeMap::new();
+    let mut add =
+        |role: &str, tag: &str, name: (&str, &str), bind: SocketAddr, advertised: SocketAddr| {
+            let checked = match settings.checks_use_advertise {
+                Some(true) => advertised,
+                _ => reachable(bind),
+            };
+            let name = if name.0.is_empty() { name.1 } else { name.0 };
+            let mut check = json!({"Name": name, "Interval": "10s", "Timeout": "5s"});
+            // Consul has no certificate to show, so where one is demanded it only connects.
+            if tag == "http" && !(config.tls.http && config.tls.verify_https_client) {
+                let scheme = if config.tls.http { "https" } else { "http" };
+                check["HTTP"] = format!("{scheme}://{checked}/v1/agent/health?type={role}").into();
+                check["TLSSkipVerify"] = config.tls.http.into();
+            } else {
+                check["TCP"] = checked.to_string().into();
+            }
+            let (service, before_warning, before_critical) = match role {
+                "server" => (
+                    &settings.server_service_name,
+                    settings.server_failures_before_warning,
+                    settings.server_failures_before_critical,
+                ),
+                _ => (
+                    &settings.client_service_name,
+                    settings.client_failures_before_warning,
+                    settings.client_failures_before_critical,
+                ),
+            };
+            for (key, count) in [
+                ("FailuresBeforeWarning", before_warning),
+                ("FailuresBeforeCritical", before_critical),
+            ] {
+                // An older Consul refuses keys that it does not know.
+                if count > 0 {
+                    check[key] = count.into();
+                }
+            }
+            // Nomad removes every entry whose id starts with `_nomad` and that is not its own.
+            let id = format!("_waggon-{role}-{tag}-{}-{}", advertised.ip(), advertised.port());
+            let tags: Vec<_> =
+                [tag].into_iter().chain(settings.tags.iter().map(String::as_str)).collect();
+            let entry = json!({
+                "ID": id, "Name": service, "Tags": tags, "Check": check,
+                "Address": advertised.ip(), "Port": advertised.port(),
+                "Meta": {"external-source": "nomad", "region": config.region},
+            });
+            entries.insert(id, entry);
+        };
+    let (http_bind, http) = (at.http_bind[0], at.http.socket());
+    if let (Some(rpc), Some(peer)) = (at.rpc, at.peer) {
+        add(
+            "server",
+            "http",
+            (&settings.server_http_check_name, "Nomad Server HTTP Check"),
+            http_bind,
+            http,
+        );
+        add(
+            "server",
+            "rpc",
+            (&settings.server_rpc_check_name, "Nomad Server RPC Check"),
+            rpc.0,
+            rpc.1.socket(),
+        );
+        add(
+            "server",
+            "serf",
+            (&settings.server_serf_check_name, "Nomad Server Serf Check"),
+            peer.0,
+            peer.1.socket(),
+        );
+    }
+    if config.client.enabled {
+        add(
+            "client",
+            "http",
+            (&settings.client_http_check_name, "Nomad Client HTTP Check"),
+            http_bind,
+            http,
+        );
+    }
+    entries
+}
+
+/// Where a process on this machine reaches a listener.
+fn reachable(bind: SocketAddr) -> SocketAddr {
+    match bind.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bind.port()).into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, bind.port()).into(),
+        _ => bind,
+    }
+}

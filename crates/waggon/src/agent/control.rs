@@ -1,0 +1,179 @@
+//! What an agent answers about its place in the cluster: health, figures, servers and logs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use waggon_cluster::{Cluster, Seed, Status};
+use waggon_model::{ServerId, VERSION};
+use waggon_protocol::agent_control::*;
+use waggon_protocol::{Allowed, Answer, Call, Error, ErrorKind, Request, Router, Service, frames};
+
+use super::front::Front;
+use super::{Upstream, logging};
+
+type Figures = BTreeMap<String, String>;
+
+pub(super) fn route(router: &mut Router<Front>) {
+    router.on(
+        |front: Arc<Front>, it: Allowed<CheckAgentHealth>| async move { Ok(front.health(&it)) },
+    );
+    router.on(|front: Arc<Front>, _: Allowed<ListKnownServers>| async move { Ok(front.servers()) });
+    router.on(set_servers);
+    router.on_answer(follow_log);
+}
+
+/// A role as other agents reach it. Only the agent as a whole can serve its log.
+pub(super) struct Door {
+    pub(super) front: Arc<Front>,
+    pub(super) role: Arc<dyn Service>,
+}
+
+impl Service for Door {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        if call.name == FollowAgentLog::NAME { self.front.call(call) } else { self.role.call(call) }
+    }
+}
+
+fn figures<const N: usize>(all: [(&str, &dyn ToString); N]) -> Figures {
+    all.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect()
+}
+
+impl Front {
+    pub(super) fn cluster(&self) -> Option<&Arc<Cluster>> {
+        match &self.upstream {
+            Upstream::Own(server) => Some(server.cluster()),
+            Upstream::Remote(_) => None,
+        }
+    }
+
+    fn servers(&self) -> Vec<String> {
+        let mut servers = match &self.upstream {
+            Upstream::Remote(link) => link.servers(),
+            Upstream::Own(server) => {
+                server.cluster().servers().iter().map(|it| it.profile.rpc.to_string()).collect()
+            }
+        };
+        servers.sort();
+        servers
+    }
+
+    fn health(&self, asked: &CheckAgentHealth) -> AgentHealth {
+        let verdict = |trouble: Option<String>| RoleHealth {
+            ok: trouble.is_none(),
+            message: trouble.unwrap_or_else(|| "ok".into()),
+        };
+        let server = match self.cluster() {
+            None => Some("server not enabled".to_owned()),
+            Some(cluster) => cluster.view().leader.is_none().then(|| "no leader".into()),
+        };
+        let client = match (&self.client, &self.upstream) {
+            (None, _) => Some("client not enabled".to_owned()),
+            (_, Upstream::Remote(link)) if !link.is_connected() => Some(link.trouble()),
+            _ => None,
+        };
+        let all = !asked.client && !asked.server;
+        AgentHealth {
+            client: (asked.client || (all && self.client.is_some())).then(|| verdict(client)),
+            server: (asked.server || (all && self.cluster().is_some())).then(|| verdict(server)),
+        }
+    }
+
+    /// By subsystem, under the names that Nomad gives them.
+    pub(super) fn stats(&self) -> BTreeMap<String, Figures> {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        let runtime = figures([
+            ("arch", &std::env::consts::ARCH),
+            ("cpu_count", &cpus),
+            ("kernel.name", &std::env::consts::OS),
+            ("version", &VERSION),
+        ]);
+        let client = self.client.as_ref().map(|client| {
+            figures([
+                ("node_id", &client.node_id()),
+                ("num_allocations", &client.alloc_count()),
+                ("known_servers", &self.servers().join(",")),
+            ])
+        });
+        let all = [("runtime", runtime)].into_iter().chain(client.map(|it| ("client", it)));
+        let all = all.chain(self.cluster().into_iter().flat_map(|it| server_stats(it)));
+        all.map(|(name, figures)| (name.to_owned(), figures)).collect()
+    }
+}
+
+fn server_stats(cluster: &Cluster) -> [(&'static str, Figures); 3] {
+    let (view, raft, members) = (cluster.view(), cluster.raft_stats(), cluster.members());
+    let leader = view.leader.as_ref().map(|it| it.profile.rpc.to_string()).unwrap_or_default();
+    let count = |status| members.iter().filter(|member| member.status == status).count();
+    let peers = view.seats.iter().filter(|it| it.voter && it.server.id != cluster.me().id).count();
+    let server = figures([
+        ("server", &true),
+        ("bootstrap", &(cluster.me().profile.bootstrap_expect == 1)),
+        ("known_regions", &cluster.regions().len()),
+        ("leader", &cluster.is_leader()),
+        ("leader_addr", &leader),
+    ]);
+    let raft = figures([
+        ("id", &cluster.me().id),
+        ("state", &raft.state),
+        ("term", &raft.term),
+        ("num_peers", &peers),
+        ("last_contact", &waggon_model::Duration::from(cluster.meta(0).last_contact)),
+        ("last_log_index", &raft.last_log_index),
+        ("commit_index", &raft.commit_index),
+        ("applied_index", &raft.applied_index),
+        ("last_snapshot_index", &raft.last_snapshot_index),
+        ("last_snapshot_term", &raft.last_snapshot_term),
+        ("latest_configuration_index", &raft.configuration_index),
+    ]);
+    let gossip = figures([
+        ("encrypted", &cluster.is_gossip_encrypted()),
+        ("members", &members.len()),
+        ("failed", &count(Status::Failed)),
+        ("left", &count(Status::Left)),
+    ]);
+    [("nomad", server), ("raft", raft), ("serf", gossip)]
+}
+
+async fn set_servers(front: Arc<Front>, request: Allowed<SetKnownServers>) -> Result<(), Error> {
+    let Upstream::Remote(link) = &front.upstream else {
+        return Err(Error::invalid(
+            "this agent is a server, and dials no others on a client's behalf",
+        ));
+    };
+    if request.addresses.is_empty() {
+        return Err(Error::invalid("missing server address"));
+    }
+    link.replace_servers(request.addresses.iter().map(|it| Seed::new(it, "an operator")).collect())
+        .await
+}
+
+fn find_server(cluster: &Cluster, name: &str) -> Result<ServerId, Error> {
+    if name == "leader" {
+        let leader = cluster.view().leader.as_ref().map(|leader| leader.id);
+        return leader.ok_or_else(|| Error::unavailable("No cluster leader"));
+    }
+    let found = cluster.find_member(name).map(|member| member.server.id);
+    found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("no server is called {name:?}")))
+}
+
+async fn follow_log(front: Arc<Front>, asked: Allowed<FollowAgentLog>) -> Result<Answer, Error> {
+    let Allowed { request, mut options, .. } = asked;
+    let in_region = options.region.as_ref().is_none_or(|it| *it == front.settings.config.region);
+    let is_own = |node| front.client.as_ref().is_some_and(|client| client.node_id() == node);
+    match (&request.source, front.cluster().filter(|_| in_region)) {
+        (LogSource::Here, _) => {}
+        (LogSource::Node(node), _) if is_own(*node) => {}
+        (LogSource::Server(name), Some(cluster)) => {
+            let id = find_server(cluster, name)?;
+            if id != cluster.me().id {
+                options.region = None;
+                let request = FollowAgentLog { source: LogSource::Here, ..request };
+                return cluster.to_server(id).call(Call::new(request, options)).await;
+            }
+        }
+        _ => return front.upstream.service().call(Call::new(request, options)).await,
+    }
+    let lines = logging::follow(&request.level, request.json)?;
+    Ok(Answer { output: Some(frames(lines)), ..Answer::new(()) })
+}

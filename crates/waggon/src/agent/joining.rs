@@ -1,0 +1,104 @@
+//! How an agent finds its cluster: `server_join`, and Consul.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::sync::SetOnce;
+use tokio::task::JoinSet;
+use waggon_cluster::{Cluster, Link, Seed};
+use waggon_spec::agent::{AgentConfig, Server, ServerJoin};
+
+use super::consul::Consul;
+use super::{Settings, Upstream};
+
+pub(super) struct Joining {
+    at_start: Vec<Seed>,
+    retried: Vec<Seed>,
+    consul: Option<Arc<Consul>>,
+    /// Why the agent has stopped trying.
+    gave_up: Arc<SetOnce<String>>,
+    tasks: JoinSet<()>,
+}
+
+/// Attempts come faster than `retry_interval` at first, so `retry_max` counts as time.
+fn patience(join: &ServerJoin) -> Option<Duration> {
+    (join.retry_max > 0).then(|| join.retry_interval.to_std().saturating_mul(join.retry_max))
+}
+
+impl Joining {
+    /// Only checks the settings.
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        let join = &settings.config.server.server_join;
+        let seeds =
+            |key, list| settings.seeds(&[AgentConfig::SERVER, Server::SERVER_JOIN, key], list);
+        Ok(Self {
+            at_start: seeds(ServerJoin::START_JOIN, &join.start_join)?,
+            retried: seeds(ServerJoin::RETRY_JOIN, &join.retry_join)?,
+            consul: Consul::new(&settings.config, &settings.addresses, settings.is_dev)?,
+            gave_up: Arc::default(),
+            tasks: JoinSet::new(),
+        })
+    }
+
+    pub(super) async fn start(&mut self, config: &AgentConfig, upstream: &Upstream) -> Result<()> {
+        match upstream {
+            Upstream::Own(server) => {
+                self.as_server(server.cluster(), &config.server.server_join).await?
+            }
+            Upstream::Remote(link) => self.as_client(link, &config.client.server_join),
+        }
+        if let Some(consul) = self.consul.clone() {
+            self.tasks.spawn(consul.advertise());
+        }
+        Ok(())
+    }
+
+    async fn as_server(&mut self, cluster: &Arc<Cluster>, join: &ServerJoin) -> Result<()> {
+        let joined = cluster.join(&self.at_start).await;
+        ensure!(
+            self.at_start.is_empty() || joined.reached > 0,
+            "cannot join {}",
+            joined.failures.join("; ")
+        );
+        if !self.retried.is_empty() {
+            let (cluster, seeds, gave_up) =
+                (cluster.clone(), self.retried.clone(), self.gave_up.clone());
+            let (interval, patience) = (join.retry_interval.to_std(), patience(join));
+            self.tasks.spawn(async move {
+                if let Err(failures) = cluster.retry_join(&seeds, interval, patience).await {
+                    let _ = gave_up.set(format!("retry_max is used up: cannot join {failures}"));
+                }
+            });
+        }
+        if let Some(consul) = self.consul.clone() {
+            self.tasks.spawn(consul.find_peers(cluster.clone()));
+        }
+        Ok(())
+    }
+
+    fn as_client(&mut self, link: &Arc<Link>, join: &ServerJoin) {
+        if let Some(patience) = patience(join).filter(|_| !join.retry_join.is_empty()) {
+            let (link, gave_up) = (link.clone(), self.gave_up.clone());
+            self.tasks.spawn(async move {
+                if tokio::time::timeout(patience, link.connected()).await.is_err() {
+                    let _ = gave_up.set(format!("retry_max is used up: {}", link.trouble()));
+                }
+            });
+        }
+        if let Some(consul) = self.consul.clone() {
+            self.tasks.spawn(consul.find_servers(link.clone()));
+        }
+    }
+
+    pub(super) async fn gave_up(&self) -> String {
+        self.gave_up.wait().await.clone()
+    }
+
+    pub(super) async fn stop(&mut self) {
+        self.tasks.shutdown().await;
+        if let Some(consul) = &self.consul {
+            consul.withdraw().await;
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! `node config`: the servers that a client knows.
+
+use anyhow::Result;
+use reqwest::Method;
+
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("action").required(true))]
+pub(in crate::cli) struct Config {
+    /// List the servers' RPC addresses
+    #[arg(long, group = "action")]
+    servers: bool,
+    /// Replace them with the given ones, of which one must answer
+    #[arg(long, group = "action", requires = "addresses")]
+    update_servers: bool,
+    #[arg(conflicts_with = "servers")]
+    addresses: Vec<String>,
+}
+
+impl Command for Config {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        if self.update_servers {
+            let request = agent.request(Method::PUT, "agent/servers");
+            self.addresses.iter().fold(request, |it, addr| it.with("address", addr)).send()?;
+            say!("Updated server list");
+        } else {
+            agent.get::<Vec<String>>("agent/servers")?.iter().for_each(|server| say!("{server}"));
+        }
+        Ok(Exit::OK)
+    }
+}

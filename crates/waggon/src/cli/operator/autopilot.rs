@@ -1,0 +1,118 @@
+//! The `operator autopilot` commands.
+
+use anyhow::{Result, ensure};
+use reqwest::{Method, StatusCode};
+use waggon_model::Duration;
+use waggon_protocol::operator::{AutopilotConfig, GroupHealth};
+
+use crate::cli::connection::{Connection, Refused};
+use crate::cli::{Command, Exit};
+use crate::output;
+
+const PATH: &str = "operator/autopilot/configuration";
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum AutopilotCommand {
+    /// Show the settings
+    GetConfig,
+    /// Change the settings that are given
+    SetConfig(Changes),
+    /// Show how each server keeps up with the leader
+    Health {
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Changes {
+    /// Remove servers that have died
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    cleanup_dead_servers: Option<bool>,
+    /// How late a healthy server's answer to the leader may be
+    #[arg(long, value_name = "DURATION")]
+    last_contact_threshold: Option<Duration>,
+    /// How many entries a healthy server may lag behind
+    #[arg(long, value_name = "COUNT")]
+    max_trailing_logs: Option<u64>,
+    /// Dead voters are not removed below this number
+    #[arg(long, value_name = "COUNT")]
+    min_quorum: Option<u32>,
+    /// How long a new server must be healthy before it votes
+    #[arg(long, value_name = "DURATION")]
+    server_stabilization_time: Option<Duration>,
+}
+
+impl Command for AutopilotCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::GetConfig => show(&agent.get(PATH)?),
+            Self::SetConfig(changes) => changes.apply(agent)?,
+            Self::Health { json } => health(agent, json)?,
+        }
+        Ok(Exit::OK)
+    }
+}
+
+fn show(config: &AutopilotConfig) {
+    say!("CleanupDeadServers = {}", config.cleanup_dead_servers);
+    say!("LastContactThreshold = {}", config.last_contact_threshold);
+    say!("MaxTrailingLogs = {}", config.max_trailing_logs);
+    say!("MinQuorum = {}", config.min_quorum);
+    say!("ServerStabilizationTime = {}", config.server_stabilization_time);
+}
+
+impl Changes {
+    fn apply(self, agent: &Connection) -> Result<()> {
+        let old: AutopilotConfig = agent.get(PATH)?;
+        let new = AutopilotConfig {
+            cleanup_dead_servers: self.cleanup_dead_servers.unwrap_or(old.cleanup_dead_servers),
+            last_contact_threshold: self
+                .last_contact_threshold
+                .unwrap_or(old.last_contact_threshold),
+            max_trailing_logs: self.max_trailing_logs.unwrap_or(old.max_trailing_logs),
+            min_quorum: self.min_quorum.unwrap_or(old.min_quorum),
+            server_stabilization_time: self
+                .server_stabilization_time
+                .unwrap_or(old.server_stabilization_time),
+            ..old
+        };
+        let updated: bool =
+            agent.request(Method::PUT, PATH).with("cas", new.modify_index).json(&new)?.read()?;
+        ensure!(updated, "someone else changed the settings meanwhile; try again");
+        say!("Configuration updated!");
+        Ok(())
+    }
+}
+
+fn health(agent: &Connection, json: bool) -> Result<()> {
+    // An unhealthy group is described all the same, under another status.
+    let health: GroupHealth = agent.get("operator/autopilot/health").or_else(|error| {
+        let refused =
+            error.downcast_ref::<Refused>().filter(|it| it.status == StatusCode::TOO_MANY_REQUESTS);
+        refused.and_then(|it| serde_json::from_str(&it.message).ok()).ok_or(error)
+    })?;
+    if json {
+        return output::json(&health);
+    }
+    output::facts([
+        row!["Healthy", health.healthy],
+        row!["Failure Tolerance", health.failure_tolerance],
+    ]);
+    output::heading("Servers");
+    let rows = health.servers.iter().map(|it| {
+        row![
+            it.name,
+            it.address,
+            it.serf_status,
+            it.leader,
+            it.voter,
+            it.healthy,
+            it.last_contact,
+            it.last_index
+        ]
+    });
+    output::table("Name|Address|Status|Leader|Voter|Healthy|Last Contact|Last Index", rows);
+    Ok(())
+}

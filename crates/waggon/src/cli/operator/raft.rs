@@ -1,0 +1,68 @@
+//! The `operator raft` commands.
+
+use anyhow::Result;
+use reqwest::Method;
+use waggon_protocol::operator::{RaftGroup, Transferred};
+
+use crate::cli::connection::{Connection, Request};
+use crate::cli::{Command, Exit};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum RaftCommand {
+    /// List the servers of the Raft group
+    ListPeers {
+        /// Ask any server, as when there is no leader
+        #[arg(long)]
+        stale: bool,
+    },
+    /// Take a dead server out of the group
+    RemovePeer(Peer),
+    /// Make another voter the leader
+    TransferLeadership(Peer),
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub(in crate::cli) struct Peer {
+    /// The server's ID
+    #[arg(long, value_name = "ID")]
+    peer_id: Option<String>,
+    /// The server's rpc or serf address
+    #[arg(long, value_name = "IP:PORT")]
+    peer_address: Option<String>,
+}
+
+impl Peer {
+    fn named_in<'a>(&self, request: Request<'a>) -> Request<'a> {
+        request
+            .with_some("id", self.peer_id.as_ref())
+            .with_some("address", self.peer_address.as_ref())
+    }
+}
+
+impl Command for RaftCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::ListPeers { stale } => {
+                let group: RaftGroup =
+                    agent.query("operator/raft/configuration").with("stale", stale).read()?;
+                let rows = group.servers.iter().map(|it| {
+                    let state = if it.leader { "leader" } else { "follower" };
+                    row![it.node, it.id, it.address, state, it.voter, it.raft_protocol]
+                });
+                output::table("Node|ID|Address|State|Voter|RaftProtocol", rows);
+            }
+            Self::RemovePeer(peer) => {
+                peer.named_in(agent.request(Method::DELETE, "operator/raft/peer")).send()?;
+                say!("Removed peer {}", peer.peer_id.or(peer.peer_address).unwrap_or_default());
+            }
+            Self::TransferLeadership(peer) => {
+                let request = agent.request(Method::PUT, "operator/raft/transfer-leadership");
+                let Transferred { to, .. } = peer.named_in(request).read()?;
+                say!("The leader is now {} at {}", to.id, to.address);
+            }
+        }
+        Ok(Exit::OK)
+    }
+}

@@ -1,0 +1,100 @@
+//! The `operator snapshot` commands.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::Method;
+use serde_json::json;
+use waggon_cluster::Archive;
+
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum SnapshotCommand {
+    /// Save the region's state to a file
+    Save {
+        /// [default: a name with the time, in this directory]
+        file: Option<PathBuf>,
+        /// Ask any server, as when there is no leader
+        #[arg(long)]
+        stale: bool,
+    },
+    /// Check a saved file, and show what it holds
+    Inspect {
+        file: PathBuf,
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Replace the region's state with that of a saved file
+    Restore { file: PathBuf },
+}
+
+impl Command for SnapshotCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Save { file, stale } => {
+                let by_time = || format!("waggon-state-{}.snap", output::now().as_seconds()).into();
+                save(agent, &file.unwrap_or_else(by_time), stale)?;
+            }
+            Self::Inspect { file, json } => inspect(&file, json)?,
+            Self::Restore { file } => {
+                // The server would refuse it too, but might hang up before all of it was sent.
+                let archive = open(&file)?;
+                let bytes = archive.piece(0, usize::MAX)?.into();
+                agent.request(Method::PUT, "operator/snapshot").bytes(bytes).send()?;
+                say!("Snapshot Restored");
+            }
+        }
+        Ok(Exit::OK)
+    }
+}
+
+fn open(file: &Path) -> Result<Archive> {
+    let archive = std::fs::read(file).map_err(Into::into).and_then(Archive::from_bytes);
+    archive.with_context(|| format!("cannot use {}", file.display()))
+}
+
+/// An earlier backup of that name stays until the new one is checked and on disk.
+fn save(agent: &Connection, file: &Path, stale: bool) -> Result<()> {
+    let bytes = agent.query("operator/snapshot").with("stale", stale).send()?.bytes()?;
+    Archive::from_bytes(bytes.to_vec()).context("the snapshot did not arrive whole")?;
+    let store = || {
+        let path = std::path::absolute(file)?;
+        let dir = path.parent().unwrap_or(&path);
+        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
+        draft.write_all(&bytes)?;
+        draft.as_file().sync_all()?;
+        draft.persist(&path)?;
+        std::fs::File::open(dir)?.sync_all()
+    };
+    store().with_context(|| format!("cannot write {}", file.display()))?;
+    say!("State file written to {}", file.display());
+    Ok(())
+}
+
+fn inspect(file: &Path, json: bool) -> Result<()> {
+    let archive = open(file)?;
+    let contents = waggon_server::inspect_snapshot(&archive);
+    let contents = contents.map_err(|cause| anyhow!("cannot read {}: {cause}", file.display()))?;
+    let ((term, entry), size, version) = (archive.position(), archive.size(), archive.format());
+    let (id, index) = (format!("{term}-{entry}"), contents.index);
+    if json {
+        let meta =
+            json!({"ID": id, "Size": size, "Index": index, "Term": term, "Version": version});
+        return output::json(&json!({"Meta": meta, "Counts": contents.counts}));
+    }
+    output::facts([
+        row!["ID", id],
+        row!["Size", size],
+        row!["Index", index],
+        row!["Term", term],
+        row!["Version", version],
+    ]);
+    say!();
+    output::table("Type|Count", contents.counts.iter().map(|(kind, count)| row![kind, count]));
+    Ok(())
+}

@@ -1,0 +1,107 @@
+//! The `server` commands.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use reqwest::Method;
+use waggon_protocol::members::{Joined, Member, Members};
+
+use super::connection::Connection;
+use super::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(super) enum ServerCommand {
+    /// List the servers of all regions
+    Members {
+        #[command(flatten)]
+        detail: Detail,
+        /// The older name of -verbose
+        #[arg(long, hide = true)]
+        detailed: bool,
+        /// Print the list as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make the agent's server join others, at their serf addresses
+    Join {
+        #[arg(required = true)]
+        addresses: Vec<String>,
+    },
+    /// Declare a failed server gone for good
+    ForceLeave {
+        name: String,
+        /// Also take it off the list of members
+        #[arg(long)]
+        prune: bool,
+    },
+}
+
+impl Command for ServerCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Members { detail, detailed, json } => {
+                let Members { members, .. } = agent.get("agent/members")?;
+                match json {
+                    true => output::json(&members)?,
+                    false => return Ok(list(agent, &members, detail.verbose || detailed)),
+                }
+            }
+            Self::Join { addresses } => {
+                let request = agent.request(Method::PUT, "agent/join");
+                let joined: Joined =
+                    addresses.iter().fold(request, |it, addr| it.with("address", addr)).read()?;
+                ensure!(joined.error.is_empty(), joined.error);
+                say!("Joined {} servers successfully", joined.num_joined);
+            }
+            Self::ForceLeave { name, prune } => {
+                agent
+                    .request(Method::PUT, "agent/force-leave")
+                    .with("node", name)
+                    .with("prune", prune)
+                    .send()?;
+            }
+        }
+        Ok(Exit::OK)
+    }
+}
+
+fn tag<'a>(member: &'a Member, name: &str) -> &'a str {
+    member.tags.get(name).map_or("", String::as_str)
+}
+
+fn rpc_address(member: &Member) -> Option<SocketAddr> {
+    Some(SocketAddr::new(tag(member, "rpc_addr").parse().ok()?, tag(member, "port").parse().ok()?))
+}
+
+fn list(agent: &Connection, members: &[Member], verbose: bool) -> Exit {
+    let mut leaders = BTreeMap::new();
+    for region in members.iter().filter(|it| it.status == "alive").map(|it| tag(it, "region")) {
+        leaders.entry(region).or_insert_with(|| {
+            let mut there = agent.clone();
+            there.region = Some(region.to_owned());
+            there.get::<String>("status/leader")
+        });
+    }
+    let rows = members.iter().map(|it| {
+        let leader =
+            leaders.get(tag(it, "region")).and_then(|leader| leader.as_ref().ok()?.parse().ok());
+        let leads = it.status == "alive" && leader.is_some() && leader == rpc_address(it);
+        let mut row = row![it.name, it.addr, it.port, it.status, leads];
+        row.extend(["raft_vsn", "build", "dc", "region"].map(|name| tag(it, name).to_owned()));
+        let tags: Vec<_> = it.tags.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        row.extend(verbose.then(|| tags.join(",")));
+        row
+    });
+    let titles = "Name|Address|Port|Status|Leader|Raft Version|Build|Datacenter|Region";
+    output::table(&format!("{titles}{}", if verbose { "|Tags" } else { "" }), rows);
+    let mut exit = Exit::OK;
+    for (region, cause) in
+        leaders.iter().filter_map(|(region, it)| Some((region, it.as_ref().err()?)))
+    {
+        eprintln!("Error: cannot learn the leader of region {region}: {cause:#}");
+        exit = Exit::FAILED;
+    }
+    exit
+}

@@ -1,0 +1,109 @@
+//! The command line's side of HTTPS: whom it trusts, and which certificate it shows.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::blocking::ClientBuilder;
+use reqwest::{Certificate, Identity, Url};
+
+use super::connection::environment;
+
+#[derive(Clone, clap::Args)]
+pub(super) struct Trust {
+    /// The CA that signed the agent's certificate [env: NOMAD_CACERT]
+    #[arg(long, global = true, value_name = "PATH")]
+    ca_cert: Option<String>,
+    /// A directory of such CAs [env: NOMAD_CAPATH]
+    #[arg(long, global = true, value_name = "PATH")]
+    ca_path: Option<String>,
+    /// A certificate to show the agent [env: NOMAD_CLIENT_CERT]
+    #[arg(long, global = true, value_name = "PATH")]
+    client_cert: Option<String>,
+    /// That certificate's key [env: NOMAD_CLIENT_KEY]
+    #[arg(long, global = true, value_name = "PATH")]
+    client_key: Option<String>,
+    /// The name to expect in the agent's certificate [env: NOMAD_TLS_SERVER_NAME]
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_server_name: Option<String>,
+    /// Accept any certificate, which is unsafe [env: NOMAD_SKIP_VERIFY]
+    #[arg(long, global = true)]
+    tls_skip_verify: bool,
+}
+
+fn setting(flag: &Option<String>, suffix: &str) -> Option<String> {
+    flag.clone().or_else(|| Some(environment(suffix)?.0))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+fn certificates(path: &Path) -> Result<Vec<Certificate>> {
+    Certificate::from_pem_bundle(&read(path)?)
+        .with_context(|| format!("{} is not PEM", path.display()))
+}
+
+impl Trust {
+    fn server_name(&self) -> Option<String> {
+        setting(&self.tls_server_name, "TLS_SERVER_NAME")
+    }
+
+    /// `url` under the name that the agent's certificate must have.
+    pub(super) fn named(&self, mut url: Url) -> Result<Url> {
+        if let Some(name) = self.server_name().filter(|_| url.scheme() == "https") {
+            url.set_host(Some(&name)).with_context(|| format!("{name:?} is not a host's name"))?;
+        }
+        Ok(url)
+    }
+
+    /// None leaves it to the system's.
+    fn authorities(&self) -> Result<Option<Vec<Certificate>>> {
+        let (found, source) =
+            match (setting(&self.ca_cert, "CACERT"), setting(&self.ca_path, "CAPATH")) {
+                (Some(file), _) => (certificates(file.as_ref())?, file),
+                (None, Some(dir)) => {
+                    let mut found = Vec::new();
+                    for entry in
+                        std::fs::read_dir(&dir).with_context(|| format!("cannot read {dir}"))?
+                    {
+                        let path = entry?.path();
+                        found.extend(if path.is_file() {
+                            certificates(&path)?
+                        } else {
+                            Vec::new()
+                        });
+                    }
+                    (found, dir)
+                }
+                (None, None) => return Ok(None),
+            };
+        ensure!(!found.is_empty(), "{source} holds no certificate");
+        Ok(Some(found))
+    }
+
+    pub(super) fn apply(&self, mut builder: ClientBuilder, url: &Url) -> Result<ClientBuilder> {
+        if let Some(authorities) = self.authorities()? {
+            builder = builder.tls_certs_only(authorities);
+        }
+        match (setting(&self.client_cert, "CLIENT_CERT"), setting(&self.client_key, "CLIENT_KEY")) {
+            (Some(certificate), Some(key)) => {
+                let both = [read(certificate.as_ref())?, read(key.as_ref())?].join(&b'\n');
+                let identity = Identity::from_pem(&both);
+                builder = builder.identity(
+                    identity.with_context(|| format!("cannot use {certificate} with {key}"))?,
+                );
+            }
+            (None, None) => {}
+            _ => bail!("give both a client certificate and its key, or neither"),
+        }
+        if let Some(name) = self.server_name() {
+            builder = builder.no_proxy().resolve_to_addrs(&name, &url.socket_addrs(|| None)?);
+        }
+        let is_true =
+            |(value, _): (String, _)| ["1", "t", "true"].contains(&&*value.to_ascii_lowercase());
+        let skip = self.tls_skip_verify || environment("SKIP_VERIFY").is_some_and(is_true);
+        Ok(builder.tls_danger_accept_invalid_certs(skip))
+    }
+}
