@@ -1,0 +1,7 @@
+//! The scheduler with the real state, and clients that do as they are told.
+
+mod lifecycle;
+mod model;
+mod placement;
+mod rollouts;
+mod world;
