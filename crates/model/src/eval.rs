@@ -75,3 +75,19 @@ crate::words!(Trigger {
     /// `job eval -force-reschedule`: failed allocations are replaced whatever their policy says.
     ForceReschedule = "force-reschedule",
 });
+
+/// Counts of a group's allocations, by what becomes of them in the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct GroupChanges {
+    pub ignore: u32,
+    pub place: u32,
+    pub migrate: u32,
+    pub stop: u32,
+    #[serde(rename = "InPlaceUpdate")]
+    pub in_place: u32,
+    #[serde(rename = "DestructiveUpdate")]
+    pub destructive: u32,
+    pub canary: u32,
+    pub preemptions: u32,
+}

@@ -15,9 +15,9 @@ pub struct JobRecord {
     #[serde(default)]
     pub earlier: Vec<Arc<JobVersion>>,
     pub status: JobStatus,
-    /// When a periodic job next launches.
+    /// When a periodic job last launched by its schedule, or skipped a launch.
     #[serde(default)]
-    pub next_launch: Option<Timestamp>,
+    pub last_launch: Option<Timestamp>,
     /// The newest few of each group, newest first.
     #[serde(default)]
     pub scaling_events: Arc<BTreeMap<GroupName, Vec<ScalingEvent>>>,
@@ -64,6 +64,28 @@ pub struct VersionTag {
     pub name: String,
     pub description: String,
     pub tagged_time: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VersionEdit {
+    SetStable { version: u64, stable: bool },
+    /// With no version, the current one.
+    Tag { version: Option<u64>, name: String, description: String },
+    Untag { name: String },
+}
+
+/// Changes a group's count, or with no count only records an event.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ScalingOrder {
+    pub group: GroupName,
+    pub count: Option<u32>,
+    pub message: String,
+    pub error: bool,
+    pub meta: serde_json::Value,
+    /// Go beyond the bounds of the group's `scaling` block.
+    pub override_policy: bool,
+    pub check_index: Option<u64>,
 }
 
 /// The file and the variables that a version came from.

@@ -27,6 +27,8 @@ pub mod scheduling;
 pub mod search;
 pub mod status;
 pub mod usage;
+pub mod events;
+pub mod versions;
 pub mod views;
 
 pub use call::{Answer, Call, Caller, Meta, Options, Served, Service};

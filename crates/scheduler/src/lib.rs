@@ -14,6 +14,6 @@ mod queue;
 mod reconcile;
 mod waiting;
 
-pub use planner::{GroupChanges, Preview, preview};
+pub use planner::{Preview, preview};
 pub use queue::{Batch, Scheduler};
 pub use reconcile::needs_new_tasks;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use waggon_model::{Alloc, DeploymentId, Eval, Failure, GroupName, StopReason, Timestamp};
+use waggon_model::{Alloc, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason, Timestamp};
 use waggon_state::{Conclusion, Ids, Placement, Plan, State, Step};
 
 use crate::fleet::Fleet;
@@ -45,19 +45,6 @@ pub(crate) fn plan(
 pub struct Preview {
     pub changes: BTreeMap<GroupName, GroupChanges>,
     pub plan: Plan,
-}
-
-/// Counts of a group's allocations, by what becomes of them in the end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GroupChanges {
-    pub ignore: u32,
-    pub place: u32,
-    pub migrate: u32,
-    pub stop: u32,
-    pub in_place: u32,
-    pub destructive: u32,
-    pub canary: u32,
-    pub preemptions: u32,
 }
 
 /// Plans on a snapshot, whole, with no effect on the scheduler.

@@ -25,6 +25,8 @@ pub struct Config {
     /// A larger job file is not kept with its version.
     pub job_max_source_size: usize,
     pub job_tracked_versions: u32,
+    /// How many commands' events are kept at least. None switches the event stream off.
+    pub event_buffer_size: Option<usize>,
     pub gc_interval: Duration,
     pub gc: GcThresholds,
 }
@@ -52,6 +54,7 @@ impl Default for Config {
             job_max_count: 50_000,
             job_max_source_size: 1_000_000,
             job_tracked_versions: 6,
+            event_buffer_size: Some(100),
             gc_interval: 5 * MINUTE,
             gc: GcThresholds {
                 jobs: 4 * HOUR,

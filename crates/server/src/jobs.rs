@@ -10,6 +10,7 @@ use waggon_protocol::{Allowed, Error, ErrorKind, Router, Scope};
 use waggon_state::{Command, Receipt, Registration, State, Table};
 
 use crate::Server;
+use crate::leader::launches::zone_of;
 use crate::reads::{ReadRoutes, Subject};
 use crate::views::{alloc_stubs, by_age, eval_view, job_stub, job_view};
 
@@ -137,6 +138,7 @@ impl Server {
         draft.set_default(Job::PRIORITY, self.config.job_default_priority);
         let completed = draft.complete().map_err(Error::invalid)?;
         let job = completed.job;
+        zone_of(&job)?;
         self.check_priority("priority", Some(job.priority))?;
         self.check_count(job.groups.iter().map(|group| u64::from(group.count)).sum())?;
         let absent = job.absent_features().into_iter().map(Problem::from);
@@ -154,7 +156,7 @@ impl Server {
         }
     }
 
-    fn check_priority(&self, what: &str, priority: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn check_priority(&self, what: &str, priority: Option<u32>) -> Result<(), Error> {
         let most = self.config.job_max_priority;
         match priority.filter(|priority| !(1..=most).contains(priority)) {
             Some(priority) => {

@@ -18,7 +18,7 @@ pub(crate) struct StateMachine {
     state: State,
     store: Arc<Store>,
     /// Since the last publication. None if the state was replaced, so that no changes lead to it.
-    commits: Option<Vec<Commit>>,
+    commits: Option<Vec<Arc<Commit>>>,
 }
 
 impl StateMachine {
@@ -59,7 +59,7 @@ impl Machine for StateMachine {
         let applied = self.state.apply(encoding::from_slice(command)?);
         check_level(&self.state)?;
         if let Some(commits) = self.commits.as_mut().filter(|_| !applied.changes.is_empty()) {
-            commits.push(Commit { changes: applied.changes });
+            commits.push(Arc::new(Commit { index: self.state.index(), changes: applied.changes }));
         }
         Ok(Box::new(applied.outcome))
     }

@@ -37,23 +37,26 @@ impl Server {
         cluster: waggon_cluster::Config,
         config: Config,
     ) -> Result<Arc<Self>, StartError> {
-        let store = Arc::new(Store::default());
+        let store = Arc::new(Store::new(config.event_buffer_size));
         let cluster =
             Cluster::start(platform, cluster, Box::new(StateMachine::new(store.clone()))).await?;
         let (mut router, mut peer_router) = (Router::default(), Router::default());
         crate::allocs::route(&mut router);
         crate::deployments::route(&mut router);
         crate::evals::route(&mut router);
+        crate::events::route(&mut router);
         crate::job_files::route(&mut router);
         crate::jobs::route(&mut router);
         crate::members::route(&mut router);
         crate::node_link::route(&mut router);
         crate::nodes::route(&mut router);
         crate::operator::route(&mut router);
+        crate::plans::route(&mut router);
         crate::scheduling::route(&mut router);
         crate::search::route(&mut router);
         crate::snapshots::route(&mut router);
         crate::status::route(&mut router);
+        crate::versions::route(&mut router);
         crate::routing::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {
             this: this.clone(),

@@ -12,6 +12,7 @@ use tokio::sync::{broadcast, watch};
 use waggon_state::{Change, State};
 
 use crate::assignments::Mailboxes;
+use crate::events::History;
 use crate::reads::Subject;
 
 /// Publications that a follower of the feed may lag behind. Each keeps one old state alive.
@@ -19,13 +20,14 @@ const FEED_BACKLOG: usize = 1024;
 
 /// What one command changed.
 pub(crate) struct Commit {
+    pub(crate) index: u64,
     pub(crate) changes: Vec<Change>,
 }
 
 pub(crate) struct Update {
     pub(crate) state: Arc<State>,
     /// None if the state was replaced as a whole.
-    pub(crate) commits: Option<Vec<Commit>>,
+    pub(crate) commits: Option<Vec<Arc<Commit>>>,
 }
 
 impl Update {
@@ -40,21 +42,22 @@ pub(crate) struct Store {
     /// Dropping a sender wakes those who wait for its subject.
     watchers: Mutex<BTreeMap<Subject, watch::Sender<()>>>,
     pub(crate) mailboxes: Mailboxes,
-}
-
-impl Default for Store {
-    fn default() -> Self {
-        let feed = broadcast::Sender::new(FEED_BACKLOG);
-        Self {
-            current: RwLock::default(),
-            feed,
-            watchers: Mutex::default(),
-            mailboxes: Mailboxes::default(),
-        }
-    }
+    pub(crate) history: History,
+    event_buffer_size: Option<usize>,
 }
 
 impl Store {
+    pub(crate) fn new(event_buffer_size: Option<usize>) -> Self {
+        Self {
+            current: RwLock::default(),
+            feed: broadcast::Sender::new(FEED_BACKLOG),
+            watchers: Mutex::default(),
+            mailboxes: Mailboxes::default(),
+            history: History::default(),
+            event_buffer_size,
+        }
+    }
+
     pub(crate) fn current(&self) -> Arc<State> {
         self.current.read().clone()
     }
@@ -65,8 +68,11 @@ impl Store {
         (current.clone(), self.feed.subscribe())
     }
 
-    pub(crate) fn publish(&self, state: State, commits: Option<Vec<Commit>>) {
+    pub(crate) fn publish(&self, state: State, commits: Option<Vec<Arc<Commit>>>) {
         let update = Arc::new(Update { state: Arc::new(state), commits });
+        if let Some(size) = self.event_buffer_size {
+            self.history.add(&self.current(), &update, size);
+        }
         let mut current = self.current.write();
         let outdated = std::mem::replace(&mut *current, update.state.clone());
         // Only a leader has followers of the feed.

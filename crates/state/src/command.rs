@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use waggon_model::job::JobType;
+use waggon_model::job::{JobType, PayloadRule};
 use waggon_model::{
     AllocId, DeploymentAction, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName,
-    JobKey, NodeId, NodeInfo, NodePool, Report, SchedulerConfig, Secret, Timestamp,
+    JobKey, NodeId, NodeInfo, NodePool, Report, ScalingOrder, VersionEdit, SchedulerConfig, Secret, Timestamp,
 };
 
 use crate::txn::Txn;
-use crate::{Change, Cutoffs, DrainOrder, Plan, Registration, State};
+use crate::{Change, Cutoffs, Dispatch, DrainOrder, Plan, Registration, State};
 
 /// A command with all that makes applying it deterministic.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -45,6 +45,13 @@ pub enum Command {
         job: JobKey,
         force_reschedule: bool,
     },
+    /// `from` is the version that must be the current one.
+    RevertJob { job: JobKey, to: u64, from: Option<u64> },
+    EditVersion { job: JobKey, edit: VersionEdit },
+    ScaleJob { job: JobKey, order: ScalingOrder },
+    Dispatch(Dispatch),
+    LaunchOnTime { job: JobKey, job_index: u64, time: Timestamp },
+    LaunchNow(JobKey),
     ApplyPlans(Vec<Plan>),
     ReportAllocs {
         node: NodeId,
@@ -127,6 +134,28 @@ pub enum Refusal {
     LauncherChange,
     #[error("a periodic or parameterized job has no allocations to evaluate")]
     NothingToEvaluate,
+    #[error("the job is not a {0} job")]
+    NotA(&'static str),
+    #[error("the job is stopped")]
+    JobStopped,
+    #[error("a payload is {0} by the parameterized job")]
+    Payload(PayloadRule),
+    #[error("the parameterized job does not allow the meta keys {0:?}")]
+    UnknownMeta(Vec<String>),
+    #[error("the parameterized job requires the meta keys {0:?}")]
+    MissingMeta(Vec<String>),
+    #[error("the job is at version {current}, not {expected}")]
+    VersionMoved { expected: u64, current: u64 },
+    #[error("can't revert to current version")]
+    RevertToCurrent,
+    #[error("the tag {name:?} is already on version {version}")]
+    TagTaken { name: String, version: u64 },
+    #[error("the job has no group {0:?}")]
+    NoSuchGroup(GroupName),
+    #[error("the group's count must be from {min} to {max}, not {count}")]
+    OutOfBounds { count: u32, min: u32, max: u32 },
+    #[error("job scaling blocked due to active deployment")]
+    ScalingDuringDeployment,
     #[error(
         "node pool {0:?} does not exist; it appears with its first node or by `node pool apply`"
     )]
@@ -177,6 +206,12 @@ impl Txn<'_> {
             Command::EvaluateJob { job, force_reschedule } => {
                 self.evaluate_job(&job, force_reschedule)?;
             }
+            Command::RevertJob { job, to, from } => self.revert_job(&job, to, from)?,
+            Command::EditVersion { job, edit } => self.edit_version(&job, edit)?,
+            Command::ScaleJob { job, order } => self.scale_job(&job, order)?,
+            Command::Dispatch(dispatch) => self.dispatch(dispatch)?,
+            Command::LaunchOnTime { job, job_index, time } => self.launch_on_time(&job, job_index, time),
+            Command::LaunchNow(job) => self.launch_now(&job)?,
             Command::ApplyPlans(plans) => plans.into_iter().for_each(|plan| self.apply_plan(plan)),
             Command::ReportAllocs { node, reports } => self.take_reports(node, reports),
             Command::StopAlloc { alloc, no_shutdown_delay } => {

@@ -15,6 +15,7 @@ pub fn assert_sound(state: &State) {
     assert_eq!(state.node_allocs, rebuilt.node_allocs);
     assert_eq!(state.usage, rebuilt.usage);
     assert_eq!(state.system_jobs, rebuilt.system_jobs);
+    assert_eq!(state.dispatches, rebuilt.dispatches);
     assert_eq!(state.timers, rebuilt.timers);
     for (id, revision) in &state.revisions {
         assert!(revision.users > 0, "{id:?} has no user");

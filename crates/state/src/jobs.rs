@@ -169,7 +169,7 @@ impl Txn<'_> {
             submission: source,
             tag: None,
         });
-        let mut record = match old {
+        let record = match old {
             Some(old) => JobRecord {
                 current,
                 earlier: history_of(&old, self.state.header.tracked_versions),
@@ -180,13 +180,12 @@ impl Txn<'_> {
                 current,
                 earlier: Vec::new(),
                 status: JobStatus::Pending,
-                next_launch: None,
+                last_launch: None,
                 scaling_events: Arc::default(),
                 create_index: self.index,
                 modify_index: self.index,
             },
         };
-        record.next_launch = None;
         self.start_summary(&key, &job);
         self.put_job(record);
     }

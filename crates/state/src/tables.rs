@@ -40,6 +40,8 @@ pub struct State {
     pub(crate) usage: OrdMap<NodeId, Arc<Usage>>,
     /// Jobs that follow the nodes.
     pub(crate) system_jobs: OrdSet<JobKey>,
+    /// Dispatched jobs, by their parent and their idempotency token.
+    pub(crate) dispatches: OrdMap<(JobKey, String), JobKey>,
     pub(crate) timers: OrdSet<(Timestamp, Timer)>,
 }
 
@@ -122,7 +124,15 @@ impl State {
             job.is_some_and(|job| job.kind.is_system() && !job.is_launcher())
         };
         let (was, is) = (follows_nodes(old.as_ref()), follows_nodes(new));
+        let token = |record: Option<&Arc<JobRecord>>| {
+            let job = self.revision(record?.current.revision)?;
+            let token = Some(job.dispatch_idempotency_token.0.clone()).filter(|it| !it.is_empty())?;
+            Some((job.parent_key().filter(|_| job.parameterized.is_some())?, token))
+        };
+        let (old_token, new_token) = (token(old.as_ref()), token(new));
         set_member(&mut self.system_jobs, key, was, is);
+        old_token.and_then(|token| self.dispatches.remove(&token));
+        self.dispatches.extend(new_token.map(|token| (token, key.clone())));
         for version in new.iter().flat_map(|record| record.versions()) {
             self.retain(version.revision);
         }

@@ -5,7 +5,9 @@ mod allocs;
 mod cluster;
 mod deployments;
 mod evals;
+mod events;
 mod files;
+mod versions;
 mod jobs;
 mod nodes;
 mod operator;
@@ -20,10 +22,12 @@ pub(crate) fn all() -> Table {
     cluster::add(&mut table);
     deployments::add(&mut table);
     evals::add(&mut table);
+    events::add(&mut table);
     files::add(&mut table);
     jobs::add(&mut table);
     nodes::add(&mut table);
     operator::add(&mut table);
     scheduling::add(&mut table);
+    versions::add(&mut table);
     table
 }

@@ -55,36 +55,22 @@ type Row<T> = (&'static Key, &'static str, Effect, fn(&T) -> bool);
 
 #[rustfmt::skip]
 const IN_JOB: &[Row<Job>] = &[
-    (Job::KIND, "system and sysbatch jobs", Blocks, |job| job.kind.is_system()),
-    (Job::PERIODIC, "periodic jobs", Blocks, |job| job.periodic.is_some()),
-    (Job::PARAMETERIZED, "parameterized jobs", Blocks, |job| job.parameterized.is_some()),
     (Job::MULTIREGION, "multiregion jobs", Blocks, |job| job.multiregion.is_some()),
     (Job::SECRETS, "secret blocks", Blocks, |job| !job.secrets.is_empty()),
-    (Job::AFFINITIES, "affinities", Ignored, |job| !job.affinities.is_empty()),
-    (Job::SPREADS, "spread", Ignored, |job| !job.spreads.is_empty()),
 ];
 
 #[rustfmt::skip]
 const IN_GROUP: &[Row<Group>] = &[
-    (Group::AFFINITIES, "affinities", Ignored, |group| !group.affinities.is_empty()),
-    (Group::SPREADS, "spread", Ignored, |group| !group.spreads.is_empty()),
-    (Group::UPDATE, "rolling updates", Ignored, |group| is_tuned(&group.update)),
-    (Group::MIGRATE, "migration from a draining node", Ignored, |group| is_tuned(&group.migrate)),
     (Group::EPHEMERAL_DISK, "sticky or migrating disks", Ignored, |group| group.ephemeral_disk.sticky || group.ephemeral_disk.migrate),
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
     (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),
-    (Group::MAX_CLIENT_DISCONNECT, "max_client_disconnect", Ignored, |group| group.max_client_disconnect.is_some()),
-    (Group::PREVENT_RESCHEDULE_ON_LOST, "prevent_reschedule_on_lost", Blocks, |group| group.prevent_reschedule_on_lost),
-    (Group::DISCONNECT, "the disconnect block", Ignored, |group| group.disconnect.is_some()),
-    (Group::SCALING, "scaling policies", Ignored, |group| group.scaling.is_some()),
     (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
     (Group::SECRETS, "secret blocks", Blocks, |group| !group.secrets.is_empty()),
 ];
 
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
-    (Task::AFFINITIES, "affinities", Ignored, |task| !task.affinities.is_empty()),
     (Task::TEMPLATES, "templates", Blocks, |task| !task.templates.is_empty()),
     (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),

@@ -9,6 +9,7 @@ mod complete;
 mod connect;
 mod draft;
 mod group;
+mod launches;
 mod network;
 mod placement;
 mod policies;

@@ -2,6 +2,7 @@
 
 pub(crate) mod garbage;
 pub(crate) mod heartbeats;
+pub(crate) mod launches;
 mod planning;
 mod timers;
 
@@ -28,7 +29,7 @@ pub(crate) async fn run(server: Arc<Server>) {
                 tracing::warn!(%error, "the leader's work was interrupted");
                 tokio::time::sleep(server.platform().jitter(RETRY_PAUSE)).await;
             }
-            Some(Ok(())) => tracing::info!("the state was replaced, so the leader starts over"),
+            Some(Ok(())) => tracing::info!("the leader starts over from the newest state"),
             None => tracing::info!(term = spell.term, "this server no longer leads"),
         }
     }
@@ -47,6 +48,7 @@ async fn lead(server: &Server) -> Result<(), Error> {
         planning::run(server).boxed(),
         heartbeats::run(server).boxed(),
         timers::run(server).boxed(),
+        launches::run(server).boxed(),
         garbage::run(server).boxed(),
         raise_feature_level(server).boxed(),
     ];

@@ -74,8 +74,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.acl_token_gc_threshold", "waggon has no access control yet"),
     ("server.root_key_", "waggon has no keyring yet"),
     ("server.oidc_issuer", "waggon has no workload identities yet"),
-    ("server.enable_event_broker", "waggon has no event stream yet"),
-    ("server.event_buffer_size", "waggon has no event stream yet"),
     ("server.client_introduction", "waggon has no client introduction"),
     ("server.license_path", ENTERPRISE),
     ("server.redundancy_zone", ENTERPRISE),

@@ -126,6 +126,7 @@ pub(super) fn server(
         job_max_count: server.job_max_count.into(),
         job_max_source_size: source_size.as_u64().try_into()?,
         job_tracked_versions: server.job_tracked_versions,
+        event_buffer_size: server.enable_event_broker.then_some(server.event_buffer_size as usize),
         gc_interval: server.job_gc_interval.to_std(),
         gc: GcThresholds {
             jobs: server.job_gc_threshold.to_std(),

@@ -1,0 +1,53 @@
+//! The stream of changes to the state.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Capability, Need, Scope, Served, Streaming, request};
+
+waggon_model::words!(Topic {
+    Job = "Job",
+    Allocation = "Allocation",
+    Evaluation = "Evaluation",
+    Deployment = "Deployment",
+    Node = "Node",
+    NodePool = "NodePool",
+});
+
+/// The stream ends with an error if events that it should give are no longer kept.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WatchEvents {
+    pub scope: Scope,
+    /// An event is given if it fits any of these. None stands for every topic, or every key.
+    pub wanted: Vec<(Option<Topic>, Option<String>)>,
+    /// The first index to give. None starts with the next change.
+    pub from: Option<u64>,
+}
+
+/// What one command did.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Events {
+    pub index: u64,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Event {
+    pub topic: Topic,
+    #[serde(rename = "Type")]
+    pub kind: String,
+    pub key: String,
+    pub namespace: String,
+    /// Other keys by which it can be asked for.
+    pub filter_keys: Vec<String>,
+    pub index: u64,
+    /// The object, under the topic's name.
+    pub payload: serde_json::Value,
+}
+
+request!(WatchEvents -> (), |it| Served::Server, Need::Listing(&it.scope, Capability::ReadJob));
+
+impl Streaming for WatchEvents {
+    type Item = Events;
+}

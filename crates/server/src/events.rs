@@ -1,0 +1,200 @@
+//! The event stream: the newest changes, kept once for all readers.
+//!
+//! A reader is only an index into them, so a stalled one costs nothing. One that asks for changes
+//! which are gone, or falls that far behind, is told so.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use parking_lot::Mutex;
+use serde_json::json;
+use waggon_model::job::Job;
+use waggon_model::{Namespace, Node};
+use waggon_protocol::events::{Event, Events, Topic, WatchEvents};
+use waggon_protocol::views::{JobFacts, JobView, NodeView};
+use waggon_protocol::{Allowed, Error, ErrorKind, Router};
+use waggon_state::{Change, Delta, State};
+
+use crate::Server;
+use crate::reads::Subject;
+use crate::store::{Commit, Update};
+use crate::views::{alloc_view, eval_view};
+
+/// Small commits beyond `event_buffer_size` are kept up to this many changes, so that a burst does
+/// not cut off readers that keep up.
+const SPARE_CHANGES: usize = 4096;
+
+#[derive(Default)]
+pub(crate) struct History(Mutex<Kept>);
+
+#[derive(Default)]
+struct Kept {
+    commits: VecDeque<Arc<Entry>>,
+    changes: usize,
+    /// The index of the last commit that is not kept.
+    horizon: u64,
+}
+
+struct Entry {
+    commit: Arc<Commit>,
+    /// The body of each job that changed, in order. The state may let go of it sooner.
+    jobs: Vec<Option<Arc<Job>>>,
+}
+
+impl History {
+    /// `before` is the state that the update replaces.
+    pub(crate) fn add(&self, before: &State, update: &Update, least_commits: usize) {
+        let mut kept = self.0.lock();
+        let Some(commits) = &update.commits else {
+            *kept = Kept { horizon: update.state.index(), ..Kept::default() };
+            return;
+        };
+        for commit in commits {
+            let jobs = commit.changes.iter().filter_map(|change| match change {
+                Change::Job(delta) => Some(delta.row().current.revision),
+                _ => None,
+            });
+            let jobs = jobs.map(|id| update.state.revision(id).or_else(|| before.revision(id)).cloned());
+            kept.changes += commit.changes.len();
+            kept.commits.push_back(Arc::new(Entry { commit: commit.clone(), jobs: jobs.collect() }));
+        }
+        while kept.commits.len() > least_commits && kept.changes > SPARE_CHANGES {
+            let Some(oldest) = kept.commits.pop_front() else { break };
+            kept.changes -= oldest.commit.changes.len();
+            kept.horizon = oldest.commit.index;
+        }
+    }
+
+    /// The first commit at or after `index`, if there is one yet.
+    fn first_from(&self, index: u64) -> Result<Option<Arc<Entry>>, Error> {
+        let kept = self.0.lock();
+        // Index 1 is the empty state, which no commit leads to.
+        if index <= kept.horizon && kept.horizon > 1 {
+            return Err(Error::invalid(format!(
+                "the events from index {index} are gone; the oldest that this server has is at {}",
+                kept.horizon + 1
+            )));
+        }
+        Ok(kept.commits.get(kept.commits.partition_point(|it| it.commit.index < index)).cloned())
+    }
+}
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.on_stream(|server: Arc<Server>, request: Allowed<WatchEvents>| async move {
+        if server.config.event_buffer_size.is_none() {
+            return Err(Error::new(ErrorKind::Unsupported, "the event stream is off: see enable_event_broker"));
+        }
+        let (request, next) = (Arc::new(request.request), server.state().index() + 1);
+        let from = request.from.unwrap_or(next);
+        server.store.history.first_from(from)?;
+        let stream = futures::stream::try_unfold(from, move |from| {
+            let (server, request) = (server.clone(), request.clone());
+            async move { next_events(&server, &request, from).await.map(|events| { let next = events.index + 1; Some((events, next)) }) }
+        });
+        Ok(((), stream.boxed()))
+    });
+}
+
+async fn next_events(server: &Server, request: &WatchEvents, mut from: u64) -> Result<Events, Error> {
+    const A_WHILE: Duration = Duration::from_secs(3600);
+    loop {
+        let Some(entry) = server.store.history.first_from(from)? else {
+            server.store.wait_past(&Subject::Everything, from.max(2) - 1, A_WHILE).await;
+            continue;
+        };
+        let (state, index, mut jobs) = (server.state(), entry.commit.index, entry.jobs.iter());
+        let events = entry.commit.changes.iter().filter_map(|change| {
+            let job = matches!(change, Change::Job(_)).then(|| jobs.next()).flatten().and_then(Option::as_ref);
+            let (topic, kind, namespace, keys) = describe(change)?;
+            let fits = |(wanted, key): &(Option<Topic>, Option<String>)| {
+                wanted.is_none_or(|it| it == topic) && key.as_ref().is_none_or(|it| keys.contains(it))
+            };
+            let is_wanted = request.wanted.iter().any(fits) && namespace.is_none_or(|it| request.scope.covers(it));
+            is_wanted.then(|| Event {
+                topic,
+                kind: kind.to_owned(),
+                key: keys[0].clone(),
+                namespace: namespace.map(Namespace::to_string).unwrap_or_default(),
+                filter_keys: keys[1..].to_vec(),
+                index,
+                payload: json!({topic.as_str(): payload(&state, change, job)}),
+            })
+        });
+        match events.collect::<Vec<_>>() {
+            none if none.is_empty() => from = index + 1,
+            events => return Ok(Events { index, events }),
+        }
+    }
+}
+
+/// Its topic, type, namespace and keys, the first of which is its own. None if it is no event.
+fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>, Vec<String>)> {
+    Some(match change {
+        Change::Job(delta) => {
+            let (record, before) = (delta.row(), delta.before().map(|it| it.current.index));
+            let kind = match delta.after() {
+                Some(_) if before == Some(record.current.index) => return None,
+                Some(_) if !record.current.stop => "JobRegistered",
+                _ => "JobDeregistered",
+            };
+            (Topic::Job, kind, Some(&record.key.namespace), vec![record.key.id.to_string()])
+        }
+        Change::Alloc(delta) => {
+            let alloc = delta.after()?;
+            let kind = match delta.before() {
+                None => "PlanResult",
+                Some(old) if old.stop != alloc.stop => "AllocationUpdateDesiredStatus",
+                Some(_) => "AllocationUpdated",
+            };
+            let keys = [alloc.id.to_string(), alloc.job.id.to_string()].into_iter();
+            (Topic::Allocation, kind, Some(&alloc.job.namespace), keys.chain(alloc.deployment.map(|it| it.to_string())).collect())
+        }
+        Change::Eval(delta) => {
+            let eval = delta.after()?;
+            let keys = [eval.id.to_string(), eval.job.id.to_string()].into_iter();
+            (Topic::Evaluation, "EvaluationUpdated", Some(&eval.job.namespace), keys.chain(eval.deployment.map(|it| it.to_string())).collect())
+        }
+        Change::Deployment(delta) => {
+            let new = delta.after()?;
+            let kind = match delta.before() {
+                Some(old) if old.awaits_promotion() && !new.awaits_promotion() => "DeploymentPromotion",
+                Some(old) if old.status == new.status => "DeploymentAllocHealth",
+                _ => "DeploymentStatusUpdate",
+            };
+            (Topic::Deployment, kind, Some(&new.job.namespace), vec![new.id.to_string(), new.job.id.to_string()])
+        }
+        Change::Node(delta) => (Topic::Node, node_event(delta), None, vec![delta.row().info.id.to_string()]),
+        Change::Pool(delta) => {
+            let kind = delta.after().map_or("NodePoolDeleted", |_| "NodePoolUpserted");
+            (Topic::NodePool, kind, None, vec![delta.row().name.to_string()])
+        }
+        Change::Summary(_) | Change::Settings => return None,
+    })
+}
+
+fn node_event(delta: &Delta<Node>) -> &'static str {
+    match delta {
+        Delta::Removed(_) => "NodeDeregistration",
+        Delta::Changed { old, new } if old.drain != new.drain => "NodeDrain",
+        Delta::Changed { old, new } if old.eligibility != new.eligibility => "NodeEligibility",
+        Delta::Changed { old, new } if old.status != new.status => "NodeStreamEvent",
+        Delta::Changed { .. } | Delta::Added(_) => "NodeRegistration",
+    }
+}
+
+fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json::Value {
+    match change {
+        Change::Job(delta) => {
+            let facts = JobFacts::of(delta.row(), &delta.row().current);
+            json!(job.map(|body| JobView { body: body.clone(), facts }))
+        }
+        Change::Alloc(delta) => json!(waggon_protocol::views::AllocView { job: None, ..alloc_view(state, delta.row()) }),
+        Change::Eval(delta) => json!(eval_view(state, delta.row())),
+        Change::Deployment(delta) => json!(delta.row()),
+        Change::Node(delta) => json!(NodeView::of(delta.row())),
+        Change::Pool(delta) => json!(delta.row()),
+        Change::Summary(_) | Change::Settings => serde_json::Value::Null,
+    }
+}

@@ -1,0 +1,138 @@
+//! Serves a job's history, reverts, tags and scaling, and the launching of child jobs.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use waggon_model::{ClientStatus, EvalId, JobRecord};
+use waggon_protocol::jobs::JobWritten;
+use waggon_protocol::versions::*;
+use waggon_protocol::{Allowed, Error, ErrorKind, Router};
+use waggon_state::{Command, Dispatch, Ids, State, Table};
+
+use crate::Server;
+use crate::diff::diff;
+use crate::jobs::{in_scope, record, written};
+use crate::reads::{ReadRoutes, Subject};
+use crate::views::job_view;
+
+/// Nomad's limit. A payload is stored with its job.
+const MAX_PAYLOAD: usize = 16 << 10;
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.read(|it: &ListVersions| Subject::Job(it.job.clone()), history);
+    router.read(|_| Subject::Table(Table::Jobs), scale_status);
+    router.read(|_| Subject::Table(Table::Jobs), policies);
+    router.on(scale);
+    router.on(dispatch);
+    router.on(|server: Arc<Server>, request: Allowed<RevertJob>| async move {
+        let RevertJob { job, to, from } = request.request;
+        server.check_open()?;
+        server.commit(Command::RevertJob { job, to, from }).await.map(written)
+    });
+    router.on(|server: Arc<Server>, request: Allowed<EditVersion>| async move {
+        let EditVersion { job, edit } = request.request;
+        server.commit(Command::EditVersion { job, edit }).await.map(written)
+    });
+    router.on(|server: Arc<Server>, request: Allowed<ForceLaunch>| async move {
+        server.commit(Command::LaunchNow(request.request.0)).await.map(written)
+    });
+}
+
+fn history(state: &State, request: &ListVersions) -> Result<Versions, Error> {
+    let record = record(state, &request.job)?;
+    let versions: Vec<_> = record.versions().filter_map(|it| job_view(state, record, it)).collect();
+    let is_baseline = |view: &&waggon_protocol::views::JobView| match &request.against {
+        Some(Baseline::Version(number)) => view.facts.version == *number,
+        Some(Baseline::Tag(name)) => view.facts.version_tag.as_ref().is_some_and(|tag| tag.name == *name),
+        Some(Baseline::Previous) | None => false,
+    };
+    let diffs = match &request.against {
+        None => Vec::new(),
+        Some(Baseline::Previous) => versions.windows(2).map(|it| diff(Some(&it[1].body), &it[0].body)).collect(),
+        Some(_) => {
+            let baseline = versions.iter().find(is_baseline).ok_or_else(|| Error::not_found("job version"))?;
+            versions.iter().map(|version| diff(Some(&baseline.body), &version.body)).collect()
+        }
+    };
+    Ok(Versions { versions, diffs, index: record.modify_index })
+}
+
+fn scale_status(state: &State, GetScaleStatus(key): &GetScaleStatus) -> Result<ScaleStatus, Error> {
+    let (record, job) = state.current_job(key).ok_or_else(|| Error::not_found("job"))?;
+    let groups = job.groups.iter().map(|group| {
+        let events = record.scaling_events.get(&group.name).cloned().unwrap_or_default();
+        let mut scale = GroupScale { desired: group.count, events, ..GroupScale::default() };
+        for alloc in state.allocs_of(key).filter(|it| it.group == group.name && it.is_live()) {
+            scale.placed += 1;
+            scale.running += u32::from(alloc.status() == ClientStatus::Running);
+            scale.healthy += u32::from(alloc.is_healthy());
+            scale.unhealthy += u32::from(alloc.health().is_some_and(|health| !health.healthy));
+        }
+        (group.name.clone(), scale)
+    });
+    Ok(ScaleStatus {
+        job: key.clone(),
+        job_create_index: record.create_index,
+        job_modify_index: record.modify_index,
+        job_stopped: record.current.stop,
+        task_groups: groups.collect(),
+    })
+}
+
+/// It lasts as long as the job and the group's name do, so it need not be stored.
+fn policy_id(record: &JobRecord, group: &str) -> String {
+    let name = group.bytes().fold(record.create_index, |hash, byte| Ids::new([hash ^ u64::from(byte), 0]).number());
+    let id: EvalId = Ids::new([name, record.create_index]).id();
+    id.to_string()
+}
+
+fn policies(state: &State, request: &ListScalingPolicies) -> Result<Vec<ScalingPolicy>, Error> {
+    let is_wanted = |it: &&Arc<JobRecord>| !it.current.stop && request.job.as_ref().is_none_or(|job| *job == it.key.id);
+    let of_job = |record: &Arc<JobRecord>| {
+        let groups = state.revision(record.current.revision).into_iter().flat_map(|job| &job.groups);
+        let policies = groups.filter_map(|group| {
+            Some(ScalingPolicy {
+                block: group.scaling.clone().filter(|it| request.kind.is_none_or(|kind| kind == it.kind))?,
+                id: policy_id(record, group.name.as_str()),
+                namespace: record.key.namespace.clone(),
+                create_index: record.create_index,
+                modify_index: record.current.index,
+            })
+        });
+        policies.filter(|policy| policy.id.starts_with(&request.prefix)).collect::<Vec<_>>()
+    };
+    Ok(in_scope(state, &request.scope, "").filter(is_wanted).flat_map(of_job).collect())
+}
+
+async fn scale(server: Arc<Server>, request: Allowed<ScaleJob>) -> Result<JobWritten, Error> {
+    let ScaleJob { job, order } = request.request;
+    if let Some(count) = order.count {
+        server.check_open()?;
+        if order.error {
+            return Err(Error::invalid("a scaling event has a count or an error, not both"));
+        }
+        let state = server.state();
+        let groups = state.current_job(&job).into_iter().flat_map(|(_, job)| &job.groups);
+        let others: u64 = groups.filter(|it| it.name != order.group).map(|it| u64::from(it.count)).sum();
+        server.check_count(others + u64::from(count))?;
+    }
+    server.commit(Command::ScaleJob { job, order }).await.map(written)
+}
+
+async fn dispatch(server: Arc<Server>, request: Allowed<DispatchJob>) -> Result<Dispatched, Error> {
+    let DispatchJob { job, meta, payload, token, label, priority } = request.request;
+    server.check_open()?;
+    server.check_priority("priority", priority)?;
+    if payload.len() > MAX_PAYLOAD {
+        let message = format!("the payload has {} bytes, and the limit is {MAX_PAYLOAD}", payload.len());
+        return Err(Error::new(ErrorKind::TooLarge, message));
+    }
+    if label.as_ref().is_some_and(|label| label.contains(|c: char| c.is_whitespace() || c.is_control())) {
+        return Err(Error::invalid("the prefix of a job's ID cannot hold spaces or control characters"));
+    }
+    let payload = (!payload.is_empty()).then(|| BASE64_STANDARD.encode(payload));
+    let receipt = server.commit(Command::Dispatch(Dispatch { job, meta, payload, token, label, priority })).await?;
+    let (child, job_create_index) = receipt.job.clone().ok_or_else(|| Error::internal("no job was made"))?;
+    Ok(Dispatched { job: child.id, job_create_index, written: written(receipt) })
+}
