@@ -1,0 +1,70 @@
+//! `job plan`.
+
+use anyhow::Result;
+use serde_json::json;
+use waggon_protocol::versions::JobPlan;
+
+use super::file::{JobFile, Variables, warn_of_the_rest};
+use super::run::aimed_at;
+use crate::cli::connection::{Connection, segment};
+use crate::cli::monitor::describe_failures;
+use crate::cli::{Command, Exit, alloc, report};
+use crate::output::{self, Detail};
+
+/// Exits 0 if no allocation would be made or stopped, 1 if any would, and 255 for an error.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Plan {
+    /// The job file, or - for standard input
+    file: String,
+    /// Show how the job differs from the one that runs
+    #[arg(long, default_value = "true", default_missing_value = "true", num_args = 0..=1, require_equals = true)]
+    diff: Option<bool>,
+    /// Print the API's JSON
+    #[arg(long)]
+    json_output: bool,
+    #[command(flatten)]
+    variables: Variables,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for Plan {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        Ok(self.plan(agent).unwrap_or_else(|error| report(&error, Exit(255))))
+    }
+}
+
+impl Plan {
+    fn plan(&self, agent: &Connection) -> Result<Exit> {
+        let file = JobFile::read(&self.file, &self.variables)?;
+        let (job, shown) = file.validate()?;
+        let body = json!({"Job": file.parsed.draft, "Diff": self.diff});
+        let plan: JobPlan = aimed_at(agent, &file.parsed.draft).put(format!("job/{}/plan", segment(job.id.as_str())), &body)?;
+        warn_of_the_rest(&plan.warnings, &shown);
+        if self.json_output { output::json(&plan)? } else { self.show(&plan) }
+        let mut groups = plan.annotations.groups.values();
+        Ok(Exit(groups.any(|it| it.place + it.stop + it.migrate + it.destructive + it.canary > 0).into()))
+    }
+
+    fn show(&self, plan: &JobPlan) {
+        if let Some(diff) = &plan.diff {
+            super::diff::print(diff, self.detail.verbose);
+            say!();
+        }
+        say!("Scheduler dry-run:");
+        match plan.failures.is_empty() {
+            true => say!("- All tasks successfully allocated."),
+            false => say!("- WARNING: Failed to place all allocations.\n{}", describe_failures(&plan.failures, "  ")),
+        }
+        if let Some(launch) = plan.next_periodic_launch {
+            say!("- If submitted now, the next periodic launch would be at {}.", output::time(launch));
+        }
+        if !plan.annotations.preempted.is_empty() {
+            output::heading("Preemptions:");
+            say!("{}", alloc::list_text(&plan.annotations.preempted, self.detail));
+        }
+        say!("\nJob Modify Index: {}", plan.job_modify_index);
+        say!("To submit the job only if nobody has changed it since:\n");
+        say!("waggon job run -check-index {} {}", plan.job_modify_index, self.file);
+    }
+}

@@ -1,0 +1,149 @@
+//! `job history`, `job revert`, `job start` and `job tag`.
+
+use anyhow::{Context, Result, ensure};
+use reqwest::Method;
+use serde_json::{Value, json};
+use waggon_protocol::jobs::JobWritten;
+use waggon_protocol::versions::Versions;
+
+use crate::cli::connection::{Connection, segment};
+use crate::cli::monitor::Follow;
+use crate::cli::{Command, Exit};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct History {
+    /// The job's ID, or the start of it
+    job: String,
+    /// Show how each version differs from the one before
+    #[arg(short = 'p')]
+    diffs: bool,
+    /// With -p: compare with the version that has this tag instead
+    #[arg(long, value_name = "TAG", requires = "diffs", conflicts_with = "diff_version")]
+    diff_tag: Option<String>,
+    /// With -p: compare with this version instead
+    #[arg(long, value_name = "NUMBER", requires = "diffs")]
+    diff_version: Option<u64>,
+    /// Print each version whole
+    #[arg(long)]
+    full: bool,
+    /// Only this version
+    #[arg(long, value_name = "NUMBER")]
+    version: Option<u64>,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command for History {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let job = agent.find_job(&self.job)?;
+        let request = job.agent.query(job.path("/versions")).with("diffs", self.diffs);
+        let history: Versions = request.with_some("diff_tag", self.diff_tag).with_some("diff_version", self.diff_version).read()?;
+        let all = history.versions.iter().enumerate();
+        let shown: Vec<_> = all.filter(|(_, it)| self.version.is_none_or(|number| number == it.facts.version)).collect();
+        ensure!(!shown.is_empty(), "job {:?} has no such version", job.stub.id);
+        match self.version {
+            Some(_) if self.json => return output::json(shown[0].1).map(|()| Exit::OK),
+            None if self.json => return output::json(&history.versions).map(|()| Exit::OK),
+            _ => {}
+        }
+        for (position, version) in shown {
+            let facts = &version.facts;
+            let tag = facts.version_tag.iter().flat_map(|it| [row!["Tag Name", it.name], row!["Tag Description", it.description]]);
+            let own = [row!["Version", facts.version], row!["Stable", facts.stable], row!["Stopped", facts.stop], row!["Submit Date", output::time(facts.submit_time)]];
+            output::facts(own.into_iter().chain(tag));
+            history.diffs.get(position).into_iter().for_each(|diff| super::diff::print(diff, false));
+            self.full.then(|| output::json(version)).transpose()?;
+            say!();
+        }
+        Ok(Exit::OK)
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Revert {
+    /// The job's ID, or the start of it
+    job: String,
+    /// A version's number or tag
+    #[arg(value_name = "VERSION")]
+    to: String,
+    #[command(flatten)]
+    follow: Follow,
+}
+
+impl Command for Revert {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let job = agent.find_job(&self.job)?;
+        let number = match self.to.parse::<u64>() {
+            Ok(number) => number,
+            Err(_) => {
+                let mut versions = job.get::<Versions>("/versions")?.versions.into_iter().map(|it| it.facts);
+                let tagged = versions.find(|it| it.version_tag.as_ref().is_some_and(|tag| tag.name == self.to));
+                tagged.with_context(|| format!("no version has the tag {:?}", self.to))?.version
+            }
+        };
+        let written: JobWritten = job.agent.put(job.path("/revert"), &json!({"JobID": job.stub.id, "JobVersion": number}))?;
+        self.follow.eval(&job.agent, written.eval)
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Start {
+    /// The job's ID, or the start of it
+    job: String,
+    #[command(flatten)]
+    follow: Follow,
+}
+
+impl Command for Start {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let job = agent.find_job(&self.job)?;
+        let mut body: Value = job.get("")?;
+        ensure!(body["Stop"] == true, "job {:?} is not stopped", job.stub.id);
+        body["Stop"] = false.into();
+        // A job that came as JSON has no source.
+        let source = job.agent.query(job.path("/submission")).with("version", &body["Version"]).read::<Value>().ok();
+        let request = json!({"EnforceIndex": true, "JobModifyIndex": body["JobModifyIndex"], "Job": body, "Submission": source});
+        self.follow.eval(&job.agent, job.agent.put::<JobWritten>("jobs", &request)?.eval)
+    }
+}
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Tag {
+    /// Name a version, which then stays in the history
+    Apply {
+        /// The job's ID, or the start of it
+        job: String,
+        #[arg(long)]
+        name: String,
+        #[arg(long)]
+        description: Option<String>,
+        /// [default: the current one]
+        #[arg(long, value_name = "NUMBER")]
+        version: Option<u64>,
+    },
+    /// Take a name off its version
+    Unset {
+        /// The job's ID, or the start of it
+        job: String,
+        #[arg(long)]
+        name: String,
+    },
+}
+
+impl Command for Tag {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let (Self::Apply { job, name, .. } | Self::Unset { job, name }) = &self;
+        let job = agent.find_job(job)?;
+        let path = job.path(&format!("/versions/{}/tag", segment(name)));
+        if let Self::Apply { description, version, .. } = &self {
+            job.agent.put::<Value>(path, &json!({"Description": description, "Version": version}))?;
+            say!("Job {:?} tagged with {name:?}", job.stub.id);
+        } else {
+            job.agent.request(Method::DELETE, path).send()?;
+            say!("Tag {name:?} removed from job {:?}", job.stub.id);
+        }
+        Ok(Exit::OK)
+    }
+}

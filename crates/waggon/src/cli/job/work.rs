@@ -1,0 +1,96 @@
+//! `job allocs`, `job deployments`, `job promote` and `job eval`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use waggon_model::Deployment;
+use waggon_protocol::jobs::JobWritten;
+use waggon_protocol::views::AllocStub;
+
+use crate::cli::connection::Connection;
+use crate::cli::monitor::Follow;
+use crate::cli::{Command, Exit, alloc, deployment};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum Work {
+    /// List a job's allocations
+    Allocs(Listing),
+    /// List a job's deployments
+    Deployments {
+        #[command(flatten)]
+        listing: Listing,
+        /// Show the newest in full
+        #[arg(long)]
+        latest: bool,
+    },
+    /// Let the healthy canaries of a job's deployment replace the old version
+    Promote {
+        /// The job's ID, or the start of it
+        job: String,
+        /// Only this group's canaries
+        #[arg(long)]
+        group: Vec<String>,
+        #[command(flatten)]
+        follow: Follow,
+    },
+    /// Have the scheduler look at a job again
+    Eval {
+        /// The job's ID, or the start of it
+        job: String,
+        /// Replace failed allocations now, whatever their reschedule policy says
+        #[arg(long)]
+        force_reschedule: bool,
+        #[command(flatten)]
+        follow: Follow,
+    },
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Listing {
+    /// The job's ID, or the start of it
+    job: String,
+    /// Also those of a purged job that had this ID
+    #[arg(long)]
+    all: bool,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Listing {
+    fn read<T: serde::de::DeserializeOwned>(&self, agent: &Connection, what: &str) -> Result<Vec<T>> {
+        let job = agent.find_job(&self.job)?;
+        job.agent.query(job.path(what)).with("all", self.all).read()
+    }
+}
+
+impl Command for Work {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Allocs(listing) => match listing.read::<AllocStub>(agent, "/allocations")? {
+                allocs if listing.json => output::json(&allocs)?,
+                allocs => alloc::show_list(allocs, listing.detail),
+            },
+            Self::Deployments { listing, latest } => match listing.read::<Arc<Deployment>>(agent, "/deployments")?.as_slice() {
+                [newest, ..] if latest && listing.json => output::json(newest)?,
+                [newest, ..] if latest => deployment::show(newest, listing.detail),
+                all => return deployment::show_list(all, listing.json, listing.detail),
+            },
+            Self::Promote { job, group, follow } => {
+                let job = agent.find_job(&job)?;
+                let latest: Option<Deployment> = job.get("/deployment")?;
+                let latest = latest.with_context(|| format!("job {:?} has no deployment", job.stub.id))?;
+                return deployment::promote(&job.agent, latest.id, &group, follow);
+            }
+            Self::Eval { job, force_reschedule, follow } => {
+                let (job, body) = (agent.find_job(&job)?, json!({"EvalOptions": {"ForceReschedule": force_reschedule}}));
+                return follow.eval(&job.agent, job.agent.put::<JobWritten>(job.path("/evaluate"), &body)?.eval);
+            }
+        }
+        Ok(Exit::OK)
+    }
+}

@@ -1,0 +1,135 @@
+//! `node drain` and `node eligibility`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use waggon_model::{Eligibility, NodeId};
+use waggon_protocol::views::{AllocView, NodeView};
+
+use super::Which;
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit, confirm, key_and_value};
+use crate::output;
+
+/// A drain can end with no allocation changing, so the node is looked at this often besides.
+const LOOK_AT_NODE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub(in crate::cli) struct Drain {
+    #[command(flatten)]
+    which: Which,
+    /// Start to move the node's work away
+    #[arg(long, group = "what")]
+    enable: bool,
+    /// Cancel the drain
+    #[arg(long, group = "what")]
+    disable: bool,
+    /// Follow a drain that is under way
+    #[arg(long, group = "what")]
+    monitor: bool,
+    /// When to stop what is left [default: 1h]
+    #[arg(long, value_name = "DURATION", requires = "enable", conflicts_with_all = ["force", "no_deadline"])]
+    deadline: Option<waggon_model::Duration>,
+    /// Stop everything now
+    #[arg(long, requires = "enable", conflicts_with = "no_deadline")]
+    force: bool,
+    /// Wait for as long as it takes
+    #[arg(long, requires = "enable")]
+    no_deadline: bool,
+    /// Leave system jobs running
+    #[arg(long, requires = "enable")]
+    ignore_system: bool,
+    /// After cancelling, keep new work off the node
+    #[arg(long)]
+    keep_ineligible: bool,
+    /// Why
+    #[arg(short = 'm', value_name = "MESSAGE")]
+    message: Option<String>,
+    /// Metadata to keep with the drain
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    meta: Vec<(String, String)>,
+    /// Return at once, instead of following the drain
+    #[arg(long)]
+    detach: bool,
+    /// Do not ask about a node that only starts with what was given
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Which {
+    fn require(&self, agent: &Connection) -> Result<NodeId> {
+        self.find(agent)?.context("name a node, or pass -self")
+    }
+}
+
+impl Command for Drain {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let id = self.which.require(agent)?;
+        if self.monitor {
+            return monitor(agent, id);
+        }
+        let is_certain = self.yes || self.which.node.as_ref().is_none_or(|given| *given == id.to_string());
+        if !is_certain && !confirm(&format!("Are you sure you want to change the drain of node \"{id}\"?"))? {
+            say!("Cancelling drain toggle");
+            return Ok(Exit::OK);
+        }
+        let deadline = match self.deadline.unwrap_or(waggon_model::Duration::from_hours(1)) {
+            _ if self.no_deadline => 0,
+            deadline if self.force || deadline.is_zero() => -1,
+            deadline => i64::try_from(deadline.as_nanos())?,
+        };
+        let meta: BTreeMap<_, _> = self.meta.into_iter().chain(self.message.map(|it| ("message".into(), it))).collect();
+        let spec = self.enable.then(|| json!({"Deadline": deadline, "IgnoreSystemJobs": self.ignore_system}));
+        let body = json!({"DrainSpec": spec, "MarkEligible": self.disable && !self.keep_ineligible, "Meta": meta});
+        agent.put::<Value>(format!("node/{id}/drain"), &body)?;
+        say!("Node \"{id}\" drain strategy {}", if self.enable { "set" } else { "unset" });
+        if self.enable && !self.detach { monitor(agent, id) } else { Ok(Exit::OK) }
+    }
+}
+
+fn monitor(agent: &Connection, id: NodeId) -> Result<Exit> {
+    let (mut index, mut seen) = (0, BTreeMap::new());
+    loop {
+        let node: NodeView = agent.get(format!("node/{id}"))?;
+        let wait = if node.stub.drain { LOOK_AT_NODE } else { Duration::from_millis(1) };
+        let request = agent.query(format!("node/{id}/allocations")).with("wait", format!("{}ms", wait.as_millis()));
+        for AllocView { stub, .. } in request.read_past::<Vec<_>>(&mut index)? {
+            let state = (stub.desired_status, stub.client_status);
+            let is_news = seen.insert(stub.id, state).map_or(!stub.client_status.has_ended(), |last| last != state);
+            if is_news {
+                say!("{}: Alloc {:?} ({}) is {}, desired {}", output::time(output::now()), stub.id.short(), stub.name, state.1, state.0);
+            }
+        }
+        if !node.stub.drain {
+            let status = node.stub.last_drain.context("the node has had no drain")?.status;
+            say!("{}: Drain {status} for node {id}", output::time(output::now()));
+            return Ok(Exit::OK);
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").required(true))]
+pub(in crate::cli) struct SetEligibility {
+    #[command(flatten)]
+    which: Which,
+    /// Let the node take new work
+    #[arg(long, group = "what")]
+    enable: bool,
+    /// Keep new work off it. What it has goes on
+    #[arg(long, group = "what")]
+    disable: bool,
+}
+
+impl Command for SetEligibility {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let id = self.which.require(agent)?;
+        let eligibility = if self.enable { Eligibility::Eligible } else { Eligibility::Ineligible };
+        agent.put::<Value>(format!("node/{id}/eligibility"), &json!({"Eligibility": eligibility}))?;
+        say!("Node \"{id}\" scheduling eligibility set: {eligibility} for scheduling");
+        Ok(Exit::OK)
+    }
+}

@@ -1,0 +1,180 @@
+//! `operator simulate-nodes`: nodes that join over the real RPC and run nothing.
+//!
+//! Each has a connection of its own, heartbeats, and takes its assignment. Its allocations stay
+//! pending until they are stopped, and then it reports their end, so that their room is freed.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::TryStreamExt;
+use serde::Deserialize;
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use waggon_cluster::{Link, LinkConfig, Platform, Seed};
+use waggon_model::{
+    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NodeId, NodeInfo, Region, Report,
+    Secret, VERSION,
+};
+use waggon_protocol::node_link::{Heartbeat, RegisterNode, ReportAllocs, WatchAssignment};
+use waggon_protocol::{Error, Options, Service};
+
+use crate::agent::command::{Signals, on_runtime};
+use crate::agent::raise_descriptor_limit;
+
+/// Enough to share fsyncs, and few enough for a server's queue of new connections.
+const JOINING_AT_ONCE: usize = 128;
+const RETRY: Duration = Duration::from_secs(2);
+
+/// Each node has a connection, so the servers need `limits { rpc_max_conns_per_client = 0 }` for
+/// more than 100.
+#[derive(clap::Args)]
+pub(crate) struct SimulateNodes {
+    /// The servers' RPC addresses
+    #[arg(long, required = true, value_name = "ADDRESSES", value_delimiter = ',')]
+    servers: Vec<String>,
+    /// A JSON list of {Name, Datacenter, NodeClass, Attributes, Meta, CpuMHz, MemoryMB, DiskMB, Address}
+    #[arg(long, value_name = "FILE")]
+    nodes: PathBuf,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase", deny_unknown_fields)]
+struct Description {
+    name: String,
+    datacenter: Option<String>,
+    node_class: Option<String>,
+    node_pool: Option<String>,
+    attributes: Option<BTreeMap<String, String>>,
+    meta: Option<BTreeMap<String, String>>,
+    #[serde(rename = "CpuMHz")]
+    cpu: u64,
+    #[serde(rename = "MemoryMB")]
+    memory: u64,
+    #[serde(rename = "DiskMB")]
+    disk: u64,
+    address: Option<IpAddr>,
+}
+
+impl Description {
+    fn into_node(self, id: NodeId) -> NodeInfo {
+        let mut node = NodeInfo::bare(id, &self.name);
+        node.datacenter = self.datacenter.map_or(node.datacenter, Into::into);
+        node.pool = self.node_pool.map_or(node.pool, Into::into);
+        node.class = self.node_class.unwrap_or_default().into();
+        node.total = Capacity::new(self.cpu, self.memory, self.disk);
+        node.attributes.extend([("nomad.version".into(), NOMAD_VERSION.into()), ("waggon.version".into(), VERSION.into())]);
+        for driver in ["raw_exec", "exec"] {
+            let status = DriverStatus { detected: true, healthy: true, health_description: "Simulated".into() };
+            node.drivers.insert(driver.into(), status);
+            node.attributes.insert(format!("driver.{driver}").into(), "1".into());
+        }
+        for (table, given) in [(&mut node.attributes, self.attributes), (&mut node.meta, self.meta)] {
+            table.extend(given.into_iter().flatten().map(|(key, value)| (key.into(), value.into())));
+        }
+        node.networks.addresses.extend(self.address.map(|ip| HostAddress {
+            network: DEFAULT_HOST_NETWORK.into(),
+            ip,
+            interface: "eth0".into(),
+            mac: Default::default(),
+            reserved_ports: Default::default(),
+        }));
+        node
+    }
+}
+
+struct Crowd {
+    platform: Platform,
+    link: LinkConfig,
+    joining: Semaphore,
+    not_yet_joined: AtomicUsize,
+    failures: AtomicUsize,
+}
+
+impl SimulateNodes {
+    pub(crate) fn run(self, region: Region) -> Result<()> {
+        let file = self.nodes.display();
+        let text = std::fs::read_to_string(&self.nodes).with_context(|| format!("cannot read {file}"))?;
+        let nodes: Vec<Description> = serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(|| file.to_string())?;
+        ensure!(!nodes.is_empty(), "{file} lists no nodes");
+        let seeds: Vec<_> = self.servers.iter().map(|address| Seed::new(address, "-servers")).collect();
+        seeds.iter().try_for_each(Seed::check).map_err(|why| anyhow!("-servers: {why}"))?;
+        raise_descriptor_limit();
+        on_runtime(async {
+            let mut signals = Signals::new()?;
+            let crowd = Arc::new(Crowd {
+                platform: Platform::real(),
+                link: LinkConfig { region, tls: None, seeds, retry_interval: RETRY },
+                joining: Semaphore::new(JOINING_AT_ONCE),
+                not_yet_joined: nodes.len().into(),
+                failures: 0.into(),
+            });
+            say!("Simulating {} nodes. Ctrl-C ends them, and the servers then mark them down.", nodes.len());
+            let infos = nodes.into_iter().map(|node| node.into_node(crowd.platform.new_id()));
+            let _running: JoinSet<()> = infos.map(|info| crowd.clone().simulate(Arc::new(info))).collect();
+            signals.stop_requested().await;
+            Ok(())
+        })
+    }
+}
+
+impl Crowd {
+    async fn simulate(self: Arc<Self>, info: Arc<NodeInfo>) {
+        let secret = Secret::new(self.platform.new_id::<()>().to_string());
+        let (mut link, mut has_joined) = (None, false);
+        loop {
+            let turn = self.joining.acquire().await;
+            let servers: &dyn Service = &**link.get_or_insert_with(|| Link::new(self.platform.clone(), self.link.clone()));
+            let registered = servers.ask(RegisterNode { info: info.clone(), secret: secret.clone(), holds_work_of: None }).await;
+            drop(turn);
+            let ended = match registered {
+                Ok(registered) => {
+                    if !std::mem::replace(&mut has_joined, true) && self.not_yet_joined.fetch_sub(1, Ordering::Relaxed) == 1 {
+                        say!("All nodes have registered.");
+                    }
+                    tokio::select! {
+                        ended = heartbeat(servers, info.id, &secret, registered.lease.ttl) => ended,
+                        ended = take_work(servers, info.id, &secret, registered.stamp.index) => ended,
+                    }
+                }
+                Err(error) => Err(error),
+            };
+            // Thousands of nodes fail alike, so ever fewer failures are shown.
+            if let Err(error) = ended
+                && (self.failures.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two()
+            {
+                eprintln!("Node {:?} will try again: {error}", info.name);
+            }
+            tokio::time::sleep(self.platform.jitter(RETRY)).await;
+        }
+    }
+}
+
+async fn heartbeat(servers: &dyn Service, node: NodeId, secret: &Secret, mut ttl: Duration) -> Result<(), Error> {
+    loop {
+        tokio::time::sleep(ttl).await;
+        ttl = servers.ask(Heartbeat { node, secret: secret.clone() }).await?.ttl;
+    }
+}
+
+async fn take_work(servers: &dyn Service, node: NodeId, secret: &Secret, min_index: u64) -> Result<(), Error> {
+    let watch = WatchAssignment { node, secret: secret.clone() };
+    let ((), mut assignments) = servers.open(watch, Options { min_index, ..Options::default() }).await?;
+    while let Some(assignment) = assignments.try_next().await? {
+        let report_of = |alloc: &Arc<waggon_model::Alloc>| match alloc.status() {
+            _ if alloc.stop.is_some() && alloc.is_holding() => Some(ClientStatus::Complete),
+            ClientStatus::Unknown => Some(ClientStatus::Pending),
+            _ => None,
+        };
+        let reports = assignment.allocs.iter().filter_map(|it| Some((it.id, Arc::new(Report { status: report_of(it)?, ..Report::default() }))));
+        let reports: Vec<_> = reports.collect();
+        if !reports.is_empty() {
+            servers.ask(ReportAllocs { node, secret: secret.clone(), reports }).await?;
+        }
+    }
+    Ok(())
+}
