@@ -13,6 +13,18 @@ pub(super) fn add(table: &mut Table) {
         Ok(ListJobs { scope: http.scope(), prefix: http.prefix(), with_meta: http.flag("meta")? })
     });
     table.put("/v1/jobs", |http| registration(http, None));
+    table.put("/v1/jobs/parse", |http| {
+        Ok(ParseJob {
+            namespace: http.namespace(),
+            text: http.required_member("JobHCL")?,
+            variables: http.member_or_default("Variables")?,
+            hcl1: http.member_or_default("HCLv1")?,
+            canonicalize: http.member_or_default("Canonicalize")?,
+        })
+    });
+    table.put("/v1/validate/job", |http| {
+        submitted_job(http, None).map(|(job, namespace)| ValidateJob { namespace, job })
+    });
     table.get("/v1/job/{*}", |http| Ok(GetJob(http.job())));
     table.put("/v1/job/{*}", |http| registration(http, Some(http.path(0)?)));
     table.delete("/v1/job/{*}", |http| {

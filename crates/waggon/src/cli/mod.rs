@@ -2,10 +2,12 @@
 
 mod agent_state;
 mod alloc;
+mod config;
 mod connection;
 mod deployment;
 mod eval;
 mod flags;
+mod fmt;
 pub(crate) mod job;
 mod lookup;
 pub(crate) mod monitor;
@@ -60,6 +62,13 @@ enum Cli {
     Monitor(Single<agent_state::Monitor>),
     /// Show the jobs, or whatever has an ID that starts with a prefix
     Status(Single<status::Status>),
+    /// Check an agent's configuration
+    #[command(subcommand)]
+    Config(config::ConfigCommand),
+    /// Lay out job files and agent configuration in the usual style
+    Fmt(fmt::Fmt),
+    /// Short for `job validate`
+    Validate(Single<job::validate::Validate>),
     /// Short for `job run`
     Run(Single<job::run::Run>),
     /// Short for `job stop`
@@ -137,6 +146,9 @@ impl Cli {
             Self::AgentInfo(command) => command.run(),
             Self::Monitor(command) => command.run(),
             Self::Status(command) => command.run(),
+            Self::Config(command) => command.run(),
+            Self::Fmt(command) => command.run(),
+            Self::Validate(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Stop(command) => command.run(),
             Self::Logs(command) => command.run(),

@@ -35,7 +35,7 @@ pub(crate) struct JobFile {
 }
 
 /// `-` is standard input.
-fn read_source(name: &str) -> Result<Source> {
+pub(in crate::cli) fn read_source(name: &str) -> Result<Source> {
     let mut bytes = Vec::new();
     let (shown, read) = match name {
         "-" => (

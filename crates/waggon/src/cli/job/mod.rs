@@ -6,6 +6,7 @@ pub(super) mod inspect;
 pub(super) mod run;
 pub(super) mod status;
 pub(super) mod stop;
+pub(super) mod validate;
 
 use anyhow::Result;
 
@@ -22,6 +23,8 @@ pub(super) enum JobCommand {
     Stop(stop::Stop),
     /// Print a job as the servers have it
     Inspect(inspect::Inspect),
+    /// Check a job file, and show each problem with its line
+    Validate(validate::Validate),
     /// Write an example job file
     Init(init::Init),
 }
@@ -33,6 +36,7 @@ impl Command for JobCommand {
             Self::Status(command) => command.run(agent),
             Self::Stop(command) => command.run(agent),
             Self::Inspect(command) => command.run(agent),
+            Self::Validate(command) => command.run(agent),
             Self::Init(command) => command.write(),
         }
     }

@@ -1,0 +1,42 @@
+//! The `config` commands.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use waggon_spec::agent::{load, read_path};
+use waggon_spec::{Diagnostic, Severity};
+
+use super::Exit;
+use crate::local_files::LocalFiles;
+
+#[derive(clap::Subcommand)]
+pub(super) enum ConfigCommand {
+    /// Check an agent's configuration, without starting it or looking at this machine
+    Validate {
+        /// Files or directories, merged in this order
+        #[arg(required = true)]
+        paths: Vec<PathBuf>,
+    },
+}
+
+impl ConfigCommand {
+    pub(super) fn run(self) -> Result<Exit> {
+        let Self::Validate { paths } = self;
+        let mut sources = Vec::new();
+        for path in &paths {
+            sources.extend(read_path(path, &LocalFiles)?);
+        }
+        let loaded = load(&sources)?;
+        loaded.check(false)?;
+        let can_start = loaded.refusals.is_empty();
+        for found in loaded.warnings.into_iter().chain(loaded.refusals) {
+            eprintln!("{}", Diagnostic { severity: Severity::Warning, ..found });
+        }
+        if can_start {
+            say!("Configuration is valid!");
+        } else {
+            say!("Configuration is valid, but an agent will not start with what is refused above.");
+        }
+        Ok(Exit::OK)
+    }
+}

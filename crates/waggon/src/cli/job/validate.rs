@@ -1,0 +1,37 @@
+//! `job validate`.
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use waggon_protocol::jobs::JobValidated;
+
+use super::file::{JobFile, Variables, warn_of_the_rest};
+use super::run::aimed_at;
+use crate::cli::connection::{Connection, Refused};
+use crate::cli::{Command, Exit};
+
+/// Checks the file here, and then against the servers' own limits if an agent answers.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Validate {
+    /// The job file, or - for standard input
+    file: String,
+    #[command(flatten)]
+    variables: Variables,
+}
+
+impl Command for Validate {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let file = JobFile::read(&self.file, &self.variables)?;
+        let (_, shown) = file.validate()?;
+        let draft = &file.parsed.draft;
+        match aimed_at(agent, draft).put::<JobValidated>("validate/job", &json!({"Job": draft})) {
+            Ok(validated) => {
+                ensure!(validated.error.is_empty(), validated.error);
+                warn_of_the_rest(&validated.warnings, &shown);
+            }
+            Err(error) if error.is::<Refused>() => return Err(error),
+            Err(_) => eprintln!("No agent answered, so the servers' own limits were not checked."),
+        }
+        say!("Job validation successful");
+        Ok(Exit::OK)
+    }
+}
