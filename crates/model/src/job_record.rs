@@ -69,10 +69,19 @@ pub struct VersionTag {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VersionEdit {
-    SetStable { version: u64, stable: bool },
+    SetStable {
+        version: u64,
+        stable: bool,
+    },
     /// With no version, the current one.
-    Tag { version: Option<u64>, name: String, description: String },
-    Untag { name: String },
+    Tag {
+        version: Option<u64>,
+        name: String,
+        description: String,
+    },
+    Untag {
+        name: String,
+    },
 }
 
 /// Changes a group's count, or with no count only records an event.

@@ -8,16 +8,12 @@ use smol_str::SmolStr;
 use crate::job::JobType;
 use crate::serde_forms::null_if_empty;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Algorithm {
+crate::words!(Algorithm {
     /// Fill nodes.
-    #[default]
-    #[serde(alias = "")]
-    Binpack,
+    Binpack = "binpack" | "",
     /// Keep nodes equally empty.
-    Spread,
-}
+    Spread = "spread",
+});
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]

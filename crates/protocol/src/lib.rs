@@ -14,6 +14,7 @@ pub mod deployments;
 pub mod encoding;
 mod error;
 pub mod evals;
+pub mod events;
 pub mod jobs;
 pub mod members;
 pub mod node_link;
@@ -27,7 +28,6 @@ pub mod scheduling;
 pub mod search;
 pub mod status;
 pub mod usage;
-pub mod events;
 pub mod versions;
 pub mod views;
 

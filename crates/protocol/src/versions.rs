@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use waggon_model::job::{JobDraft, Scaling, ScalingType, TextMap};
 use waggon_model::serde_forms::{null_if_empty, rfc3339};
-use waggon_model::{GroupName, JobId, JobKey, Namespace, ScalingEvent, ScalingOrder, Timestamp, VersionEdit};
+use waggon_model::{
+    GroupName, JobId, JobKey, Namespace, ScalingEvent, ScalingOrder, Timestamp, VersionEdit,
+};
 
 use crate::Capability::{ReadJob, ScaleJob as Scale, SubmitJob};
 use crate::jobs::JobWritten;
@@ -41,15 +43,27 @@ pub struct Diff {
     pub fields: Vec<FieldDiff>,
     #[serde(with = "null_if_empty")]
     pub objects: Vec<Diff>,
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "null_if_empty::deserialize")]
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        deserialize_with = "null_if_empty::deserialize"
+    )]
     pub task_groups: Vec<Diff>,
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "null_if_empty::deserialize")]
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        deserialize_with = "null_if_empty::deserialize"
+    )]
     pub tasks: Vec<Diff>,
     /// Of a group in a plan: its allocations, by what becomes of them.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty", deserialize_with = "null_if_empty::deserialize")]
+    #[serde(
+        skip_serializing_if = "BTreeMap::is_empty",
+        deserialize_with = "null_if_empty::deserialize"
+    )]
     pub updates: BTreeMap<String, u32>,
     /// Of a task in a plan.
-    #[serde(skip_serializing_if = "Vec::is_empty", deserialize_with = "null_if_empty::deserialize")]
+    #[serde(
+        skip_serializing_if = "Vec::is_empty",
+        deserialize_with = "null_if_empty::deserialize"
+    )]
     pub annotations: Vec<String>,
 }
 

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use waggon_model::{Alloc, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason, Timestamp};
+use waggon_model::{
+    Alloc, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason, Timestamp,
+};
 use waggon_state::{Conclusion, Ids, Placement, Plan, State, Step};
 
 use crate::fleet::Fleet;

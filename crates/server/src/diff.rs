@@ -42,13 +42,20 @@ fn field(name: String, pair: Pair<'_>) -> Option<FieldDiff> {
 fn of_block(block: &Block, name: &str, pair: Pair<'_>) -> Diff {
     let mut diff = Diff { kind: difference(pair), name: name.to_owned(), ..Diff::default() };
     // A job's own `update` shows in its groups, where it takes effect.
-    let is_shown = |key: &Key| key.stored && !(block.name == Job::SCHEMA.name && (key.label || key == Job::UPDATE));
+    let is_shown = |key: &Key| {
+        key.stored && !(block.name == Job::SCHEMA.name && (key.label || key == Job::UPDATE))
+    };
     for key in block.keys.iter().filter(|key| is_shown(key)) {
         let pair = pair.map(|side| &side[key.json]);
         match key.kind {
-            Kind::List(Kind::Block(inner)) if *key == Job::GROUPS => diff.task_groups = by_label(inner, pair),
-            Kind::List(Kind::Block(inner)) if *key == Group::TASKS => diff.tasks = by_label(inner, pair),
-            _ if pair[0] == pair[1] || (key.label && !name.is_empty() && pair.iter().any(|it| *it == name)) => {}
+            Kind::List(Kind::Block(inner)) if *key == Job::GROUPS => {
+                diff.task_groups = by_label(inner, pair)
+            }
+            Kind::List(Kind::Block(inner)) if *key == Group::TASKS => {
+                diff.tasks = by_label(inner, pair)
+            }
+            _ if pair[0] == pair[1]
+                || (key.label && !name.is_empty() && pair.iter().any(|it| *it == name)) => {}
             Kind::Block(inner) => diff.objects.push(of_block(inner, key.json, pair)),
             Kind::List(Kind::Block(inner)) => diff.objects.extend(of_list(inner, pair)),
             Kind::Map(Kind::Block(inner)) => {
@@ -56,7 +63,10 @@ fn of_block(block: &Block, name: &str, pair: Pair<'_>) -> Diff {
                 diff.objects.extend(changed.map(|(_, pair)| of_block(inner, inner.name, pair)));
             }
             Kind::Map(_) => {
-                diff.fields.extend(entries(pair).filter_map(|(entry, pair)| field(format!("{}[{entry}]", key.json), pair)));
+                diff.fields.extend(
+                    entries(pair)
+                        .filter_map(|(entry, pair)| field(format!("{}[{entry}]", key.json), pair)),
+                );
             }
             Kind::List(_) => diff.objects.push(of_leaves(key.json, key.json, pair)),
             Kind::FreeForm => diff.objects.push(of_leaves(key.json, "", pair)),
@@ -68,7 +78,8 @@ fn of_block(block: &Block, name: &str, pair: Pair<'_>) -> Diff {
 }
 
 fn entries(pair: Pair<'_>) -> impl Iterator<Item = (&str, Pair<'_>)> {
-    let names: BTreeSet<_> = pair.iter().filter_map(|side| side.as_object()).flat_map(|it| it.keys()).collect();
+    let names: BTreeSet<_> =
+        pair.iter().filter_map(|side| side.as_object()).flat_map(|it| it.keys()).collect();
     names.into_iter().map(move |name| (name.as_str(), pair.map(|side| &side[name])))
 }
 
@@ -81,7 +92,8 @@ fn by_label(block: &Block, pair: Pair<'_>) -> Vec<Diff> {
     let mut members: BTreeMap<&str, Pair<'_>> = BTreeMap::new();
     for (side, list) in pair.into_iter().enumerate() {
         for item in items(list) {
-            members.entry(item["Name"].as_str().unwrap_or_default()).or_insert([&Value::Null; 2])[side] = item;
+            members.entry(item["Name"].as_str().unwrap_or_default()).or_insert([&Value::Null; 2])
+                [side] = item;
         }
     }
     members.into_iter().map(|(name, pair)| of_block(block, name, pair)).collect()
@@ -101,12 +113,14 @@ fn of_list(block: &Block, [old, new]: Pair<'_>) -> Vec<Diff> {
 /// Each leaf is a field, named by its path, as in `args[0]`.
 fn of_leaves(name: &str, root: &str, pair: Pair<'_>) -> Diff {
     fn walk(path: &str, pair: Pair<'_>, fields: &mut Vec<FieldDiff>) {
-        let below = |step: &str| if path.is_empty() { step.to_owned() } else { format!("{path}[{step}]") };
+        let below =
+            |step: &str| if path.is_empty() { step.to_owned() } else { format!("{path}[{step}]") };
         entries(pair).for_each(|(step, pair)| walk(&below(step), pair, fields));
         for position in 0..items(pair[0]).len().max(items(pair[1]).len()) {
             walk(&below(&position.to_string()), pair.map(|side| &side[position]), fields);
         }
-        let leaves = pair.map(|side| if side.is_array() || side.is_object() { &Value::Null } else { side });
+        let leaves =
+            pair.map(|side| if side.is_array() || side.is_object() { &Value::Null } else { side });
         fields.extend(field(path.to_owned(), leaves));
     }
     let mut diff = Diff { kind: difference(pair), name: name.to_owned(), ..Diff::default() };
@@ -122,12 +136,16 @@ mod tests {
     use super::*;
 
     fn job(task: Value, count: u32) -> Job {
-        let json = json!({"ID": "j", "TaskGroups": [{"Name": "g", "Count": count, "Tasks": [task]}]});
+        let json =
+            json!({"ID": "j", "TaskGroups": [{"Name": "g", "Count": count, "Tasks": [task]}]});
         JobDraft::try_from(json).unwrap().complete().unwrap().job
     }
 
     fn lines(path: &str, diff: &Diff) -> Vec<String> {
-        let fields = diff.fields.iter().map(|it| format!("{path}/{} {}: {} > {}", it.name, it.kind, it.old, it.new));
+        let fields = diff
+            .fields
+            .iter()
+            .map(|it| format!("{path}/{} {}: {} > {}", it.name, it.kind, it.old, it.new));
         let inner = diff.objects.iter().chain(&diff.task_groups).chain(&diff.tasks);
         fields.chain(inner.flat_map(|it| lines(&format!("{path}/{}", it.name), it))).collect()
     }

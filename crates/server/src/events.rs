@@ -56,9 +56,11 @@ impl History {
                 Change::Job(delta) => Some(delta.row().current.revision),
                 _ => None,
             });
-            let jobs = jobs.map(|id| update.state.revision(id).or_else(|| before.revision(id)).cloned());
+            let jobs =
+                jobs.map(|id| update.state.revision(id).or_else(|| before.revision(id)).cloned());
             kept.changes += commit.changes.len();
-            kept.commits.push_back(Arc::new(Entry { commit: commit.clone(), jobs: jobs.collect() }));
+            kept.commits
+                .push_back(Arc::new(Entry { commit: commit.clone(), jobs: jobs.collect() }));
         }
         while kept.commits.len() > least_commits && kept.changes > SPARE_CHANGES {
             let Some(oldest) = kept.commits.pop_front() else { break };
@@ -84,20 +86,32 @@ impl History {
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on_stream(|server: Arc<Server>, request: Allowed<WatchEvents>| async move {
         if server.config.event_buffer_size.is_none() {
-            return Err(Error::new(ErrorKind::Unsupported, "the event stream is off: see enable_event_broker"));
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the event stream is off: see enable_event_broker",
+            ));
         }
         let (request, next) = (Arc::new(request.request), server.state().index() + 1);
         let from = request.from.unwrap_or(next);
         server.store.history.first_from(from)?;
         let stream = futures::stream::try_unfold(from, move |from| {
             let (server, request) = (server.clone(), request.clone());
-            async move { next_events(&server, &request, from).await.map(|events| { let next = events.index + 1; Some((events, next)) }) }
+            async move {
+                next_events(&server, &request, from).await.map(|events| {
+                    let next = events.index + 1;
+                    Some((events, next))
+                })
+            }
         });
         Ok(((), stream.boxed()))
     });
 }
 
-async fn next_events(server: &Server, request: &WatchEvents, mut from: u64) -> Result<Events, Error> {
+async fn next_events(
+    server: &Server,
+    request: &WatchEvents,
+    mut from: u64,
+) -> Result<Events, Error> {
     const A_WHILE: Duration = Duration::from_secs(3600);
     loop {
         let Some(entry) = server.store.history.first_from(from)? else {
@@ -106,12 +120,17 @@ async fn next_events(server: &Server, request: &WatchEvents, mut from: u64) -> R
         };
         let (state, index, mut jobs) = (server.state(), entry.commit.index, entry.jobs.iter());
         let events = entry.commit.changes.iter().filter_map(|change| {
-            let job = matches!(change, Change::Job(_)).then(|| jobs.next()).flatten().and_then(Option::as_ref);
+            let job = matches!(change, Change::Job(_))
+                .then(|| jobs.next())
+                .flatten()
+                .and_then(Option::as_ref);
             let (topic, kind, namespace, keys) = describe(change)?;
             let fits = |(wanted, key): &(Option<Topic>, Option<String>)| {
-                wanted.is_none_or(|it| it == topic) && key.as_ref().is_none_or(|it| keys.contains(it))
+                wanted.is_none_or(|it| it == topic)
+                    && key.as_ref().is_none_or(|it| keys.contains(it))
             };
-            let is_wanted = request.wanted.iter().any(fits) && namespace.is_none_or(|it| request.scope.covers(it));
+            let is_wanted = request.wanted.iter().any(fits)
+                && namespace.is_none_or(|it| request.scope.covers(it));
             is_wanted.then(|| Event {
                 topic,
                 kind: kind.to_owned(),
@@ -149,23 +168,42 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
                 Some(_) => "AllocationUpdated",
             };
             let keys = [alloc.id.to_string(), alloc.job.id.to_string()].into_iter();
-            (Topic::Allocation, kind, Some(&alloc.job.namespace), keys.chain(alloc.deployment.map(|it| it.to_string())).collect())
+            (
+                Topic::Allocation,
+                kind,
+                Some(&alloc.job.namespace),
+                keys.chain(alloc.deployment.map(|it| it.to_string())).collect(),
+            )
         }
         Change::Eval(delta) => {
             let eval = delta.after()?;
             let keys = [eval.id.to_string(), eval.job.id.to_string()].into_iter();
-            (Topic::Evaluation, "EvaluationUpdated", Some(&eval.job.namespace), keys.chain(eval.deployment.map(|it| it.to_string())).collect())
+            (
+                Topic::Evaluation,
+                "EvaluationUpdated",
+                Some(&eval.job.namespace),
+                keys.chain(eval.deployment.map(|it| it.to_string())).collect(),
+            )
         }
         Change::Deployment(delta) => {
             let new = delta.after()?;
             let kind = match delta.before() {
-                Some(old) if old.awaits_promotion() && !new.awaits_promotion() => "DeploymentPromotion",
+                Some(old) if old.awaits_promotion() && !new.awaits_promotion() => {
+                    "DeploymentPromotion"
+                }
                 Some(old) if old.status == new.status => "DeploymentAllocHealth",
                 _ => "DeploymentStatusUpdate",
             };
-            (Topic::Deployment, kind, Some(&new.job.namespace), vec![new.id.to_string(), new.job.id.to_string()])
+            (
+                Topic::Deployment,
+                kind,
+                Some(&new.job.namespace),
+                vec![new.id.to_string(), new.job.id.to_string()],
+            )
         }
-        Change::Node(delta) => (Topic::Node, node_event(delta), None, vec![delta.row().info.id.to_string()]),
+        Change::Node(delta) => {
+            (Topic::Node, node_event(delta), None, vec![delta.row().info.id.to_string()])
+        }
         Change::Pool(delta) => {
             let kind = delta.after().map_or("NodePoolDeleted", |_| "NodePoolUpserted");
             (Topic::NodePool, kind, None, vec![delta.row().name.to_string()])
@@ -190,7 +228,9 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
             let facts = JobFacts::of(delta.row(), &delta.row().current);
             json!(job.map(|body| JobView { body: body.clone(), facts }))
         }
-        Change::Alloc(delta) => json!(waggon_protocol::views::AllocView { job: None, ..alloc_view(state, delta.row()) }),
+        Change::Alloc(delta) => {
+            json!(waggon_protocol::views::AllocView { job: None, ..alloc_view(state, delta.row()) })
+        }
         Change::Eval(delta) => json!(eval_view(state, delta.row())),
         Change::Deployment(delta) => json!(delta.row()),
         Change::Node(delta) => json!(NodeView::of(delta.row())),

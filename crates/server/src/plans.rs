@@ -23,12 +23,19 @@ pub(crate) fn route(router: &mut Router<Server>) {
         let admitted = server.admit(&namespace, job)?;
         server.cluster.read_barrier().await?;
         let (state, now, seed) = (server.founded().await?, server.platform().now(), server.seed());
-        let planning = server.platform().blocking(move || plan(&state, admitted, with_diff, now, seed));
+        let planning =
+            server.platform().blocking(move || plan(&state, admitted, with_diff, now, seed));
         planning.await.map_err(Error::internal)?
     });
 }
 
-fn plan(before: &State, admitted: Admitted, with_diff: bool, now: Timestamp, seed: [u64; 2]) -> Result<JobPlan, Error> {
+fn plan(
+    before: &State,
+    admitted: Admitted,
+    with_diff: bool,
+    now: Timestamp,
+    seed: [u64; 2],
+) -> Result<JobPlan, Error> {
     let Admitted { job, warnings } = admitted;
     let mut state = before.clone();
     let command = Command::RegisterJob(Registration::of(job.clone()));
@@ -76,11 +83,18 @@ fn updates(changes: &GroupChanges) -> impl Iterator<Item = (String, u32)> {
 /// Says beside each change what it does to allocations.
 fn annotated(mut diff: Diff, old: Option<&Job>, new: &Job, annotations: &Annotations) -> Diff {
     for group in &mut diff.task_groups {
-        group.updates.extend(annotations.groups.get(group.name.as_str()).into_iter().flat_map(updates));
-        let both = old.and_then(|old| Some(((old, old.group(&group.name)?), (new, new.group(&group.name)?))));
+        group
+            .updates
+            .extend(annotations.groups.get(group.name.as_str()).into_iter().flat_map(updates));
+        let both = old
+            .and_then(|old| Some(((old, old.group(&group.name)?), (new, new.group(&group.name)?))));
         if let Some(((_, old), (_, new))) = both {
             let effect = if new.count > old.count { "forces create" } else { "forces destroy" };
-            group.fields.iter_mut().filter(|it| it.name == "Count").for_each(|it| it.annotations.push(effect.into()));
+            group
+                .fields
+                .iter_mut()
+                .filter(|it| it.name == "Count")
+                .for_each(|it| it.annotations.push(effect.into()));
         }
         let replaces = both.is_some_and(|(old, new)| needs_new_tasks(old, new));
         for task in &mut group.tasks {

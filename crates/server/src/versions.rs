@@ -44,14 +44,19 @@ fn history(state: &State, request: &ListVersions) -> Result<Versions, Error> {
     let versions: Vec<_> = record.versions().filter_map(|it| job_view(state, record, it)).collect();
     let is_baseline = |view: &&waggon_protocol::views::JobView| match &request.against {
         Some(Baseline::Version(number)) => view.facts.version == *number,
-        Some(Baseline::Tag(name)) => view.facts.version_tag.as_ref().is_some_and(|tag| tag.name == *name),
+        Some(Baseline::Tag(name)) => {
+            view.facts.version_tag.as_ref().is_some_and(|tag| tag.name == *name)
+        }
         Some(Baseline::Previous) | None => false,
     };
     let diffs = match &request.against {
         None => Vec::new(),
-        Some(Baseline::Previous) => versions.windows(2).map(|it| diff(Some(&it[1].body), &it[0].body)).collect(),
+        Some(Baseline::Previous) => {
+            versions.windows(2).map(|it| diff(Some(&it[1].body), &it[0].body)).collect()
+        }
         Some(_) => {
-            let baseline = versions.iter().find(is_baseline).ok_or_else(|| Error::not_found("job version"))?;
+            let baseline =
+                versions.iter().find(is_baseline).ok_or_else(|| Error::not_found("job version"))?;
             versions.iter().map(|version| diff(Some(&baseline.body), &version.body)).collect()
         }
     };
@@ -82,18 +87,26 @@ fn scale_status(state: &State, GetScaleStatus(key): &GetScaleStatus) -> Result<S
 
 /// It lasts as long as the job and the group's name do, so it need not be stored.
 fn policy_id(record: &JobRecord, group: &str) -> String {
-    let name = group.bytes().fold(record.create_index, |hash, byte| Ids::new([hash ^ u64::from(byte), 0]).number());
+    let name = group
+        .bytes()
+        .fold(record.create_index, |hash, byte| Ids::new([hash ^ u64::from(byte), 0]).number());
     let id: EvalId = Ids::new([name, record.create_index]).id();
     id.to_string()
 }
 
 fn policies(state: &State, request: &ListScalingPolicies) -> Result<Vec<ScalingPolicy>, Error> {
-    let is_wanted = |it: &&Arc<JobRecord>| !it.current.stop && request.job.as_ref().is_none_or(|job| *job == it.key.id);
+    let is_wanted = |it: &&Arc<JobRecord>| {
+        !it.current.stop && request.job.as_ref().is_none_or(|job| *job == it.key.id)
+    };
     let of_job = |record: &Arc<JobRecord>| {
-        let groups = state.revision(record.current.revision).into_iter().flat_map(|job| &job.groups);
+        let groups =
+            state.revision(record.current.revision).into_iter().flat_map(|job| &job.groups);
         let policies = groups.filter_map(|group| {
             Some(ScalingPolicy {
-                block: group.scaling.clone().filter(|it| request.kind.is_none_or(|kind| kind == it.kind))?,
+                block: group
+                    .scaling
+                    .clone()
+                    .filter(|it| request.kind.is_none_or(|kind| kind == it.kind))?,
                 id: policy_id(record, group.name.as_str()),
                 namespace: record.key.namespace.clone(),
                 create_index: record.create_index,
@@ -114,7 +127,8 @@ async fn scale(server: Arc<Server>, request: Allowed<ScaleJob>) -> Result<JobWri
         }
         let state = server.state();
         let groups = state.current_job(&job).into_iter().flat_map(|(_, job)| &job.groups);
-        let others: u64 = groups.filter(|it| it.name != order.group).map(|it| u64::from(it.count)).sum();
+        let others: u64 =
+            groups.filter(|it| it.name != order.group).map(|it| u64::from(it.count)).sum();
         server.check_count(others + u64::from(count))?;
     }
     server.commit(Command::ScaleJob { job, order }).await.map(written)
@@ -125,14 +139,23 @@ async fn dispatch(server: Arc<Server>, request: Allowed<DispatchJob>) -> Result<
     server.check_open()?;
     server.check_priority("priority", priority)?;
     if payload.len() > MAX_PAYLOAD {
-        let message = format!("the payload has {} bytes, and the limit is {MAX_PAYLOAD}", payload.len());
+        let message =
+            format!("the payload has {} bytes, and the limit is {MAX_PAYLOAD}", payload.len());
         return Err(Error::new(ErrorKind::TooLarge, message));
     }
-    if label.as_ref().is_some_and(|label| label.contains(|c: char| c.is_whitespace() || c.is_control())) {
-        return Err(Error::invalid("the prefix of a job's ID cannot hold spaces or control characters"));
+    if label
+        .as_ref()
+        .is_some_and(|label| label.contains(|c: char| c.is_whitespace() || c.is_control()))
+    {
+        return Err(Error::invalid(
+            "the prefix of a job's ID cannot hold spaces or control characters",
+        ));
     }
     let payload = (!payload.is_empty()).then(|| BASE64_STANDARD.encode(payload));
-    let receipt = server.commit(Command::Dispatch(Dispatch { job, meta, payload, token, label, priority })).await?;
-    let (child, job_create_index) = receipt.job.clone().ok_or_else(|| Error::internal("no job was made"))?;
+    let receipt = server
+        .commit(Command::Dispatch(Dispatch { job, meta, payload, token, label, priority }))
+        .await?;
+    let (child, job_create_index) =
+        receipt.job.clone().ok_or_else(|| Error::internal("no job was made"))?;
     Ok(Dispatched { job: child.id, job_create_index, written: written(receipt) })
 }

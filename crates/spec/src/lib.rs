@@ -15,6 +15,7 @@ pub mod job;
 mod layout;
 pub mod limits;
 mod placed;
+pub mod pool;
 mod source;
 
 pub use diagnostic::{Diagnostic, Diagnostics, Location, Severity};

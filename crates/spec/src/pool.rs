@@ -31,7 +31,8 @@ struct Scheduler {
 }
 
 pub fn parse(file: &Source) -> Result<NodePool, Diagnostics> {
-    let unreadable = |why: serde_json::Error| Diagnostics::unplaced(format!("{}: {why}", file.name()));
+    let unreadable =
+        |why: serde_json::Error| Diagnostics::unplaced(format!("{}: {why}", file.name()));
     if file.is_json() {
         return serde_json::from_str(file.text()).map_err(unreadable);
     }
@@ -41,8 +42,11 @@ pub fn parse(file: &Source) -> Result<NodePool, Diagnostics> {
     if !decoder.faults.is_empty() {
         return Err(sources.errors(decoder.faults));
     }
-    let read: PoolFile = serde_json::from_value(Placed::map(fields, Span::default()).to_json()).map_err(unreadable)?;
-    let pool = read.node_pool.ok_or_else(|| sources.errors(vec![Span::default().fault("this file has no node_pool block")]))?;
+    let read: PoolFile = serde_json::from_value(Placed::map(fields, Span::default()).to_json())
+        .map_err(unreadable)?;
+    let pool = read.node_pool.ok_or_else(|| {
+        sources.errors(vec![Span::default().fault("this file has no node_pool block")])
+    })?;
     Ok(NodePool {
         name: pool.name.into(),
         description: pool.description,

@@ -7,7 +7,8 @@ use smol_str::SmolStr;
 use waggon_model::job::{JobType, PayloadRule};
 use waggon_model::{
     AllocId, DeploymentAction, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName,
-    JobKey, NodeId, NodeInfo, NodePool, Report, ScalingOrder, VersionEdit, SchedulerConfig, Secret, Timestamp,
+    JobKey, NodeId, NodeInfo, NodePool, Report, ScalingOrder, SchedulerConfig, Secret, Timestamp,
+    VersionEdit,
 };
 
 use crate::txn::Txn;
@@ -46,11 +47,25 @@ pub enum Command {
         force_reschedule: bool,
     },
     /// `from` is the version that must be the current one.
-    RevertJob { job: JobKey, to: u64, from: Option<u64> },
-    EditVersion { job: JobKey, edit: VersionEdit },
-    ScaleJob { job: JobKey, order: ScalingOrder },
+    RevertJob {
+        job: JobKey,
+        to: u64,
+        from: Option<u64>,
+    },
+    EditVersion {
+        job: JobKey,
+        edit: VersionEdit,
+    },
+    ScaleJob {
+        job: JobKey,
+        order: ScalingOrder,
+    },
     Dispatch(Dispatch),
-    LaunchOnTime { job: JobKey, job_index: u64, time: Timestamp },
+    LaunchOnTime {
+        job: JobKey,
+        job_index: u64,
+        time: Timestamp,
+    },
     LaunchNow(JobKey),
     ApplyPlans(Vec<Plan>),
     ReportAllocs {
@@ -210,7 +225,9 @@ impl Txn<'_> {
             Command::EditVersion { job, edit } => self.edit_version(&job, edit)?,
             Command::ScaleJob { job, order } => self.scale_job(&job, order)?,
             Command::Dispatch(dispatch) => self.dispatch(dispatch)?,
-            Command::LaunchOnTime { job, job_index, time } => self.launch_on_time(&job, job_index, time),
+            Command::LaunchOnTime { job, job_index, time } => {
+                self.launch_on_time(&job, job_index, time)
+            }
             Command::LaunchNow(job) => self.launch_now(&job)?,
             Command::ApplyPlans(plans) => plans.into_iter().for_each(|plan| self.apply_plan(plan)),
             Command::ReportAllocs { node, reports } => self.take_reports(node, reports),

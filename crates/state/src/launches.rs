@@ -33,22 +33,30 @@ fn child_of(parent: &Job, suffix: &str) -> Job {
 impl Txn<'_> {
     pub(crate) fn dispatch(&mut self, dispatch: Dispatch) -> Result<(), Refusal> {
         let Dispatch { job: key, meta, payload, token, label, priority } = dispatch;
-        let (record, parent) = self.state.current_job(&key).ok_or(Refusal::NotFound("parameterized job"))?;
+        let (record, parent) =
+            self.state.current_job(&key).ok_or(Refusal::NotFound("parameterized job"))?;
         let rules = parent.parameterized.as_ref().filter(|_| !parent.dispatched);
         let rules = rules.ok_or(Refusal::NotA("parameterized"))?;
-        if let Some(earlier) = token.clone().and_then(|token| self.state.dispatches.get(&(key, token))) {
+        if let Some(earlier) =
+            token.clone().and_then(|token| self.state.dispatches.get(&(key, token)))
+        {
             self.note_job(&earlier.clone());
             return Ok(());
         }
         if record.current.stop {
             return Err(Refusal::JobStopped);
         }
-        if let (PayloadRule::Required, None) | (PayloadRule::Forbidden, Some(_)) = (rules.payload, &payload) {
+        if let (PayloadRule::Required, None) | (PayloadRule::Forbidden, Some(_)) =
+            (rules.payload, &payload)
+        {
             return Err(Refusal::Payload(rules.payload));
         }
-        let is_known = |name: &&String| rules.meta_required.contains(name) || rules.meta_optional.contains(name);
+        let is_known = |name: &&String| {
+            rules.meta_required.contains(name) || rules.meta_optional.contains(name)
+        };
         let unknown: Vec<_> = meta.keys().filter(|name| !is_known(name)).cloned().collect();
-        let missing: Vec<_> = rules.meta_required.iter().filter(|it| !meta.contains_key(*it)).cloned().collect();
+        let missing: Vec<_> =
+            rules.meta_required.iter().filter(|it| !meta.contains_key(*it)).cloned().collect();
         if !unknown.is_empty() {
             return Err(Refusal::UnknownMeta(unknown));
         } else if !missing.is_empty() {
@@ -56,7 +64,14 @@ impl Txn<'_> {
         }
         let label = label.map(|label| format!("{label}-")).unwrap_or_default();
         let child = loop {
-            let child = child_of(parent, &format!("dispatch-{label}{}-{:08x}", self.now.as_seconds(), self.ids.number() >> 32));
+            let child = child_of(
+                parent,
+                &format!(
+                    "dispatch-{label}{}-{:08x}",
+                    self.now.as_seconds(),
+                    self.ids.number() >> 32
+                ),
+            );
             if self.state.job(&child.key()).is_none() {
                 break child;
             }
@@ -76,8 +91,11 @@ impl Txn<'_> {
     /// The launch that was due at `time`, by the schedule of the version with this index.
     pub(crate) fn launch_on_time(&mut self, key: &JobKey, job_index: u64, time: Timestamp) {
         let Some((record, job)) = self.state.current_job(key) else { return };
-        let is_due = record.current.index == job_index && record.last_launch.is_none_or(|last| last < time);
-        let Some(schedule) = job.schedule().filter(|_| is_due && !record.current.stop) else { return };
+        let is_due =
+            record.current.index == job_index && record.last_launch.is_none_or(|last| last < time);
+        let Some(schedule) = job.schedule().filter(|_| is_due && !record.current.stop) else {
+            return;
+        };
         let children = self.state.summary(key).map(|summary| summary.children).unwrap_or_default();
         let would_overlap = schedule.prohibit_overlap && children.pending + children.running > 0;
         let child = periodic_child(job, time);
@@ -96,7 +114,9 @@ impl Txn<'_> {
         }
         // A child is named by its second, and this one may have had its launch.
         let seconds = (0..).map(|later| self.now + std::time::Duration::from_secs(later));
-        let child = seconds.map(|time| periodic_child(job, time)).find(|it| self.state.job(&it.key()).is_none());
+        let child = seconds
+            .map(|time| periodic_child(job, time))
+            .find(|it| self.state.job(&it.key()).is_none());
         child.into_iter().for_each(|child| self.add_child(child, Trigger::PeriodicJob));
         Ok(())
     }
@@ -113,5 +133,9 @@ impl Txn<'_> {
 }
 
 fn periodic_child(parent: &Job, time: Timestamp) -> Job {
-    Job { periodic: None, dispatch_idempotency_token: Literal::default(), ..child_of(parent, &format!("periodic-{}", time.as_seconds())) }
+    Job {
+        periodic: None,
+        dispatch_idempotency_token: Literal::default(),
+        ..child_of(parent, &format!("periodic-{}", time.as_seconds()))
+    }
 }

@@ -126,7 +126,8 @@ impl State {
         let (was, is) = (follows_nodes(old.as_ref()), follows_nodes(new));
         let token = |record: Option<&Arc<JobRecord>>| {
             let job = self.revision(record?.current.revision)?;
-            let token = Some(job.dispatch_idempotency_token.0.clone()).filter(|it| !it.is_empty())?;
+            let token =
+                Some(job.dispatch_idempotency_token.0.clone()).filter(|it| !it.is_empty())?;
             Some((job.parent_key().filter(|_| job.parameterized.is_some())?, token))
         };
         let (old_token, new_token) = (token(old.as_ref()), token(new));

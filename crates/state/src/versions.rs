@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use waggon_model::{JobKey, JobRecord, JobVersion, ScalingEvent, ScalingOrder, Trigger, VersionEdit, VersionTag};
+use waggon_model::{
+    JobKey, JobRecord, JobVersion, ScalingEvent, ScalingOrder, Trigger, VersionEdit, VersionTag,
+};
 
 use crate::txn::Txn;
 use crate::{Refusal, Registration};
@@ -11,7 +13,12 @@ use crate::{Refusal, Registration};
 const KEPT_SCALING_EVENTS: usize = 20;
 
 impl Txn<'_> {
-    pub(crate) fn revert_job(&mut self, key: &JobKey, to: u64, from: Option<u64>) -> Result<(), Refusal> {
+    pub(crate) fn revert_job(
+        &mut self,
+        key: &JobKey,
+        to: u64,
+        from: Option<u64>,
+    ) -> Result<(), Refusal> {
         let record = self.state.job(key).ok_or(Refusal::NotFound("job"))?;
         let current = record.current.number;
         if let Some(expected) = from.filter(|from| *from != current) {
@@ -27,7 +34,9 @@ impl Txn<'_> {
 
     pub(crate) fn edit_version(&mut self, key: &JobKey, edit: VersionEdit) -> Result<(), Refusal> {
         let mut record = (**self.state.job(key).ok_or(Refusal::NotFound("job"))?).clone();
-        let tagged = |name: &str| record.versions().find(|it| it.tag.as_ref().is_some_and(|tag| tag.name == name));
+        let tagged = |name: &str| {
+            record.versions().find(|it| it.tag.as_ref().is_some_and(|tag| tag.name == name))
+        };
         let number = match &edit {
             VersionEdit::SetStable { version, .. } => *version,
             VersionEdit::Tag { version, name, .. } => {
@@ -40,7 +49,8 @@ impl Txn<'_> {
             VersionEdit::Untag { name } => tagged(name).ok_or(Refusal::NotFound("tag"))?.number,
         };
         let mut versions = std::iter::once(&mut record.current).chain(&mut record.earlier);
-        let version = versions.find(|it| it.number == number).ok_or(Refusal::NotFound("job version"))?;
+        let version =
+            versions.find(|it| it.number == number).ok_or(Refusal::NotFound("job version"))?;
         let version: &mut JobVersion = Arc::make_mut(version);
         match edit {
             VersionEdit::SetStable { stable, .. } => version.stable = stable,
@@ -62,7 +72,11 @@ impl Txn<'_> {
         let (group, current) = (&job.groups[position], record.current.clone());
         let previous_count = group.count;
         if let Some(count) = order.count {
-            let bounds = group.scaling.as_ref().filter(|_| !order.override_policy).map(|it| (it.min, it.max));
+            let bounds = group
+                .scaling
+                .as_ref()
+                .filter(|_| !order.override_policy)
+                .map(|it| (it.min, it.max));
             let bounds = if job.kind.is_system() { Some((0, 1)) } else { bounds };
             if let Some((min, max)) = bounds.filter(|(min, max)| !(*min..=*max).contains(&count)) {
                 return Err(Refusal::OutOfBounds { count, min, max });
@@ -81,8 +95,10 @@ impl Txn<'_> {
             }
         }
         let ScalingOrder { group, count, message, error, meta, .. } = order;
-        let (time, eval, create_index) = (self.now, self.receipt.evals.first().copied(), self.index);
-        let event = ScalingEvent { time, count, previous_count, message, error, meta, eval, create_index };
+        let (time, eval, create_index) =
+            (self.now, self.receipt.evals.first().copied(), self.index);
+        let event =
+            ScalingEvent { time, count, previous_count, message, error, meta, eval, create_index };
         if let Some(mut record) = self.state.job(key).map(|record| JobRecord::clone(record)) {
             let events = Arc::make_mut(&mut record.scaling_events).entry(group).or_default();
             events.insert(0, event);

@@ -7,6 +7,7 @@ mod agent;
 mod cli;
 mod dev;
 mod local_files;
+mod simulate;
 
 use std::process::ExitCode;
 

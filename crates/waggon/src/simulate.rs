@@ -17,8 +17,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use waggon_cluster::{Link, LinkConfig, Platform, Seed};
 use waggon_model::{
-    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NodeId, NodeInfo, Region, Report,
-    Secret, VERSION,
+    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NodeId,
+    NodeInfo, Region, Report, Secret, VERSION,
 };
 use waggon_protocol::node_link::{Heartbeat, RegisterNode, ReportAllocs, WatchAssignment};
 use waggon_protocol::{Error, Options, Service};
@@ -67,14 +67,23 @@ impl Description {
         node.pool = self.node_pool.map_or(node.pool, Into::into);
         node.class = self.node_class.unwrap_or_default().into();
         node.total = Capacity::new(self.cpu, self.memory, self.disk);
-        node.attributes.extend([("nomad.version".into(), NOMAD_VERSION.into()), ("waggon.version".into(), VERSION.into())]);
+        node.attributes.extend([
+            ("nomad.version".into(), NOMAD_VERSION.into()),
+            ("waggon.version".into(), VERSION.into()),
+        ]);
         for driver in ["raw_exec", "exec"] {
-            let status = DriverStatus { detected: true, healthy: true, health_description: "Simulated".into() };
+            let status = DriverStatus {
+                detected: true,
+                healthy: true,
+                health_description: "Simulated".into(),
+            };
             node.drivers.insert(driver.into(), status);
             node.attributes.insert(format!("driver.{driver}").into(), "1".into());
         }
-        for (table, given) in [(&mut node.attributes, self.attributes), (&mut node.meta, self.meta)] {
-            table.extend(given.into_iter().flatten().map(|(key, value)| (key.into(), value.into())));
+        for (table, given) in [(&mut node.attributes, self.attributes), (&mut node.meta, self.meta)]
+        {
+            table
+                .extend(given.into_iter().flatten().map(|(key, value)| (key.into(), value.into())));
         }
         node.networks.addresses.extend(self.address.map(|ip| HostAddress {
             network: DEFAULT_HOST_NETWORK.into(),
@@ -98,10 +107,13 @@ struct Crowd {
 impl SimulateNodes {
     pub(crate) fn run(self, region: Region) -> Result<()> {
         let file = self.nodes.display();
-        let text = std::fs::read_to_string(&self.nodes).with_context(|| format!("cannot read {file}"))?;
-        let nodes: Vec<Description> = serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(|| file.to_string())?;
+        let text =
+            std::fs::read_to_string(&self.nodes).with_context(|| format!("cannot read {file}"))?;
+        let nodes: Vec<Description> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .with_context(|| file.to_string())?;
         ensure!(!nodes.is_empty(), "{file} lists no nodes");
-        let seeds: Vec<_> = self.servers.iter().map(|address| Seed::new(address, "-servers")).collect();
+        let seeds: Vec<_> =
+            self.servers.iter().map(|address| Seed::new(address, "-servers")).collect();
         seeds.iter().try_for_each(Seed::check).map_err(|why| anyhow!("-servers: {why}"))?;
         raise_descriptor_limit();
         on_runtime(async {
@@ -113,9 +125,13 @@ impl SimulateNodes {
                 not_yet_joined: nodes.len().into(),
                 failures: 0.into(),
             });
-            say!("Simulating {} nodes. Ctrl-C ends them, and the servers then mark them down.", nodes.len());
+            say!(
+                "Simulating {} nodes. Ctrl-C ends them, and the servers then mark them down.",
+                nodes.len()
+            );
             let infos = nodes.into_iter().map(|node| node.into_node(crowd.platform.new_id()));
-            let _running: JoinSet<()> = infos.map(|info| crowd.clone().simulate(Arc::new(info))).collect();
+            let _running: JoinSet<()> =
+                infos.map(|info| crowd.clone().simulate(Arc::new(info))).collect();
             signals.stop_requested().await;
             Ok(())
         })
@@ -128,12 +144,21 @@ impl Crowd {
         let (mut link, mut has_joined) = (None, false);
         loop {
             let turn = self.joining.acquire().await;
-            let servers: &dyn Service = &**link.get_or_insert_with(|| Link::new(self.platform.clone(), self.link.clone()));
-            let registered = servers.ask(RegisterNode { info: info.clone(), secret: secret.clone(), holds_work_of: None }).await;
+            let servers: &dyn Service =
+                &**link.get_or_insert_with(|| Link::new(self.platform.clone(), self.link.clone()));
+            let registered = servers
+                .ask(RegisterNode {
+                    info: info.clone(),
+                    secret: secret.clone(),
+                    holds_work_of: None,
+                })
+                .await;
             drop(turn);
             let ended = match registered {
                 Ok(registered) => {
-                    if !std::mem::replace(&mut has_joined, true) && self.not_yet_joined.fetch_sub(1, Ordering::Relaxed) == 1 {
+                    if !std::mem::replace(&mut has_joined, true)
+                        && self.not_yet_joined.fetch_sub(1, Ordering::Relaxed) == 1
+                    {
                         say!("All nodes have registered.");
                     }
                     tokio::select! {
@@ -154,23 +179,36 @@ impl Crowd {
     }
 }
 
-async fn heartbeat(servers: &dyn Service, node: NodeId, secret: &Secret, mut ttl: Duration) -> Result<(), Error> {
+async fn heartbeat(
+    servers: &dyn Service,
+    node: NodeId,
+    secret: &Secret,
+    mut ttl: Duration,
+) -> Result<(), Error> {
     loop {
         tokio::time::sleep(ttl).await;
         ttl = servers.ask(Heartbeat { node, secret: secret.clone() }).await?.ttl;
     }
 }
 
-async fn take_work(servers: &dyn Service, node: NodeId, secret: &Secret, min_index: u64) -> Result<(), Error> {
+async fn take_work(
+    servers: &dyn Service,
+    node: NodeId,
+    secret: &Secret,
+    min_index: u64,
+) -> Result<(), Error> {
     let watch = WatchAssignment { node, secret: secret.clone() };
-    let ((), mut assignments) = servers.open(watch, Options { min_index, ..Options::default() }).await?;
+    let ((), mut assignments) =
+        servers.open(watch, Options { min_index, ..Options::default() }).await?;
     while let Some(assignment) = assignments.try_next().await? {
         let report_of = |alloc: &Arc<waggon_model::Alloc>| match alloc.status() {
             _ if alloc.stop.is_some() && alloc.is_holding() => Some(ClientStatus::Complete),
             ClientStatus::Unknown => Some(ClientStatus::Pending),
             _ => None,
         };
-        let reports = assignment.allocs.iter().filter_map(|it| Some((it.id, Arc::new(Report { status: report_of(it)?, ..Report::default() }))));
+        let reports = assignment.allocs.iter().filter_map(|it| {
+            Some((it.id, Arc::new(Report { status: report_of(it)?, ..Report::default() })))
+        });
         let reports: Vec<_> = reports.collect();
         if !reports.is_empty() {
             servers.ask(ReportAllocs { node, secret: secret.clone(), reports }).await?;

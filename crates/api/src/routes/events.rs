@@ -19,7 +19,10 @@ pub(super) fn add(table: &mut Table) {
 fn topic_and_key(text: &str) -> Result<(Option<Topic>, Option<String>), Error> {
     let (topic, key) = text.split_once(':').unwrap_or((text, "*"));
     let topic = (topic != "*").then(|| Topic::deserialize(Value::from(topic))).transpose();
-    Ok((topic.map_err(|why| Error::invalid(format!("invalid topic: {why}")))?, (key != "*").then(|| key.to_owned())))
+    Ok((
+        topic.map_err(|why| Error::invalid(format!("invalid topic: {why}")))?,
+        (key != "*").then(|| key.to_owned()),
+    ))
 }
 
 async fn stream(http: Exchange) -> Result<Response, Error> {

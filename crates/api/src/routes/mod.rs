@@ -7,11 +7,11 @@ mod deployments;
 mod evals;
 mod events;
 mod files;
-mod versions;
 mod jobs;
 mod nodes;
 mod operator;
 mod scheduling;
+mod versions;
 
 use crate::table::Table;
 

@@ -14,39 +14,77 @@ use crate::table::{Method, Table};
 
 pub(super) fn add(table: &mut Table) {
     table.get("/v1/job/{*}/versions", |http| {
-        let named = http.query("diff_tag")?.map(Baseline::Tag).or(http.query("diff_version")?.map(Baseline::Version));
-        Ok(ListVersions { job: http.job(), against: named.or(http.flag("diffs")?.then_some(Baseline::Previous)) })
+        let named = http
+            .query("diff_tag")?
+            .map(Baseline::Tag)
+            .or(http.query("diff_version")?.map(Baseline::Version));
+        Ok(ListVersions {
+            job: http.job(),
+            against: named.or(http.flag("diffs")?.then_some(Baseline::Previous)),
+        })
     });
     table.put("/v1/job/{*}/plan", |http| {
         let (job, namespace) = submitted_job(http, Some(http.path(0)?))?;
         Ok(PlanJob { namespace, job, with_diff: http.member_or_default("Diff")? })
     });
     table.put("/v1/job/{*}/revert", |http| {
-        Ok(RevertJob { job: http.job(), to: http.member_or_default("JobVersion")?, from: http.member("EnforcePriorVersion")? })
+        Ok(RevertJob {
+            job: http.job(),
+            to: http.member_or_default("JobVersion")?,
+            from: http.member("EnforcePriorVersion")?,
+        })
     });
     table.put("/v1/job/{*}/stable", |http| {
-        let (version, stable) = (http.member_or_default("JobVersion")?, http.member_or_default("Stable")?);
+        let (version, stable) =
+            (http.member_or_default("JobVersion")?, http.member_or_default("Stable")?);
         Ok(EditVersion { job: http.job(), edit: VersionEdit::SetStable { version, stable } })
     });
     table.put("/v1/job/{*}/versions/{}/tag", |http| {
-        let (version, description) = (http.member("Version")?, http.member_or_default("Description")?);
-        Ok(EditVersion { job: http.job(), edit: VersionEdit::Tag { version, name: http.path(1)?, description } })
+        let (version, description) =
+            (http.member("Version")?, http.member_or_default("Description")?);
+        Ok(EditVersion {
+            job: http.job(),
+            edit: VersionEdit::Tag { version, name: http.path(1)?, description },
+        })
     });
-    table.delete("/v1/job/{*}/versions/{}/tag", |http| Ok(EditVersion { job: http.job(), edit: VersionEdit::Untag { name: http.path(1)? } }));
+    table.delete("/v1/job/{*}/versions/{}/tag", |http| {
+        Ok(EditVersion { job: http.job(), edit: VersionEdit::Untag { name: http.path(1)? } })
+    });
     table.get("/v1/job/{*}/scale", |http| Ok(GetScaleStatus(http.job())));
     table.put("/v1/job/{*}/scale", scale);
     table.get("/v1/scaling/policies", |http| {
-        Ok(ListScalingPolicies { scope: http.scope(), prefix: http.prefix(), job: http.word("job")?, kind: http.word("type")? })
+        Ok(ListScalingPolicies {
+            scope: http.scope(),
+            prefix: http.prefix(),
+            job: http.word("job")?,
+            kind: http.word("type")?,
+        })
     });
     table.custom(Method::Get, "/v1/scaling/policy/{}", |http| async move {
         let id: String = http.path(0)?;
-        let (found, meta) = http.ask(ListScalingPolicies { scope: Scope::All, prefix: id.clone(), job: None, kind: None }).await?;
-        http.json(found.iter().find(|policy| policy.id == id).ok_or_else(|| Error::not_found("policy"))?, meta)
+        let (found, meta) = http
+            .ask(ListScalingPolicies {
+                scope: Scope::All,
+                prefix: id.clone(),
+                job: None,
+                kind: None,
+            })
+            .await?;
+        http.json(
+            found
+                .iter()
+                .find(|policy| policy.id == id)
+                .ok_or_else(|| Error::not_found("policy"))?,
+            meta,
+        )
     });
     table.put("/v1/job/{*}/periodic/force", |http| Ok(ForceLaunch(http.job())));
     table.put("/v1/job/{*}/dispatch", |http| {
         let payload = BASE64_STANDARD.decode(http.member_or_default::<String>("Payload")?);
-        dispatch(payload.map_err(|why| Error::invalid(format!("Payload is not base64: {why}")))?.into(), http)
+        dispatch(
+            payload.map_err(|why| Error::invalid(format!("Payload is not base64: {why}")))?.into(),
+            http,
+        )
     });
     table.custom(Method::Put, "/v1/job/{*}/dispatch/payload", |mut http| async move {
         let request = dispatch(http.read_bytes().await?, &mut http)?;

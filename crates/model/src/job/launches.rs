@@ -15,13 +15,20 @@ pub(super) fn parse_cron(text: &str) -> Result<Cron, String> {
         5 | 6 => format!("0 {text}"),
         _ => text.trim().to_owned(),
     };
-    let parser = CronParser::builder().seconds(Seconds::Optional).year(Year::Optional).sloppy_ranges(true).build();
+    let parser = CronParser::builder()
+        .seconds(Seconds::Optional)
+        .year(Year::Optional)
+        .sloppy_ranges(true)
+        .build();
     parser.parse(&padded).map_err(|why| format!("{text:?} is not a cron expression: {why}"))
 }
 
 impl Periodic {
     pub(super) fn expressions(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(&self.cron).chain(&self.crons).map(|it| it.as_str()).filter(|it| !it.is_empty())
+        std::iter::once(&self.cron)
+            .chain(&self.crons)
+            .map(|it| it.as_str())
+            .filter(|it| !it.is_empty())
     }
 
     /// `zone` is the one that `time_zone` names.
@@ -29,7 +36,10 @@ impl Periodic {
         let whole_second = Timestamp::from_nanos(time.as_seconds() * 1_000_000_000);
         let start = whole_second.to_jiff().to_zoned_datetime(zone);
         let next = |text| parse_cron(text).ok()?.find_next_occurrence(&start, false).ok();
-        self.expressions().filter_map(next).filter_map(|it| Timestamp::from_jiff(it.timestamp())).min()
+        self.expressions()
+            .filter_map(next)
+            .filter_map(|it| Timestamp::from_jiff(it.timestamp()))
+            .min()
     }
 }
 
@@ -58,16 +68,28 @@ mod tests {
     #[test]
     fn five_six_and_seven_fields_mean_what_they_do_in_nomad() {
         let start = "2030-01-01T00:00:00.5Z";
-        assert_eq!(launches("0/15 * * * *", start), ["2030-01-01T00:15:00Z", "2030-01-01T00:30:00Z"]);
+        assert_eq!(
+            launches("0/15 * * * *", start),
+            ["2030-01-01T00:15:00Z", "2030-01-01T00:30:00Z"]
+        );
         assert_eq!(launches("30 4 1 7 * 2031", start), ["2031-07-01T02:30:00Z"]);
-        assert_eq!(launches("*/2 * * * * * *", start), ["2030-01-01T00:00:02Z", "2030-01-01T00:00:04Z"]);
+        assert_eq!(
+            launches("*/2 * * * * * *", start),
+            ["2030-01-01T00:00:02Z", "2030-01-01T00:00:04Z"]
+        );
         assert_eq!(launches("@daily", start), ["2030-01-01T23:00:00Z", "2030-01-02T23:00:00Z"]);
         assert!(parse_cron("61 * * * *").unwrap_err().starts_with("\"61 * * * *\" is not"));
     }
 
     #[test]
     fn a_daylight_saving_change_gives_one_launch() {
-        assert_eq!(launches("30 2 * * *", "2030-03-30T12:00:00Z"), ["2030-03-31T01:00:00Z", "2030-04-01T00:30:00Z"]);
-        assert_eq!(launches("30 2 * * *", "2030-10-26T12:00:00Z"), ["2030-10-27T00:30:00Z", "2030-10-28T01:30:00Z"]);
+        assert_eq!(
+            launches("30 2 * * *", "2030-03-30T12:00:00Z"),
+            ["2030-03-31T01:00:00Z", "2030-04-01T00:30:00Z"]
+        );
+        assert_eq!(
+            launches("30 2 * * *", "2030-10-26T12:00:00Z"),
+            ["2030-10-27T00:30:00Z", "2030-10-28T01:30:00Z"]
+        );
     }
 }

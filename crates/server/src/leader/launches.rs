@@ -19,12 +19,15 @@ pub(crate) fn zone_of(job: &Job) -> Result<TimeZone, Error> {
     match job.periodic.as_ref().map(|periodic| periodic.time_zone.as_str()) {
         None | Some("" | "UTC") => Ok(TimeZone::UTC),
         Some("Local") => Ok(TimeZone::system()),
-        Some(name) => TimeZone::get(name).map_err(|why| Error::invalid(format!("periodic.time_zone: {why}"))),
+        Some(name) => {
+            TimeZone::get(name).map_err(|why| Error::invalid(format!("periodic.time_zone: {why}")))
+        }
     }
 }
 
 pub(crate) fn next_launch(job: &Job, after: Timestamp) -> Option<Timestamp> {
-    let zone = zone_of(job).inspect_err(|error| tracing::error!(job = %job.key(), "cannot launch: {error}"));
+    let zone = zone_of(job)
+        .inspect_err(|error| tracing::error!(job = %job.key(), "cannot launch: {error}"));
     job.schedule()?.next_after(after, zone.ok()?)
 }
 
@@ -39,9 +42,14 @@ impl Calendar {
         if let Some(old) = self.times.remove(key) {
             self.queue.remove(&(old, key.clone()));
         }
-        let next = state.current_job(key).filter(|(record, _)| !record.current.stop).and_then(|(record, job)| {
-            next_launch(job, record.last_launch.unwrap_or_default().max(record.current.submit_time))
-        });
+        let next = state.current_job(key).filter(|(record, _)| !record.current.stop).and_then(
+            |(record, job)| {
+                next_launch(
+                    job,
+                    record.last_launch.unwrap_or_default().max(record.current.submit_time),
+                )
+            },
+        );
         if let Some(time) = next {
             self.times.insert(key.clone(), time);
             self.queue.insert((time, key.clone()));

@@ -32,7 +32,7 @@ use crate::placed::{Fields, Placed};
 use crate::source::{Fault, Sources, Span};
 use crate::{Diagnostic, Diagnostics, FileKind, Files, Location, Severity, Source, hcl1, hcl2};
 
-const LANGUAGE: &Language = &Language {
+pub(crate) const LANGUAGE: &Language = &Language {
     rewrite: |_, _, _, _, _| {},
     has_own_label: |_| false,
     is_unchecked: |block, _| UNCHECKED.iter().any(|it| it.name == block.name),
@@ -130,7 +130,7 @@ pub fn load(files: &[Source]) -> Result<LoadedConfig, Diagnostics> {
 }
 
 /// Nomad reads these files as HCL1, so that comes first. What only HCL2 can read is evaluated.
-fn entries(file: &Source, sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
+pub(crate) fn entries(file: &Source, sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
     let cursor = sources.open(file)?;
     let parse = if file.is_json() { hcl1::parse_json } else { hcl1::parse };
     match parse(cursor.clone()).map(|document| document.data) {

@@ -2,7 +2,7 @@
 
 use waggon_derive::block;
 use waggon_model::schema::FreeForm;
-use waggon_model::{Duration, words};
+use waggon_model::{Algorithm, Duration, words};
 
 use super::ServerJoin;
 
@@ -102,7 +102,7 @@ pub struct Server {
 
 #[block(config, zeroed)]
 pub struct SchedulerDefaults {
-    pub scheduler_algorithm: SchedulerAlgorithm,
+    pub scheduler_algorithm: Algorithm,
     pub memory_oversubscription_enabled: bool,
     pub reject_job_registration: bool,
     pub pause_eval_broker: bool,
@@ -110,8 +110,6 @@ pub struct SchedulerDefaults {
     #[key(since = "2.0")]
     pub node_limit_for_feasibility_checks: u32,
 }
-
-words!(SchedulerAlgorithm { Binpack = "binpack", Spread = "spread" });
 
 #[block(config, zeroed)]
 pub struct PreemptionDefaults {

@@ -218,7 +218,7 @@ impl Signals {
         })
     }
 
-    async fn stop_requested(&mut self) {
+    pub(crate) async fn stop_requested(&mut self) {
         tokio::select! {
             _ = self.interrupt.recv() => {}
             _ = self.terminate.recv() => {}

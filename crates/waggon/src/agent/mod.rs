@@ -12,9 +12,12 @@ mod roles;
 mod settings;
 mod tls;
 
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use waggon_api::Api;
@@ -34,6 +37,7 @@ pub(crate) struct Agent {
     listeners: JoinSet<()>,
     certificates: Arc<Certificates>,
     joining: Joining,
+    _server_lock: Option<File>,
 }
 
 /// How a client reaches the servers.
@@ -66,6 +70,8 @@ impl Agent {
                 socket.with_context(|| format!("cannot listen on {addr} for HTTP (ports.http)"))?,
             );
         }
+        let server_dir = server.as_ref().and_then(|(cluster, _)| cluster.dir.as_deref());
+        let _server_lock = server_dir.map(lock).transpose()?;
         let upstream = match server {
             Some((cluster, server)) => Upstream::Own(
                 Server::start(Platform::real(), waggon_cluster::Config { tls, ..cluster }, server)
@@ -89,7 +95,7 @@ impl Agent {
         for socket in sockets {
             listeners.spawn(api.clone().listen(socket));
         }
-        Ok(Self { front, listeners, certificates, joining })
+        Ok(Self { front, listeners, certificates, joining, _server_lock })
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -149,6 +155,22 @@ impl Agent {
         let Some(scratch) = scratch.map(|dir| dir.path()) else { return Ok(()) };
         std::fs::remove_dir_all(scratch)
             .with_context(|| format!("cannot remove {}", scratch.display()))
+    }
+}
+
+/// Two servers on one log would each acknowledge writes that the other overwrites.
+fn lock(dir: &Path) -> Result<File> {
+    // Tasks of other users must be able to pass through the data directory above it.
+    let above = dir
+        .parent()
+        .map_or(Ok(()), |above| DirBuilder::new().recursive(true).mode(0o711).create(above));
+    let made = above.and_then(|()| DirBuilder::new().recursive(true).mode(0o700).create(dir));
+    let handle = made
+        .and_then(|()| File::open(dir))
+        .with_context(|| format!("cannot use {}", dir.display()))?;
+    match handle.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("{} is in use by another agent", dir.display()),
+        locked => locked.map(|()| handle).with_context(|| format!("cannot lock {}", dir.display())),
     }
 }
 

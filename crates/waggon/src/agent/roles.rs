@@ -9,12 +9,11 @@ use anyhow::Result;
 use waggon_client::GcConfig;
 use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tls, Tuning};
 use waggon_model::schema::Key;
-use waggon_model::{Algorithm, Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
+use waggon_model::{Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
 use waggon_server::{FEATURE_LEVEL, GcThresholds};
 use waggon_spec::Diagnostics;
 use waggon_spec::agent::{
-    AddressFamily, AgentConfig, Client, Reserved, SchedulerAlgorithm, SchedulerDefaults, Server,
-    ServerJoin,
+    AddressFamily, AgentConfig, Client, Reserved, SchedulerDefaults, Server, ServerJoin,
 };
 
 use super::{Settings, plugins};
@@ -142,10 +141,7 @@ pub(super) fn server(
 fn scheduler(defaults: &SchedulerDefaults) -> SchedulerConfig {
     let preemption = &defaults.preemption_config;
     SchedulerConfig {
-        algorithm: match defaults.scheduler_algorithm {
-            SchedulerAlgorithm::Binpack => Algorithm::Binpack,
-            SchedulerAlgorithm::Spread => Algorithm::Spread,
-        },
+        algorithm: defaults.scheduler_algorithm,
         preemption: Preemption {
             service: preemption.service_scheduler_enabled,
             batch: preemption.batch_scheduler_enabled,

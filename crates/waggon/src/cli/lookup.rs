@@ -45,7 +45,17 @@ impl FoundJob {
 impl Connection {
     /// A whole ID wins over longer ones that start with it.
     pub(super) fn find_job(&self, prefix: &str) -> Result<FoundJob> {
+        self.find_job_among(prefix, |_| true)
+    }
+
+    /// A periodic or parameterized job, though the IDs of its children start with its own.
+    pub(super) fn find_launcher(&self, prefix: &str) -> Result<FoundJob> {
+        self.find_job_among(prefix, |job| job.periodic || job.parameterized_job)
+    }
+
+    fn find_job_among(&self, prefix: &str, is_wanted: fn(&JobStub) -> bool) -> Result<FoundJob> {
         let mut found: Vec<JobStub> = self.query("jobs").with("prefix", prefix).read()?;
+        found.retain(|job| is_wanted(job) || job.id.as_str() == prefix);
         if found.iter().any(|job| job.id.as_str() == prefix) {
             found.retain(|job| job.id.as_str() == prefix);
         }

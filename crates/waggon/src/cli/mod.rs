@@ -13,6 +13,7 @@ mod lookup;
 pub(crate) mod monitor;
 mod node;
 mod operator;
+mod scheduler;
 mod server;
 mod status;
 mod tls;
@@ -60,6 +61,8 @@ enum Cli {
     AgentInfo(Single<agent_state::AgentInfo>),
     /// Follow an agent's log
     Monitor(Single<agent_state::Monitor>),
+    /// Collect garbage now
+    System(Family<scheduler::SystemCommand>),
     /// Show the jobs, or whatever has an ID that starts with a prefix
     Status(Single<status::Status>),
     /// Check an agent's configuration
@@ -71,6 +74,8 @@ enum Cli {
     Validate(Single<job::validate::Validate>),
     /// Short for `job run`
     Run(Single<job::run::Run>),
+    /// Short for `job plan`
+    Plan(Single<job::plan::Plan>),
     /// Short for `job stop`
     Stop(Single<job::stop::Stop>),
     /// Short for `alloc logs`
@@ -149,6 +154,8 @@ impl Cli {
             Self::Config(command) => command.run(),
             Self::Fmt(command) => command.run(),
             Self::Validate(command) => command.run(),
+            Self::System(command) => command.run(),
+            Self::Plan(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Stop(command) => command.run(),
             Self::Logs(command) => command.run(),

@@ -62,7 +62,8 @@ pub(super) struct Changes {
 impl Changes {
     fn applied_to(&self, mut config: SchedulerConfig) -> SchedulerConfig {
         if let Some(name) = &self.scheduler_algorithm {
-            config.algorithm = if name == "spread" { Algorithm::Spread } else { Algorithm::Binpack };
+            config.algorithm =
+                if name == "spread" { Algorithm::Spread } else { Algorithm::Binpack };
         }
         for (setting, change) in [
             (&mut config.memory_oversubscription, self.memory_oversubscription),
@@ -98,8 +99,13 @@ impl Command for SchedulerCommand {
             ]),
             Self::SetConfig(changes) => {
                 let request = agent.request(Method::PUT, PATH).json(&changes.applied_to(config))?;
-                let written: SchedulerWritten = request.with("cas", changes.check_index.unwrap_or(config.modify_index)).read()?;
-                ensure!(written.updated, "someone else has changed the scheduler configuration; try again");
+                let written: SchedulerWritten = request
+                    .with("cas", changes.check_index.unwrap_or(config.modify_index))
+                    .read()?;
+                ensure!(
+                    written.updated,
+                    "someone else has changed the scheduler configuration; try again"
+                );
                 say!("Scheduler configuration updated!");
             }
         }

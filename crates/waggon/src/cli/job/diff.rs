@@ -23,7 +23,8 @@ pub(super) fn print(job: &Diff, verbose: bool) {
         print_contents(job, "");
     }
     for group in &job.task_groups {
-        let updates: Vec<_> = group.updates.iter().map(|(what, count)| format!("{count} {what}")).collect();
+        let updates: Vec<_> =
+            group.updates.iter().map(|(what, count)| format!("{count} {what}")).collect();
         say!("{}Task Group: {:?}{}", marker(group.kind), group.name, in_brackets(&updates));
         if is_spelled_out(group) {
             print_contents(group, "  ");
@@ -44,7 +45,12 @@ fn print_contents(diff: &Diff, indent: &str) {
             Difference::Deleted => format!("{old:?}"),
             Difference::Added | Difference::None => format!("{new:?}"),
         };
-        say!("{indent}{}{}: {values}{}", marker(*kind), name.escape_debug(), in_brackets(annotations));
+        say!(
+            "{indent}{}{}: {values}{}",
+            marker(*kind),
+            name.escape_debug(),
+            in_brackets(annotations)
+        );
     }
     for object in &diff.objects {
         say!("{indent}{}{} {{", marker(object.kind), object.name);

@@ -46,7 +46,9 @@ impl Command for Dispatch {
         let source: Box<dyn Read> = match self.payload.as_deref() {
             None => Box::new(std::io::empty()),
             Some("-") => Box::new(std::io::stdin()),
-            Some(name) => Box::new(std::fs::File::open(name).with_context(|| format!("cannot read {name}"))?),
+            Some(name) => {
+                Box::new(std::fs::File::open(name).with_context(|| format!("cannot read {name}"))?)
+            }
         };
         let mut payload = Vec::new();
         source.take(MOST_READ).read_to_end(&mut payload).context("cannot read the payload")?;
@@ -58,11 +60,13 @@ impl Command for Dispatch {
             "Priority": self.priority,
         });
         let request = job.agent.request(Method::PUT, job.path("/dispatch")).json(&body)?;
-        let dispatched: Dispatched = request.with_some("idempotency_token", self.idempotency_token).read()?;
+        let dispatched: Dispatched =
+            request.with_some("idempotency_token", self.idempotency_token).read()?;
         let (eval, detail) = (dispatched.written.eval, self.follow.detail);
         let of_eval = eval.map(|eval| row!["Evaluation ID", detail.id(eval)]);
         output::facts([row!["Dispatched Job ID", dispatched.job]].into_iter().chain(of_eval));
-        eval.filter(|_| !self.follow.detach).map_or(Ok(Exit::OK), |eval| follow_eval(&job.agent, eval, detail))
+        eval.filter(|_| !self.follow.detach)
+            .map_or(Ok(Exit::OK), |eval| follow_eval(&job.agent, eval, detail))
     }
 }
 
@@ -81,6 +85,9 @@ impl Command for Periodic {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let Self::Force { job, follow } = self;
         let job = agent.find_launcher(&job)?;
-        follow.eval(&job.agent, job.agent.put::<JobWritten>(job.path("/periodic/force"), &json!({}))?.eval)
+        follow.eval(
+            &job.agent,
+            job.agent.put::<JobWritten>(job.path("/periodic/force"), &json!({}))?.eval,
+        )
     }
 }

@@ -1,12 +1,19 @@
 //! The `job` commands.
 
+mod diff;
 pub(crate) mod file;
 pub(super) mod init;
 pub(super) mod inspect;
+mod launch;
+pub(super) mod plan;
+mod restart;
 pub(super) mod run;
+mod scale;
 pub(super) mod status;
 pub(super) mod stop;
 pub(super) mod validate;
+mod versions;
+mod work;
 
 use anyhow::Result;
 
@@ -25,6 +32,30 @@ pub(super) enum JobCommand {
     Inspect(inspect::Inspect),
     /// Check a job file, and show each problem with its line
     Validate(validate::Validate),
+    /// Show what submitting a job file would change
+    Plan(plan::Plan),
+    /// Start a stopped job again
+    Start(versions::Start),
+    /// Restart or replace a job's allocations, in batches
+    Restart(restart::Restart),
+    /// Show a job's versions
+    History(versions::History),
+    /// Go back to an earlier version
+    Revert(versions::Revert),
+    /// Name versions
+    #[command(subcommand)]
+    Tag(versions::Tag),
+    /// Change a group's count
+    Scale(scale::Scale),
+    /// Show how a job was scaled
+    ScalingEvents(scale::ScalingEvents),
+    /// Launch a parameterized job
+    Dispatch(launch::Dispatch),
+    /// Launch a periodic job
+    #[command(subcommand)]
+    Periodic(launch::Periodic),
+    #[command(flatten)]
+    Work(work::Work),
     /// Write an example job file
     Init(init::Init),
 }
@@ -37,6 +68,17 @@ impl Command for JobCommand {
             Self::Stop(command) => command.run(agent),
             Self::Inspect(command) => command.run(agent),
             Self::Validate(command) => command.run(agent),
+            Self::Plan(command) => command.run(agent),
+            Self::Start(command) => command.run(agent),
+            Self::Restart(command) => command.run(agent),
+            Self::History(command) => command.run(agent),
+            Self::Revert(command) => command.run(agent),
+            Self::Tag(command) => command.run(agent),
+            Self::Scale(command) => command.run(agent),
+            Self::ScalingEvents(command) => command.run(agent),
+            Self::Dispatch(command) => command.run(agent),
+            Self::Periodic(command) => command.run(agent),
+            Self::Work(command) => command.run(agent),
             Self::Init(command) => command.write(),
         }
     }

@@ -39,11 +39,20 @@ impl Plan {
         let file = JobFile::read(&self.file, &self.variables)?;
         let (job, shown) = file.validate()?;
         let body = json!({"Job": file.parsed.draft, "Diff": self.diff});
-        let plan: JobPlan = aimed_at(agent, &file.parsed.draft).put(format!("job/{}/plan", segment(job.id.as_str())), &body)?;
+        let plan: JobPlan = aimed_at(agent, &file.parsed.draft)
+            .put(format!("job/{}/plan", segment(job.id.as_str())), &body)?;
         warn_of_the_rest(&plan.warnings, &shown);
-        if self.json_output { output::json(&plan)? } else { self.show(&plan) }
+        if self.json_output {
+            output::json(&plan)?
+        } else {
+            self.show(&plan)
+        }
         let mut groups = plan.annotations.groups.values();
-        Ok(Exit(groups.any(|it| it.place + it.stop + it.migrate + it.destructive + it.canary > 0).into()))
+        Ok(Exit(
+            groups
+                .any(|it| it.place + it.stop + it.migrate + it.destructive + it.canary > 0)
+                .into(),
+        ))
     }
 
     fn show(&self, plan: &JobPlan) {
@@ -54,10 +63,16 @@ impl Plan {
         say!("Scheduler dry-run:");
         match plan.failures.is_empty() {
             true => say!("- All tasks successfully allocated."),
-            false => say!("- WARNING: Failed to place all allocations.\n{}", describe_failures(&plan.failures, "  ")),
+            false => say!(
+                "- WARNING: Failed to place all allocations.\n{}",
+                describe_failures(&plan.failures, "  ")
+            ),
         }
         if let Some(launch) = plan.next_periodic_launch {
-            say!("- If submitted now, the next periodic launch would be at {}.", output::time(launch));
+            say!(
+                "- If submitted now, the next periodic launch would be at {}.",
+                output::time(launch)
+            );
         }
         if !plan.annotations.preempted.is_empty() {
             output::heading("Preemptions:");

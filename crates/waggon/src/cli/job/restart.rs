@@ -47,7 +47,10 @@ pub(in crate::cli) struct Restart {
 
 impl Command for Restart {
     fn run(self, agent: &Connection) -> Result<Exit> {
-        let pause = (self.batch_wait != "ask").then(|| self.batch_wait.parse::<Duration>()).transpose().context("-batch-wait")?;
+        let pause = (self.batch_wait != "ask")
+            .then(|| self.batch_wait.parse::<Duration>())
+            .transpose()
+            .context("-batch-wait")?;
         let job = agent.find_job(&self.job)?;
         let allocs = self.choose(job.get("/allocations")?)?;
         let mut exit = Exit::OK;
@@ -55,7 +58,10 @@ impl Command for Restart {
             match pause {
                 _ if number == 0 => {}
                 Some(pause) => std::thread::sleep(pause.to_std()),
-                None => ensure!(self.yes || confirm("Go on with the next batch?")?, "the restart was cancelled"),
+                None => ensure!(
+                    self.yes || confirm("Go on with the next batch?")?,
+                    "the restart was cancelled"
+                ),
             }
             let errors: Vec<_> = std::thread::scope(|scope| {
                 let begin = |alloc| {
@@ -66,7 +72,9 @@ impl Command for Restart {
                 running.into_iter().filter_map(|thread| thread.join().ok()?.err()).collect()
             });
             errors.iter().for_each(|error| exit = report(error, Exit::FAILED));
-            if !errors.is_empty() && (self.on_error == "fail" || !(self.yes || confirm("Go on in spite of that?")?)) {
+            if !errors.is_empty()
+                && (self.on_error == "fail" || !(self.yes || confirm("Go on in spite of that?")?))
+            {
                 return Ok(exit);
             }
         }
@@ -77,25 +85,44 @@ impl Command for Restart {
 
 impl Restart {
     fn choose(&self, mut allocs: Vec<AllocStub>) -> Result<Vec<AllocStub>> {
-        allocs.retain(|it| it.client_status == ClientStatus::Running && it.desired_status == DesiredStatus::Run);
+        allocs.retain(|it| {
+            it.client_status == ClientStatus::Running && it.desired_status == DesiredStatus::Run
+        });
         for group in &self.group {
-            ensure!(allocs.iter().any(|it| it.task_group.as_str() == group), "no allocation of group {group:?} is running");
+            ensure!(
+                allocs.iter().any(|it| it.task_group.as_str() == group),
+                "no allocation of group {group:?} is running"
+            );
         }
-        allocs.retain(|it| self.group.is_empty() || self.group.iter().any(|name| name == it.task_group.as_str()));
+        allocs.retain(|it| {
+            self.group.is_empty() || self.group.iter().any(|name| name == it.task_group.as_str())
+        });
         for task in &self.task {
-            ensure!(allocs.iter().any(|it| it.task_states.contains_key(task.as_str())), "no running allocation has the task {task:?}");
+            ensure!(
+                allocs.iter().any(|it| it.task_states.contains_key(task.as_str())),
+                "no running allocation has the task {task:?}"
+            );
         }
-        allocs.retain(|it| self.task.is_empty() || self.task.iter().any(|name| it.task_states.contains_key(name.as_str())));
+        allocs.retain(|it| {
+            self.task.is_empty()
+                || self.task.iter().any(|name| it.task_states.contains_key(name.as_str()))
+        });
         allocs.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(allocs)
     }
 
     fn batch_size(&self, total: usize) -> Result<usize> {
         let size = match self.batch_size.strip_suffix('%') {
-            Some(percent) => percent.parse::<usize>().ok().filter(|it| *it <= 100).map(|it| (total.max(1) * it).div_ceil(100)),
+            Some(percent) => percent
+                .parse::<usize>()
+                .ok()
+                .filter(|it| *it <= 100)
+                .map(|it| (total.max(1) * it).div_ceil(100)),
             None => self.batch_size.parse().ok(),
         };
-        size.filter(|size| *size > 0).with_context(|| format!("-batch-size {:?} is not a number or a percentage above 0", self.batch_size))
+        size.filter(|size| *size > 0).with_context(|| {
+            format!("-batch-size {:?} is not a number or a percentage above 0", self.batch_size)
+        })
     }
 
     fn restart(&self, agent: &Connection, alloc: &AllocStub) -> Result<()> {
@@ -103,23 +130,36 @@ impl Restart {
         if self.reschedule {
             return self.replace(agent, alloc);
         }
-        let named = self.task.iter().map(String::as_str).filter(|name| alloc.task_states.contains_key(*name));
+        let named = self
+            .task
+            .iter()
+            .map(String::as_str)
+            .filter(|name| alloc.task_states.contains_key(*name));
         for task in named.chain(self.task.is_empty().then_some("")) {
             let body = json!({"TaskName": task, "AllTasks": self.all_tasks});
-            agent.request(Method::PUT, format!("client/allocation/{}/restart", alloc.id)).json(&body)?.send()?;
+            agent
+                .request(Method::PUT, format!("client/allocation/{}/restart", alloc.id))
+                .json(&body)?
+                .send()?;
         }
         Ok(())
     }
 
     /// Returns when the replacement runs.
     fn replace(&self, agent: &Connection, alloc: &AllocStub) -> Result<()> {
-        agent.request(Method::PUT, format!("allocation/{}/stop", alloc.id)).with("no_shutdown_delay", self.no_shutdown_delay).send()?;
+        agent
+            .request(Method::PUT, format!("allocation/{}/stop", alloc.id))
+            .with("no_shutdown_delay", self.no_shutdown_delay)
+            .send()?;
         let (mut id, mut index) = (alloc.id, 0);
         loop {
-            let AllocView { stub, .. } = agent.query(format!("allocation/{id}")).read_past(&mut index)?;
+            let AllocView { stub, .. } =
+                agent.query(format!("allocation/{id}")).read_past(&mut index)?;
             match (stub.next_allocation, stub.client_status) {
                 (Some(next), _) => (id, index) = (next, 0),
-                (None, status) if id == alloc.id && status.has_ended() => bail!("allocation {} has no replacement yet; see `job status`", id.short()),
+                (None, status) if id == alloc.id && status.has_ended() => {
+                    bail!("allocation {} has no replacement yet; see `job status`", id.short())
+                }
                 (None, _) if id == alloc.id => {}
                 (None, ClientStatus::Running | ClientStatus::Complete) => return Ok(()),
                 (None, ClientStatus::Pending) => {}

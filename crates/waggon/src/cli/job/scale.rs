@@ -31,10 +31,13 @@ impl Command for Scale {
         let count = self.what.pop().unwrap_or_default();
         let count: u32 = count.parse().with_context(|| format!("{count:?} is not a count"))?;
         let job = agent.find_job(&self.job)?;
-        let groups: Vec<_> = job.get::<ScaleStatus>("/scale")?.task_groups.keys().map(ToString::to_string).collect();
+        let groups: Vec<_> =
+            job.get::<ScaleStatus>("/scale")?.task_groups.keys().map(ToString::to_string).collect();
         let group = match (self.what.first(), groups.as_slice()) {
             (Some(group), _) | (None, [group]) => group,
-            (None, _) => bail!("job {:?} has several groups; name one of {}", job.stub.id, groups.join(", ")),
+            (None, _) => {
+                bail!("job {:?} has several groups; name one of {}", job.stub.id, groups.join(", "))
+            }
         };
         let body = json!({"Count": count, "Target": {"Group": group}, "Message": "submitted from the command line", "JobModifyIndex": self.check_index});
         self.follow.eval(&job.agent, job.agent.put::<JobWritten>(job.path("/scale"), &body)?.eval)
@@ -52,11 +55,23 @@ pub(in crate::cli) struct ScalingEvents {
 impl Command for ScalingEvents {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let status: ScaleStatus = agent.find_job(&self.job)?.get("/scale")?;
-        let mut events: Vec<_> = status.task_groups.iter().flat_map(|(name, it)| it.events.iter().map(move |event| (name, event))).collect();
+        let mut events: Vec<_> = status
+            .task_groups
+            .iter()
+            .flat_map(|(name, it)| it.events.iter().map(move |event| (name, event)))
+            .collect();
         events.sort_by_key(|(_, event)| Reverse(event.create_index));
         let rows = events.into_iter().map(|(group, it)| {
             let count = it.count.map(|count| count.to_string()).unwrap_or_default();
-            row![group, count, it.previous_count, it.error, it.message, self.detail.optional_id(it.eval), output::time(it.time)]
+            row![
+                group,
+                count,
+                it.previous_count,
+                it.error,
+                it.message,
+                self.detail.optional_id(it.eval),
+                output::time(it.time)
+            ]
         });
         output::table("Task Group|Count|PrevCount|Error|Message|Eval ID|Date", rows);
         Ok(Exit::OK)

@@ -39,9 +39,14 @@ impl Command for History {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let job = agent.find_job(&self.job)?;
         let request = job.agent.query(job.path("/versions")).with("diffs", self.diffs);
-        let history: Versions = request.with_some("diff_tag", self.diff_tag).with_some("diff_version", self.diff_version).read()?;
+        let history: Versions = request
+            .with_some("diff_tag", self.diff_tag)
+            .with_some("diff_version", self.diff_version)
+            .read()?;
         let all = history.versions.iter().enumerate();
-        let shown: Vec<_> = all.filter(|(_, it)| self.version.is_none_or(|number| number == it.facts.version)).collect();
+        let shown: Vec<_> = all
+            .filter(|(_, it)| self.version.is_none_or(|number| number == it.facts.version))
+            .collect();
         ensure!(!shown.is_empty(), "job {:?} has no such version", job.stub.id);
         match self.version {
             Some(_) if self.json => return output::json(shown[0].1).map(|()| Exit::OK),
@@ -50,10 +55,21 @@ impl Command for History {
         }
         for (position, version) in shown {
             let facts = &version.facts;
-            let tag = facts.version_tag.iter().flat_map(|it| [row!["Tag Name", it.name], row!["Tag Description", it.description]]);
-            let own = [row!["Version", facts.version], row!["Stable", facts.stable], row!["Stopped", facts.stop], row!["Submit Date", output::time(facts.submit_time)]];
+            let tag = facts.version_tag.iter().flat_map(|it| {
+                [row!["Tag Name", it.name], row!["Tag Description", it.description]]
+            });
+            let own = [
+                row!["Version", facts.version],
+                row!["Stable", facts.stable],
+                row!["Stopped", facts.stop],
+                row!["Submit Date", output::time(facts.submit_time)],
+            ];
             output::facts(own.into_iter().chain(tag));
-            history.diffs.get(position).into_iter().for_each(|diff| super::diff::print(diff, false));
+            history
+                .diffs
+                .get(position)
+                .into_iter()
+                .for_each(|diff| super::diff::print(diff, false));
             self.full.then(|| output::json(version)).transpose()?;
             say!();
         }
@@ -78,12 +94,16 @@ impl Command for Revert {
         let number = match self.to.parse::<u64>() {
             Ok(number) => number,
             Err(_) => {
-                let mut versions = job.get::<Versions>("/versions")?.versions.into_iter().map(|it| it.facts);
-                let tagged = versions.find(|it| it.version_tag.as_ref().is_some_and(|tag| tag.name == self.to));
+                let mut versions =
+                    job.get::<Versions>("/versions")?.versions.into_iter().map(|it| it.facts);
+                let tagged = versions
+                    .find(|it| it.version_tag.as_ref().is_some_and(|tag| tag.name == self.to));
                 tagged.with_context(|| format!("no version has the tag {:?}", self.to))?.version
             }
         };
-        let written: JobWritten = job.agent.put(job.path("/revert"), &json!({"JobID": job.stub.id, "JobVersion": number}))?;
+        let written: JobWritten = job
+            .agent
+            .put(job.path("/revert"), &json!({"JobID": job.stub.id, "JobVersion": number}))?;
         self.follow.eval(&job.agent, written.eval)
     }
 }
@@ -103,7 +123,12 @@ impl Command for Start {
         ensure!(body["Stop"] == true, "job {:?} is not stopped", job.stub.id);
         body["Stop"] = false.into();
         // A job that came as JSON has no source.
-        let source = job.agent.query(job.path("/submission")).with("version", &body["Version"]).read::<Value>().ok();
+        let source = job
+            .agent
+            .query(job.path("/submission"))
+            .with("version", &body["Version"])
+            .read::<Value>()
+            .ok();
         let request = json!({"EnforceIndex": true, "JobModifyIndex": body["JobModifyIndex"], "Job": body, "Submission": source});
         self.follow.eval(&job.agent, job.agent.put::<JobWritten>("jobs", &request)?.eval)
     }
@@ -138,7 +163,8 @@ impl Command for Tag {
         let job = agent.find_job(job)?;
         let path = job.path(&format!("/versions/{}/tag", segment(name)));
         if let Self::Apply { description, version, .. } = &self {
-            job.agent.put::<Value>(path, &json!({"Description": description, "Version": version}))?;
+            job.agent
+                .put::<Value>(path, &json!({"Description": description, "Version": version}))?;
             say!("Job {:?} tagged with {name:?}", job.stub.id);
         } else {
             job.agent.request(Method::DELETE, path).send()?;

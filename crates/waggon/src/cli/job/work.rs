@@ -62,7 +62,11 @@ pub(in crate::cli) struct Listing {
 }
 
 impl Listing {
-    fn read<T: serde::de::DeserializeOwned>(&self, agent: &Connection, what: &str) -> Result<Vec<T>> {
+    fn read<T: serde::de::DeserializeOwned>(
+        &self,
+        agent: &Connection,
+        what: &str,
+    ) -> Result<Vec<T>> {
         let job = agent.find_job(&self.job)?;
         job.agent.query(job.path(what)).with("all", self.all).read()
     }
@@ -75,20 +79,29 @@ impl Command for Work {
                 allocs if listing.json => output::json(&allocs)?,
                 allocs => alloc::show_list(allocs, listing.detail),
             },
-            Self::Deployments { listing, latest } => match listing.read::<Arc<Deployment>>(agent, "/deployments")?.as_slice() {
-                [newest, ..] if latest && listing.json => output::json(newest)?,
-                [newest, ..] if latest => deployment::show(newest, listing.detail),
-                all => return deployment::show_list(all, listing.json, listing.detail),
-            },
+            Self::Deployments { listing, latest } => {
+                match listing.read::<Arc<Deployment>>(agent, "/deployments")?.as_slice() {
+                    [newest, ..] if latest && listing.json => output::json(newest)?,
+                    [newest, ..] if latest => deployment::show(newest, listing.detail),
+                    all => return deployment::show_list(all, listing.json, listing.detail),
+                }
+            }
             Self::Promote { job, group, follow } => {
                 let job = agent.find_job(&job)?;
                 let latest: Option<Deployment> = job.get("/deployment")?;
-                let latest = latest.with_context(|| format!("job {:?} has no deployment", job.stub.id))?;
+                let latest =
+                    latest.with_context(|| format!("job {:?} has no deployment", job.stub.id))?;
                 return deployment::promote(&job.agent, latest.id, &group, follow);
             }
             Self::Eval { job, force_reschedule, follow } => {
-                let (job, body) = (agent.find_job(&job)?, json!({"EvalOptions": {"ForceReschedule": force_reschedule}}));
-                return follow.eval(&job.agent, job.agent.put::<JobWritten>(job.path("/evaluate"), &body)?.eval);
+                let (job, body) = (
+                    agent.find_job(&job)?,
+                    json!({"EvalOptions": {"ForceReschedule": force_reschedule}}),
+                );
+                return follow.eval(
+                    &job.agent,
+                    job.agent.put::<JobWritten>(job.path("/evaluate"), &body)?.eval,
+                );
             }
         }
         Ok(Exit::OK)

@@ -71,8 +71,11 @@ impl Command for Drain {
         if self.monitor {
             return monitor(agent, id);
         }
-        let is_certain = self.yes || self.which.node.as_ref().is_none_or(|given| *given == id.to_string());
-        if !is_certain && !confirm(&format!("Are you sure you want to change the drain of node \"{id}\"?"))? {
+        let is_certain =
+            self.yes || self.which.node.as_ref().is_none_or(|given| *given == id.to_string());
+        if !is_certain
+            && !confirm(&format!("Are you sure you want to change the drain of node \"{id}\"?"))?
+        {
             say!("Cancelling drain toggle");
             return Ok(Exit::OK);
         }
@@ -81,8 +84,11 @@ impl Command for Drain {
             deadline if self.force || deadline.is_zero() => -1,
             deadline => i64::try_from(deadline.as_nanos())?,
         };
-        let meta: BTreeMap<_, _> = self.meta.into_iter().chain(self.message.map(|it| ("message".into(), it))).collect();
-        let spec = self.enable.then(|| json!({"Deadline": deadline, "IgnoreSystemJobs": self.ignore_system}));
+        let meta: BTreeMap<_, _> =
+            self.meta.into_iter().chain(self.message.map(|it| ("message".into(), it))).collect();
+        let spec = self
+            .enable
+            .then(|| json!({"Deadline": deadline, "IgnoreSystemJobs": self.ignore_system}));
         let body = json!({"DrainSpec": spec, "MarkEligible": self.disable && !self.keep_ineligible, "Meta": meta});
         agent.put::<Value>(format!("node/{id}/drain"), &body)?;
         say!("Node \"{id}\" drain strategy {}", if self.enable { "set" } else { "unset" });
@@ -95,12 +101,23 @@ fn monitor(agent: &Connection, id: NodeId) -> Result<Exit> {
     loop {
         let node: NodeView = agent.get(format!("node/{id}"))?;
         let wait = if node.stub.drain { LOOK_AT_NODE } else { Duration::from_millis(1) };
-        let request = agent.query(format!("node/{id}/allocations")).with("wait", format!("{}ms", wait.as_millis()));
+        let request = agent
+            .query(format!("node/{id}/allocations"))
+            .with("wait", format!("{}ms", wait.as_millis()));
         for AllocView { stub, .. } in request.read_past::<Vec<_>>(&mut index)? {
             let state = (stub.desired_status, stub.client_status);
-            let is_news = seen.insert(stub.id, state).map_or(!stub.client_status.has_ended(), |last| last != state);
+            let is_news = seen
+                .insert(stub.id, state)
+                .map_or(!stub.client_status.has_ended(), |last| last != state);
             if is_news {
-                say!("{}: Alloc {:?} ({}) is {}, desired {}", output::time(output::now()), stub.id.short(), stub.name, state.1, state.0);
+                say!(
+                    "{}: Alloc {:?} ({}) is {}, desired {}",
+                    output::time(output::now()),
+                    stub.id.short(),
+                    stub.name,
+                    state.1,
+                    state.0
+                );
             }
         }
         if !node.stub.drain {
@@ -128,7 +145,8 @@ impl Command for SetEligibility {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let id = self.which.require(agent)?;
         let eligibility = if self.enable { Eligibility::Eligible } else { Eligibility::Ineligible };
-        agent.put::<Value>(format!("node/{id}/eligibility"), &json!({"Eligibility": eligibility}))?;
+        agent
+            .put::<Value>(format!("node/{id}/eligibility"), &json!({"Eligibility": eligibility}))?;
         say!("Node \"{id}\" scheduling eligibility set: {eligibility} for scheduling");
         Ok(Exit::OK)
     }

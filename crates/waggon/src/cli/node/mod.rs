@@ -1,6 +1,8 @@
 //! The `node` commands.
 
 mod config;
+mod drain;
+mod pool;
 pub(super) mod status;
 
 use anyhow::{Context, Result};
@@ -16,12 +18,22 @@ pub(super) enum NodeCommand {
     Status(status::Status),
     /// Show or replace the servers that a client knows
     Config(config::Config),
+    /// Move a node's work to other nodes
+    Drain(drain::Drain),
+    /// Open or close a node to new work
+    Eligibility(drain::SetEligibility),
+    /// Manage node pools
+    #[command(subcommand)]
+    Pool(pool::Pool),
 }
 
 impl Command for NodeCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
             Self::Config(command) => command.run(agent),
+            Self::Drain(command) => command.run(agent),
+            Self::Eligibility(command) => command.run(agent),
+            Self::Pool(command) => command.run(agent),
             Self::Status(command) => command.run(agent),
         }
     }

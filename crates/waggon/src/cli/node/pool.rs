@@ -48,7 +48,12 @@ pub(in crate::cli) struct Named {
 }
 
 impl Named {
-    fn show<T: serde::de::DeserializeOwned>(&self, agent: &Connection, rest: &str, show: impl FnOnce(T)) -> Result<()> {
+    fn show<T: serde::de::DeserializeOwned>(
+        &self,
+        agent: &Connection,
+        rest: &str,
+        show: impl FnOnce(T),
+    ) -> Result<()> {
         let path = format!("node/pool/{}{rest}", segment(&self.pool));
         if self.json { output::json(&agent.get::<Value>(path)?) } else { agent.get(path).map(show) }
     }
@@ -59,11 +64,18 @@ impl Command for Pool {
         match self {
             Self::List { json } => match agent.get::<Vec<NodePool>>("node/pools")? {
                 pools if json => output::json(&pools)?,
-                pools => output::table("Name|Description", pools.iter().map(|it| row![it.name, it.description])),
+                pools => output::table(
+                    "Name|Description",
+                    pools.iter().map(|it| row![it.name, it.description]),
+                ),
             },
             Self::Info(named) => named.show(agent, "", show)?,
-            Self::Nodes(named) => named.show(agent, "/nodes", |nodes: Vec<_>| say!("{}", status::list_text(&nodes, named.detail)))?,
-            Self::Jobs(named) => named.show(agent, "/jobs", |jobs: Vec<_>| say!("{}", job::status::list_text(&jobs, agent.spans_namespaces())))?,
+            Self::Nodes(named) => named.show(agent, "/nodes", |nodes: Vec<_>| {
+                say!("{}", status::list_text(&nodes, named.detail))
+            })?,
+            Self::Jobs(named) => named.show(agent, "/jobs", |jobs: Vec<_>| {
+                say!("{}", job::status::list_text(&jobs, agent.spans_namespaces()))
+            })?,
             Self::Apply { file, .. } => {
                 let pool = waggon_spec::pool::parse(&read_source(&file)?)?;
                 agent.put::<Value>("node/pools", &pool)?;
@@ -81,7 +93,14 @@ impl Command for Pool {
 fn show(pool: NodePool) {
     let scheduler = pool.scheduler.unwrap_or_default();
     let algorithm = scheduler.algorithm.map(|it| row!["Scheduler Algorithm", it]);
-    let memory = scheduler.memory_oversubscription.map(|it| row!["Memory Oversubscription Enabled", it]);
+    let memory =
+        scheduler.memory_oversubscription.map(|it| row!["Memory Oversubscription Enabled", it]);
     let meta = pool.meta.iter().map(|(key, value)| row![format!("Meta[{key}]"), value]);
-    output::facts([row!["Name", pool.name], row!["Description", pool.description]].into_iter().chain(algorithm).chain(memory).chain(meta));
+    output::facts(
+        [row!["Name", pool.name], row!["Description", pool.description]]
+            .into_iter()
+            .chain(algorithm)
+            .chain(memory)
+            .chain(meta),
+    );
 }

@@ -8,7 +8,7 @@ mod snapshot;
 use anyhow::Result;
 
 use super::connection::Connection;
-use super::{Command, Exit};
+use super::{Command, Exit, scheduler};
 
 #[derive(clap::Subcommand)]
 pub(super) enum OperatorCommand {
@@ -24,6 +24,11 @@ pub(super) enum OperatorCommand {
     /// Manage the keys that seal gossip
     #[command(subcommand)]
     Gossip(gossip::GossipCommand),
+    /// Show and change the scheduler's settings
+    #[command(subcommand)]
+    Scheduler(scheduler::SchedulerCommand),
+    /// Join nodes that run nothing, to plan capacity or to measure
+    SimulateNodes(crate::simulate::SimulateNodes),
     /// The older name of `gossip keyring generate`
     #[command(hide = true)]
     Keygen,
@@ -36,6 +41,11 @@ impl Command for OperatorCommand {
             Self::Autopilot(command) => command.run(agent),
             Self::Snapshot(command) => command.run(agent),
             Self::Gossip(gossip::GossipCommand::Keyring(command)) => command.run(agent),
+            Self::Scheduler(command) => command.run(agent),
+            Self::SimulateNodes(command) => {
+                let region = agent.region.as_ref().map(waggon_model::Region::new);
+                command.run(region.unwrap_or_default()).map(|()| Exit::OK)
+            }
             Self::Keygen => gossip::KeyringCommand::Generate.run(agent),
         }
     }
