@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use smol_str::SmolStr;
 use waggon_drivers::{ExecOptions, RawExecOptions};
+use waggon_model::job::Wait;
 use waggon_model::{
     Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NodeNetworks, PortSet,
     Region,
@@ -57,6 +58,40 @@ pub struct Config {
     pub java: ExecOptions,
     pub gc: GcConfig,
     pub artifact: ArtifactConfig,
+    pub template: TemplateConfig,
+}
+
+#[derive(Clone, Debug)]
+pub struct TemplateConfig {
+    pub function_denylist: Vec<String>,
+    pub disable_file_sandbox: bool,
+    /// For a template with no `wait` of its own: how long its inputs must be still, and how long
+    /// it waits for that at most.
+    pub wait: (Duration, Duration),
+    /// The least and the most that a template's own `wait` may be.
+    pub wait_bounds: (Duration, Duration),
+}
+
+impl Default for TemplateConfig {
+    fn default() -> Self {
+        Self {
+            function_denylist: Vec::new(),
+            disable_file_sandbox: false,
+            wait: (Duration::from_secs(5), Duration::from_secs(4 * 60)),
+            wait_bounds: (Duration::ZERO, Duration::MAX),
+        }
+    }
+}
+
+impl TemplateConfig {
+    /// A `wait` with no `max` waits four times its `min` at most.
+    pub(crate) fn wait_for(&self, own: Option<&Wait>) -> (Duration, Duration) {
+        let Some(Wait { min, max }) = own else { return self.wait };
+        let (least, most) = self.wait_bounds;
+        let quiet = min.map_or(self.wait.0, Into::into);
+        let bounded = |time: Duration| time.min(most).max(least);
+        (bounded(quiet), bounded(max.map_or(quiet * 4, Into::into)))
+    }
 }
 
 /// Limits on what a job downloads. Sizes are in bytes.
@@ -133,6 +168,7 @@ impl Config {
             exec: ExecOptions::default(),
             java: ExecOptions::default(),
             artifact: ArtifactConfig::default(),
+            template: TemplateConfig::default(),
             gc: GcConfig {
                 interval: Duration::from_secs(60),
                 max_allocs: 50,

@@ -30,6 +30,7 @@ mod runner;
 mod sampler;
 mod session;
 mod store;
+mod templates;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -38,7 +39,7 @@ mod unpack;
 mod watcher;
 
 pub use client::Client;
-pub use config::{ArtifactConfig, Config, GcConfig};
+pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
 pub use error::StartError;
 pub use waggon_drivers::{
     DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,

@@ -10,6 +10,15 @@ use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage};
 use rtnetlink::{Handle, RouteMessageBuilder};
+use waggon_template::sockaddr::InterfaceAddress;
+
+const FLAGS: [(LinkFlags, &str); 5] = [
+    (LinkFlags::Up, "up"),
+    (LinkFlags::Broadcast, "broadcast"),
+    (LinkFlags::Loopback, "loopback"),
+    (LinkFlags::Pointopoint, "point-to-point"),
+    (LinkFlags::Multicast, "multicast"),
+];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Interface {
@@ -18,6 +27,8 @@ pub struct Interface {
     pub mac: String,
     pub is_up: bool,
     pub is_loopback: bool,
+    /// All of its flags, by the names that address templates use.
+    pub flags: Vec<&'static str>,
     /// It carries the best default route: IPv4's, or IPv6's on a host with no other.
     pub is_default: bool,
     /// Each with the length of its network's prefix, in the kernel's order.
@@ -32,6 +43,17 @@ impl Interface {
             IpAddr::V6(ip) => !ip.is_unicast_link_local(),
         })
     }
+}
+
+pub fn addresses_for_templates(interfaces: &[Interface]) -> Vec<InterfaceAddress> {
+    let pairs = interfaces.iter().flat_map(|it| it.addresses.iter().map(move |address| (it, *address)));
+    let describe = |(interface, address): (&Interface, _)| InterfaceAddress {
+        name: interface.name.clone(),
+        address,
+        flags: interface.flags.iter().map(ToString::to_string).collect(),
+        has_default_route: interface.is_default,
+    };
+    pairs.map(describe).collect()
 }
 
 /// Every interface, in the order of their indexes.
@@ -73,6 +95,7 @@ fn describe(link: LinkMessage) -> Interface {
     let mut interface = Interface {
         is_up: link.header.flags.contains(LinkFlags::Up),
         is_loopback: link.header.flags.contains(LinkFlags::Loopback),
+        flags: FLAGS.iter().filter(|(flag, _)| link.header.flags.contains(*flag)).map(|(_, name)| *name).collect(),
         ..Interface::default()
     };
     for attribute in link.attributes {

@@ -2,4 +2,4 @@
 
 mod interfaces;
 
-pub use interfaces::{Interface, interfaces};
+pub use interfaces::{Interface, addresses_for_templates, interfaces};

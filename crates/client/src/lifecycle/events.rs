@@ -66,6 +66,10 @@ pub(crate) fn download_failure(error: impl Display) -> TaskEvent {
     event("Failed Artifact Download", &error, &[("download_error", &error)])
 }
 
+pub(crate) fn template(message: impl Display) -> TaskEvent {
+    event("Template", message, &[])
+}
+
 pub(super) fn started() -> TaskEvent {
     event("Started", "Task started by client", &[])
 }

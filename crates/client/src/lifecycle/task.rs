@@ -12,6 +12,7 @@ use waggon_model::{TaskEvent, TaskPhase, TaskState, Timestamp};
 
 use super::events;
 use super::restart::{Attempts, Verdict};
+use crate::templates::Rendered;
 
 /// As on Nomad. Every event is sent to the servers and stored there with each report.
 const KEPT_EVENTS: usize = 10;
@@ -25,6 +26,8 @@ pub(crate) struct Task {
     attempts: Attempts,
     /// Its artifacts are on disk, so that a restart does not fetch them again.
     pub has_artifacts: bool,
+    /// In the order of its templates.
+    pub rendered: Vec<Rendered>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

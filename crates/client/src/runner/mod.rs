@@ -17,7 +17,8 @@ use waggon_drivers::{Driver, Exit, Found, Handle, Signal, StartError, TaskSpec, 
 use waggon_model::TaskName;
 
 pub(crate) use self::commands::{Command, RunningTask};
-use self::prepare::{Prepared, Setting};
+use self::prepare::Prepared;
+pub(crate) use self::prepare::Setting;
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
 use crate::lifecycle::task::{Action, Event, Failure, Phase};
@@ -25,12 +26,15 @@ use crate::lifecycle::{Actions, Context, Lifecycle, events};
 use crate::node::Node;
 use crate::sampler::Sampler;
 use crate::store::Journal;
+use crate::templates::{Change, Renderer};
 
 /// The result of something that was done in the background.
 enum Outcome {
     Arrived(Result<(), String>),
     Prepared(TaskName, Box<Prepared>),
     Started(TaskName, Arc<dyn Handle>),
+    /// The template at this position has changed.
+    Rendered(TaskName, usize, Change),
     Event(TaskName, Event),
 }
 
@@ -40,6 +44,8 @@ struct Live {
     /// Its preparation, while that goes on.
     work: Option<Work>,
     spec: Option<TaskSpec>,
+    /// By the position of the template that each watches.
+    template_watches: BTreeMap<usize, Work>,
     setting: Option<Arc<Setting>>,
     handle: Option<Arc<dyn Handle>>,
     sampler: Arc<Sampler<Usage>>,
@@ -273,11 +279,24 @@ impl Runner {
             Outcome::Arrived(Ok(())) => self.life.arrived = true,
             Outcome::Arrived(Err(why)) => self.life.fail(&why, crate::now()),
             Outcome::Prepared(task, prepared) => {
-                self.life.tasks.entry(task.clone()).and_modify(|task| task.has_artifacts = true);
+                self.life.tasks.entry(task.clone()).and_modify(|task| (task.has_artifacts, task.rendered) = (true, prepared.rendered));
                 self.step(&task, Event::Prepared(prepared.spec.run.clone()));
                 self.live.entry(task).or_default().spec = Some(prepared.spec);
             }
-            Outcome::Started(task, handle) => self.attach(task, handle),
+            Outcome::Started(task, handle) => {
+                self.attach(task.clone(), handle);
+                let is_first = self.life.tasks.get(&task).is_some_and(|task| task.state.restarts == 0);
+                self.watch_templates(&task, is_first, |_, is_live| is_live);
+            }
+            Outcome::Rendered(task, index, Change { rendered, needs_restart }) => {
+                if let Some(stored) = self.life.tasks.get_mut(&task).and_then(|task| task.rendered.get_mut(index)) {
+                    *stored = rendered;
+                }
+                if needs_restart {
+                    self.step(&task, Event::Restart("Template with change_mode restart re-rendered".to_owned()));
+                }
+                self.watch_templates(&task, false, |position, _| position == index);
+            }
             Outcome::Event(task, event) => self.step(&task, event),
         }
     }
@@ -287,6 +306,31 @@ impl Runner {
         self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
         let exit = async move { Some(Outcome::Event(task, Event::Exited(handle.wait().await))) };
         self.background.push(exit.boxed());
+    }
+
+    /// Watches the templates that `is_wanted` picks by their position and by whether they are live.
+    fn watch_templates(&mut self, task: &TaskName, is_first_start: bool, is_wanted: impl Fn(usize, bool) -> bool) {
+        let live = self.live.get(task).and_then(|live| live.setting.as_ref().zip(live.handle.clone()));
+        let Some(((setting, handle), life)) = live.zip(self.life.tasks.get(task)) else { return };
+        let templates = Renderer::all(setting, &self.resident).into_iter().zip(life.rendered.clone());
+        for (index, (renderer, last)) in templates.enumerate() {
+            let greets = is_first_start && renderer.greets();
+            if !greets && !is_wanted(index, last.is_live) {
+                continue;
+            }
+            let (name, handle) = (task.clone(), handle.clone());
+            let change = async move {
+                if greets {
+                    renderer.greet(&*handle).await?;
+                }
+                renderer.next_change(last, handle).await
+            };
+            let work = self.in_background(change.map(move |change| match change {
+                Ok(change) => Outcome::Rendered(name, index, change),
+                Err(failure) => Outcome::Event(name, Event::Failed(failure)),
+            }));
+            self.live.entry(task.clone()).or_default().template_watches.insert(index, work);
+        }
     }
 
     /// Finds out what became of each task while the agent was down.
@@ -308,6 +352,8 @@ impl Runner {
                         self.step(&name, Event::Note(event));
                     }
                     self.attach(name.clone(), handle);
+                    // Anything that they read may have changed meanwhile, the node included.
+                    self.watch_templates(&name, false, |_, _| true);
                     // The agent may have died between storing these and doing them.
                     match task.phase {
                         Phase::Stopping { .. } => self.due.push((name, Action::SendStopSignal)),

@@ -21,6 +21,7 @@ use crate::lifecycle::events;
 use crate::lifecycle::task::{Failure, Task as TaskLife};
 use crate::node::{self, Node};
 use crate::place::{Owner, Places};
+use crate::templates::{Rendered, Renderer};
 use crate::{artifacts, blocking};
 
 /// The size of `secrets/` for a task that sets none, as on Nomad.
@@ -40,6 +41,7 @@ pub(crate) struct Setting {
 
 pub(super) struct Prepared {
     pub spec: TaskSpec,
+    pub rendered: Vec<Rendered>,
 }
 
 /// The job asks for what this node never does.
@@ -141,10 +143,16 @@ impl Setting {
         resident: Arc<Resident>,
         before: TaskLife,
     ) -> Result<Prepared, Failure> {
-        let env = self.env();
+        let mut env = self.env();
         self.write_payload(&env).await?;
         self.fetch_artifacts(&resident, &env, before.has_artifacts).boxed().await?;
-        Ok(Prepared { spec: self.spec(env)? })
+        let mut rendered = Vec::new();
+        for (index, renderer) in Renderer::all(&self, &resident).into_iter().enumerate() {
+            let (done, variables) = renderer.provide(before.rendered.get(index)).boxed().await?;
+            env.variables.extend(variables);
+            rendered.push(done);
+        }
+        Ok(Prepared { spec: self.spec(env)?, rendered })
     }
 
     async fn write_payload(&self, env: &TaskEnv) -> Result<(), Failure> {

@@ -39,6 +39,32 @@ pub struct Template {
     pub once: bool,
 }
 
+impl Template {
+    /// The functions that read services, variables or secrets, or work only on what those give.
+    #[rustfmt::skip]
+    pub const DATA_FUNCTIONS: &[&str] = &[
+        "byKey", "byMeta", "byTag", "caLeaf", "caRoots", "connect", "datacenters", "explode",
+        "exportedServices", "key", "keyExists", "keyOrDefault", "ls", "node", "nodes", "nomadService",
+        "nomadServices", "nomadVar", "nomadVarExists", "nomadVarList", "nomadVarListSafe",
+        "partitions", "peerings", "pkiCert", "safeLs", "safeTree", "secret", "secrets", "service",
+        "services", "tree",
+    ];
+
+    /// Whether an action in its own text names one of [`Self::DATA_FUNCTIONS`]. This looks at words
+    /// only, so that a job can be told at submit; the client parses the template.
+    pub(super) fn reads_data(&self) -> bool {
+        let actions = self.data.split(self.left_delimiter.as_str()).skip(1);
+        let actions = actions.filter_map(|rest| rest.split(self.right_delimiter.as_str()).next());
+        let code = actions.filter(|action| !action.trim_start_matches(['-', ' ']).starts_with("/*"));
+        code.any(|action| {
+            let action = action.replace("\\\"", "");
+            let outside_strings = action.split(['"', '`']).step_by(2);
+            let mut words = outside_strings.flat_map(|code| code.split(|it: char| it.is_whitespace() || "()|=".contains(it)));
+            words.any(|word| Self::DATA_FUNCTIONS.contains(&word))
+        })
+    }
+}
+
 words!(ChangeMode { Restart = "restart", Noop = "noop", Signal = "signal", Script = "script" });
 
 #[block]

@@ -10,13 +10,14 @@ mod config;
 mod integrations;
 mod merge;
 mod server;
-pub mod sockaddr;
 mod support;
 
 use std::path::{Path as FilePath, PathBuf};
 
 use serde_json::Value;
 use waggon_model::schema::{Block, Key};
+
+pub use waggon_template::sockaddr;
 
 pub use self::addresses::{Addresses, Surroundings};
 pub use self::client::*;

@@ -171,11 +171,11 @@ fn usable(all: &[InterfaceAddress], test: impl Fn(&InterfaceAddress) -> bool) ->
     sorted(list.cloned().collect(), "default,type,size").unwrap_or_default()
 }
 
-pub(super) fn private_ip(all: &[InterfaceAddress]) -> Option<IpAddr> {
+pub fn private_ip(all: &[InterfaceAddress]) -> Option<IpAddr> {
     usable(all, InterfaceAddress::is_private).first().map(InterfaceAddress::ip)
 }
 
-pub(super) fn describe(all: &[InterfaceAddress]) -> String {
+pub fn describe(all: &[InterfaceAddress]) -> String {
     let each: Vec<_> = all.iter().map(|it| format!("{} {}", it.name, it.address)).collect();
     format!("this machine's addresses ({})", each.join(", "))
 }

@@ -1,0 +1,197 @@
+//! Renders one template, and keeps track of everything that it read.
+//!
+//! Promise: each file is watched before it is read, so no later change goes unnoticed.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ring::digest::{self, SHA256};
+use rustix::fs::OFlags;
+use waggon_model::job::Template;
+use waggon_template::sockaddr::InterfaceAddress;
+use waggon_template::{Host, Options};
+
+use crate::env::TaskEnv;
+use crate::place::Place;
+use crate::runner::Setting;
+use crate::watcher::Watch;
+
+/// No template can hold more than this, so a larger file is refused before it is in memory.
+const MAX_FILE_BYTES: u64 = 16 * 1024 * 1024;
+/// Each costs kernel memory from a per-user allowance that the whole node shares.
+const MAX_WATCHES: usize = 1024;
+
+pub(super) struct Evaluation {
+    pub outcome: Outcome,
+    /// A digest of all that it read.
+    pub inputs: String,
+    pub watches: Vec<Watch>,
+}
+
+pub(super) enum Outcome {
+    Text(String),
+    /// It needs this, which is not there yet.
+    Waits(String),
+    Broken(String),
+}
+
+impl Evaluation {
+    pub(super) async fn changed(&mut self) {
+        if self.watches.is_empty() {
+            return std::future::pending().await;
+        }
+        futures::future::select_all(self.watches.iter_mut().map(|watch| Box::pin(watch.changed()))).await;
+    }
+}
+
+pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Evaluation {
+    let reads = Mutex::new(Reads { digest: digest::Context::new(&SHA256), watches: Vec::new(), missing: None });
+    let runtime = tokio::runtime::Handle::current();
+    let reader = Arc::new(Reader { setting: setting.clone(), env: setting.env(), runtime, reads });
+    let (shared, template, (reply, answer)) = (reader.clone(), template.clone(), tokio::sync::oneshot::channel());
+    let thread = std::thread::Builder::new().stack_size(waggon_template::STACK_BYTES);
+    let rendered = match thread.spawn(move || drop(reply.send(shared.render(&template)))) {
+        Ok(_) => answer.await.unwrap_or_else(|_| Err("rendering it panicked".to_owned())),
+        Err(error) => Err(format!("cannot start a thread to render it: {error}")),
+    };
+    let mut reads = reader.reads.lock();
+    let outcome = match (rendered, reads.missing.take()) {
+        (Ok(text), _) => Outcome::Text(text),
+        (Err(_), Some(what)) => Outcome::Waits(what),
+        (Err(why), None) => Outcome::Broken(why),
+    };
+    Evaluation { outcome, inputs: hex::encode(reads.digest.clone().finish()), watches: std::mem::take(&mut reads.watches) }
+}
+
+struct Reader {
+    setting: Arc<Setting>,
+    env: TaskEnv,
+    runtime: tokio::runtime::Handle,
+    reads: Mutex<Reads>,
+}
+
+struct Reads {
+    digest: digest::Context,
+    watches: Vec<Watch>,
+    missing: Option<String>,
+}
+
+enum Readable {
+    Inside(Place),
+    /// Only with `disable_file_sandbox`.
+    OnHost(PathBuf),
+}
+
+impl Readable {
+    fn open(&self) -> io::Result<File> {
+        match self {
+            Self::Inside(place) => place.open_file(),
+            Self::OnHost(path) => {
+                crate::files::reopen(&File::options().read(true).custom_flags(OFlags::PATH.bits() as i32).open(path)?)
+            }
+        }
+    }
+
+    /// The closest directory above it that exists, in which its arrival or replacement shows.
+    fn nearest_dir(&self) -> Option<File> {
+        match self {
+            Self::Inside(place) => {
+                let base = place.open_base().ok()?;
+                place.path.ancestors().skip(1).find_map(|dir| base.open_dir(dir).ok()).map(|dir| dir.into_std_file())
+            }
+            Self::OnHost(path) => path.ancestors().skip(1).filter(|dir| dir.is_dir()).find_map(|dir| File::open(dir).ok()),
+        }
+    }
+}
+
+pub(super) fn read_text(file: File) -> io::Result<String> {
+    match io::read_to_string(file.take(MAX_FILE_BYTES + 1))? {
+        text if text.len() as u64 > MAX_FILE_BYTES => Err(io::Error::other(format!("it is larger than {MAX_FILE_BYTES} bytes"))),
+        text => Ok(text),
+    }
+}
+
+impl Reader {
+    fn render(self: Arc<Self>, template: &Template) -> Result<String, String> {
+        let text = match template.source.as_str() {
+            "" => template.data.0.clone(),
+            path => self.locate(path)?.open().and_then(read_text).map_err(|error| format!("cannot read {path}: {error}"))?,
+        };
+        self.record(&text);
+        let options = Options {
+            left_delimiter: &template.left_delimiter,
+            right_delimiter: &template.right_delimiter,
+            error_on_missing_key: template.error_on_missing_key,
+            denied: &self.setting.node.config.template.function_denylist,
+        };
+        let parsed = waggon_template::Template::parse(&text, &options);
+        parsed.and_then(|parsed| parsed.render(self)).map_err(|error| error.to_string())
+    }
+
+    fn locate(&self, path: &str) -> Result<Readable, String> {
+        match self.setting.places().source(path) {
+            Ok(place) => Ok(Readable::Inside(place)),
+            Err(_) if self.setting.node.config.template.disable_file_sandbox => {
+                Ok(Readable::OnHost(self.setting.dir.task_path(&self.setting.task().name).join(path)))
+            }
+            Err(escape) => Err(escape.to_string()),
+        }
+    }
+
+    fn record(&self, text: &str) {
+        let digest = &mut self.reads.lock().digest;
+        digest.update(&(text.len() as u64).to_le_bytes());
+        digest.update(text.as_bytes());
+    }
+
+    fn watch(&self, target: &File) -> io::Result<()> {
+        let watches = &mut self.reads.lock().watches;
+        if watches.len() >= MAX_WATCHES {
+            return Err(io::Error::other(format!("a template may read {} files at most", MAX_WATCHES / 2)));
+        }
+        watches.push(self.setting.node.watcher.watch(target)?);
+        Ok(())
+    }
+}
+
+impl Host for Reader {
+    fn env(&self, name: &str) -> Option<String> {
+        let value = self.env.lookup(name);
+        self.record(value.as_deref().unwrap_or_default());
+        value
+    }
+
+    fn file(&self, path: &str) -> Result<String, String> {
+        let readable = self.locate(path)?;
+        let read = || {
+            readable.nearest_dir().map(|dir| self.watch(&dir)).transpose()?;
+            let file = readable.open()?;
+            // A link may lead to another directory than the one that is watched.
+            self.watch(&file)?;
+            read_text(file)
+        };
+        let text = read().map_err(|error| {
+            if error.kind() == io::ErrorKind::NotFound {
+                self.reads.lock().missing = Some(format!("file({path})"));
+            }
+            format!("cannot read {path}: {error}")
+        })?;
+        self.record(&text);
+        Ok(text)
+    }
+
+    fn interfaces(&self) -> Result<Vec<InterfaceAddress>, String> {
+        let found = self.runtime.block_on(waggon_network::interfaces()).map_err(|error| error.to_string())?;
+        let addresses = waggon_network::addresses_for_templates(&found);
+        addresses.iter().for_each(|it| self.record(&format!("{} {}", it.name, it.address)));
+        Ok(addresses)
+    }
+
+    fn now(&self) -> jiff::Timestamp {
+        crate::now().to_jiff()
+    }
+}

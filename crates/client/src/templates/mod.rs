@@ -1,0 +1,196 @@
+//! Renders a task's templates before it starts, and again when what they read changes.
+//!
+//! Promise: a file is replaced whole or not at all. What was last rendered is stored as digests, so
+//! a change made while the agent was down is acted on, and an agent's restart alone changes nothing.
+
+mod env_file;
+mod evaluate;
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
+use waggon_drivers::{ExecIo, Handle, Signal};
+use waggon_model::job::{ChangeMode, ChangeScript, Template, TextMap};
+
+use self::evaluate::{Evaluation, Outcome, evaluate, read_text};
+use crate::allocs::Resident;
+use crate::blocking;
+use crate::lifecycle::events;
+use crate::lifecycle::task::Failure;
+use crate::place::{Owner, Place};
+use crate::runner::Setting;
+
+/// A task that writes all the time beside a watched file causes ten renderings a second at most.
+const SETTLE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Rendered {
+    inputs: String,
+    output: String,
+    /// Whether what it read can change while the task runs.
+    pub is_live: bool,
+}
+
+/// One template of one task.
+pub(crate) struct Renderer {
+    setting: Arc<Setting>,
+    resident: Arc<Resident>,
+    template: Template,
+}
+
+pub(crate) struct Change {
+    pub rendered: Rendered,
+    pub needs_restart: bool,
+}
+
+impl Renderer {
+    pub(crate) fn all(setting: &Arc<Setting>, resident: &Arc<Resident>) -> Vec<Self> {
+        if setting.task().templates.is_empty() {
+            return Vec::new();
+        }
+        let templates = setting.env().resolved(&setting.task().templates).into_iter();
+        templates.map(|template| Self { setting: setting.clone(), resident: resident.clone(), template }).collect()
+    }
+
+    fn broken(&self, why: impl std::fmt::Display) -> Failure {
+        let event = events::template(format!("Template failed: {}: {why}", self.template.destination));
+        Failure { event, may_pass: false }
+    }
+
+    fn note(&self, event: waggon_model::TaskEvent) {
+        self.resident.note(Some(&self.setting.task().name), event);
+    }
+
+    fn destination(&self) -> Result<Place, Failure> {
+        self.setting.places().destination(&self.template.destination).map_err(|escape| self.broken(escape))
+    }
+
+    /// Renders it unless the last rendering still stands, and gives the variables that it sets.
+    pub(crate) async fn provide(&self, last: Option<&Rendered>) -> Result<(Rendered, TextMap), Failure> {
+        let place = self.destination()?;
+        let present = blocking(move || place.open_file().and_then(read_text)).await.ok();
+        let standing = last.zip(present).filter(|_| !self.setting.task().restart.render_templates);
+        let (rendered, text) = match standing {
+            Some((last, text)) if self.template.once => (last.clone(), text),
+            standing => match (self.evaluate_with_data().await?, standing) {
+                ((_, evaluation), Some((last, text))) if evaluation.inputs == last.inputs => (last.clone(), text),
+                ((text, evaluation), _) => (self.write(&text, &evaluation).await?, text),
+            },
+        };
+        Ok((rendered, self.variables(&text)?))
+    }
+
+    fn variables(&self, text: &str) -> Result<TextMap, Failure> {
+        if self.template.env { env_file::parse(text).map_err(|why| self.broken(why)) } else { Ok(TextMap::new()) }
+    }
+
+    /// Waits for whatever the template lacks, and says what that is.
+    async fn evaluate_with_data(&self) -> Result<(String, Evaluation), Failure> {
+        let mut said = None;
+        loop {
+            let mut evaluation = evaluate(&self.setting, &self.template).await;
+            match &mut evaluation.outcome {
+                Outcome::Text(text) => return Ok((std::mem::take(text), evaluation)),
+                Outcome::Broken(why) => return Err(self.broken(why)),
+                Outcome::Waits(what) if said.as_ref() == Some(what) => {}
+                Outcome::Waits(what) => self.note(events::template(format!("Missing: {}", said.insert(what.clone())))),
+            }
+            evaluation.changed().await;
+            sleep(SETTLE).await;
+        }
+    }
+
+    async fn write(&self, text: &str, evaluation: &Evaluation) -> Result<Rendered, Failure> {
+        let Template { perms, uid, gid, once, .. } = &self.template;
+        // With setuid, a job could leave a program that runs as the agent's user.
+        let mode = u32::from_str_radix(perms, 8).ok().filter(|mode| mode & !0o1777 == 0);
+        let mode = mode.ok_or_else(|| self.broken(format!("perms {perms:?} is not an octal mode without setuid or setgid")))?;
+        let id = |id: &Option<i64>| id.and_then(|id| id.try_into().ok());
+        let (place, owner, content) = (self.destination()?, Owner { uid: id(uid), gid: id(gid) }, text.to_owned());
+        let written = blocking(move || place.replace(content.as_bytes(), mode, owner)).await;
+        written.map_err(|error| Failure { may_pass: true, ..self.broken(format!("cannot write it: {error}")) })?;
+        let output = hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()));
+        Ok(Rendered { inputs: evaluation.inputs.clone(), output, is_live: !once && !evaluation.watches.is_empty() })
+    }
+
+    /// Resolves after the next change has been written and, but for a restart, acted on.
+    pub(crate) async fn next_change(self, last: Rendered, task: Arc<dyn Handle>) -> Result<Change, Failure> {
+        if self.template.once {
+            return std::future::pending().await;
+        }
+        let (text, evaluation) = self.settled_change(&last).await?;
+        self.variables(&text)?;
+        let rendered = self.write(&text, &evaluation).await?;
+        let mode = if rendered.output == last.output { ChangeMode::Noop } else { self.template.change_mode };
+        if mode != ChangeMode::Noop {
+            sleep(self.template.splay.to_std().mul_f64(rand::random())).await;
+        }
+        match (mode, &self.template.change_script) {
+            (ChangeMode::Signal, _) => {
+                let signal: Signal = self.template.change_signal.parse().map_err(|why| self.broken(why))?;
+                self.note(events::signaling(signal, "Template re-rendered"));
+                task.signal(signal).await;
+            }
+            (ChangeMode::Script, Some(script)) => self.run_script(script, &*task).await?,
+            (ChangeMode::Script, None) | (ChangeMode::Noop | ChangeMode::Restart, _) => {}
+        }
+        Ok(Change { rendered, needs_restart: mode == ChangeMode::Restart })
+    }
+
+    /// Waits until the inputs differ from `last`, and then until they have been still for `wait`.
+    async fn settled_change(&self, last: &Rendered) -> Result<(String, Evaluation), Failure> {
+        let mut latest = self.evaluate_with_data().await?;
+        while latest.1.inputs == last.inputs {
+            latest.1.changed().await;
+            sleep(SETTLE).await;
+            latest = self.evaluate_with_data().await?;
+        }
+        let (quiet, longest) = self.setting.node.config.template.wait_for(self.template.wait.as_ref());
+        let give_up = Instant::now() + longest;
+        while Instant::now() < give_up {
+            tokio::time::sleep_until(give_up.min(Instant::now() + quiet)).await;
+            let before = std::mem::replace(&mut latest, self.evaluate_with_data().await?);
+            if before.1.inputs == latest.1.inputs {
+                break;
+            }
+        }
+        Ok(latest)
+    }
+
+    /// For `run_on_first_render`, once the task has started.
+    pub(crate) async fn greet(&self, task: &dyn Handle) -> Result<(), Failure> {
+        match &self.template.change_script {
+            Some(script) if self.greets() => self.run_script(script, task).await,
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn greets(&self) -> bool {
+        let script = self.template.change_script.as_ref();
+        self.template.change_mode == ChangeMode::Script && script.is_some_and(|script| script.run_on_first_render)
+    }
+
+    async fn run_script(&self, script: &ChangeScript, task: &dyn Handle) -> Result<(), Failure> {
+        let run = async {
+            let null = || File::options().read(true).write(true).open("/dev/null").map(Into::into);
+            let io = ExecIo { stdin: null()?, stdout: null()?, stderr: null()?, tty: false };
+            task.exec([&[script.command.clone()], &script.args[..]].concat(), io).await
+        };
+        let problem = match tokio::time::timeout(script.timeout.to_std(), run).await {
+            Ok(Ok(exit)) if exit.is_success() => None,
+            Ok(Ok(exit)) => Some(format!("exited with code {}", exit.code)),
+            Ok(Err(error)) => Some(format!("did not run: {error}")),
+            Err(_) => Some(format!("did not end within its timeout of {}", script.timeout)),
+        };
+        let said = format!("change_script {} {}", script.command, problem.as_deref().unwrap_or("ran"));
+        if problem.is_some() && script.fail_on_error {
+            return Err(self.broken(said));
+        }
+        self.note(events::template(said));
+        Ok(())
+    }
+}
