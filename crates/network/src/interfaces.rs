@@ -46,7 +46,8 @@ impl Interface {
 }
 
 pub fn addresses_for_templates(interfaces: &[Interface]) -> Vec<InterfaceAddress> {
-    let pairs = interfaces.iter().flat_map(|it| it.addresses.iter().map(move |address| (it, *address)));
+    let pairs =
+        interfaces.iter().flat_map(|it| it.addresses.iter().map(move |address| (it, *address)));
     let describe = |(interface, address): (&Interface, _)| InterfaceAddress {
         name: interface.name.clone(),
         address,
@@ -95,7 +96,11 @@ fn describe(link: LinkMessage) -> Interface {
     let mut interface = Interface {
         is_up: link.header.flags.contains(LinkFlags::Up),
         is_loopback: link.header.flags.contains(LinkFlags::Loopback),
-        flags: FLAGS.iter().filter(|(flag, _)| link.header.flags.contains(*flag)).map(|(_, name)| *name).collect(),
+        flags: FLAGS
+            .iter()
+            .filter(|(flag, _)| link.header.flags.contains(*flag))
+            .map(|(_, name)| *name)
+            .collect(),
         ..Interface::default()
     };
     for attribute in link.attributes {

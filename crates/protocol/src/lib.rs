@@ -14,6 +14,7 @@ pub mod deployments;
 pub mod encoding;
 mod error;
 pub mod evals;
+pub mod exec_frames;
 pub mod jobs;
 pub mod members;
 pub mod node_link;

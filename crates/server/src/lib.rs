@@ -8,6 +8,7 @@ mod allocs;
 mod assignments;
 mod config;
 mod deployments;
+mod disks;
 mod evals;
 mod guard;
 mod job_files;

@@ -43,6 +43,7 @@ impl Server {
         let (mut router, mut peer_router) = (Router::default(), Router::default());
         crate::allocs::route(&mut router);
         crate::deployments::route(&mut router);
+        crate::disks::route(&mut router);
         crate::evals::route(&mut router);
         crate::job_files::route(&mut router);
         crate::jobs::route(&mut router);

@@ -16,14 +16,22 @@ pub(crate) const MAX_VALUE_DEPTH: usize = 128;
 pub(crate) const MAX_NESTED_EXECUTIONS: usize = 16;
 
 pub(crate) fn within(bytes: usize) -> Result<usize, String> {
-    if bytes > MAX_BYTES { Err(format!("a value would be larger than {MAX_BYTES} bytes")) } else { Ok(bytes) }
+    if bytes > MAX_BYTES {
+        Err(format!("a value would be larger than {MAX_BYTES} bytes"))
+    } else {
+        Ok(bytes)
+    }
 }
 
 /// Counts shared parts as often as they appear, as printing would, and stops at the limit.
 pub(crate) fn weigh(value: &Value, depth: usize) -> Result<usize, String> {
-    let add = |sum: usize, (key, item): (usize, &Value)| within(sum + ITEM_BYTES + key + weigh(item, depth + 1)?);
+    let add = |sum: usize, (key, item): (usize, &Value)| {
+        within(sum + ITEM_BYTES + key + weigh(item, depth + 1)?)
+    };
     match value {
-        _ if depth > MAX_VALUE_DEPTH => Err(format!("a value is nested more than {MAX_VALUE_DEPTH} deep")),
+        _ if depth > MAX_VALUE_DEPTH => {
+            Err(format!("a value is nested more than {MAX_VALUE_DEPTH} deep"))
+        }
         Value::String(text) => within(text.len()),
         Value::List(items) => items.iter().map(|item| (0, item)).try_fold(0, add),
         Value::Map(entries) => entries.iter().map(|(key, item)| (key.len(), item)).try_fold(0, add),

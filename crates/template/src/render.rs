@@ -35,7 +35,12 @@ pub struct Options<'a> {
 
 impl Default for Options<'_> {
     fn default() -> Self {
-        Self { left_delimiter: "{{", right_delimiter: "}}", error_on_missing_key: false, denied: &[] }
+        Self {
+            left_delimiter: "{{",
+            right_delimiter: "}}",
+            error_on_missing_key: false,
+            denied: &[],
+        }
     }
 }
 
@@ -67,12 +72,14 @@ impl Template {
     pub fn parse(text: &str, options: &Options<'_>) -> Result<Self, Error> {
         let or = |own, default| if str::is_empty(own) { default } else { own };
         let (left, right) = (or(options.left_delimiter, "{{"), or(options.right_delimiter, "}}"));
-        let (top, defines) = Parser::new(text, left, right).and_then(Parser::parse).map_err(|it| placed(it, 1))?;
+        let (top, defines) =
+            Parser::new(text, left, right).and_then(Parser::parse).map_err(|it| placed(it, 1))?;
         let named = defines.into_iter().map(|define| (define.name.to_string(), define.body));
         let mut trees: Vec<_> = named.chain([(TOP.to_owned(), top)]).collect();
         let mut rewriter = Rewriter { denied: options.denied, functions: BTreeSet::new() };
         trees.iter_mut().try_for_each(|(_, tree)| rewriter.list(tree))?;
-        let missing_key = if options.error_on_missing_key { MissingKey::Error } else { MissingKey::default() };
+        let missing_key =
+            if options.error_on_missing_key { MissingKey::Error } else { MissingKey::default() };
         Ok(Self { trees, functions: rewriter.functions, missing_key })
     }
 
@@ -81,10 +88,12 @@ impl Template {
         let mut shared = None;
         let engine = Arc::new_cyclic(|engine| {
             let [line, work, nesting] = [1, 0, 0].map(AtomicUsize::new);
-            let run = Run { host, scratch: Arc::default(), engine: engine.clone(), line, work, nesting };
+            let run =
+                Run { host, scratch: Arc::default(), engine: engine.clone(), line, work, nesting };
             self.engine(shared.insert(Arc::new(run)))
         });
-        execute(&engine, TOP, &Value::Nil).map_err(|error| placed(error, shared.map_or(1, |run| run.line.load(Relaxed))))
+        execute(&engine, TOP, &Value::Nil)
+            .map_err(|error| placed(error, shared.map_or(1, |run| run.line.load(Relaxed))))
     }
 
     fn engine(&self, run: &Arc<Run>) -> gotmpl::Template {
@@ -92,11 +101,15 @@ impl Template {
         let mut engine = gotmpl::Template::new("")
             .missing_key(self.missing_key)
             .func(LINE_MARK, move |line| {
-                marking.line.store(line.first().and_then(Value::as_int).unwrap_or(0) as usize, Relaxed);
+                marking
+                    .line
+                    .store(line.first().and_then(Value::as_int).unwrap_or(0) as usize, Relaxed);
                 marking.charge(Value::String("".into())).map_err(TemplateError::Exec)
             })
             .func(SIZE_CHECK, move |value| {
-                checking.charge(value.first().cloned().unwrap_or(Value::Nil)).map_err(TemplateError::Exec)
+                checking
+                    .charge(value.first().cloned().unwrap_or(Value::Nil))
+                    .map_err(TemplateError::Exec)
             });
         for name in &self.functions {
             let (run, own_name) = (run.clone(), name.clone());
@@ -104,22 +117,33 @@ impl Template {
             engine = engine.func(name, move |arguments| {
                 let outcome = functions::call(function, &Call { run: &run, arguments });
                 let outcome = outcome.and_then(|value| run.charge(value));
-                outcome.map_err(|why| TemplateError::Exec(format!("error calling {own_name}: {why}")))
+                outcome
+                    .map_err(|why| TemplateError::Exec(format!("error calling {own_name}: {why}")))
             });
         }
-        self.trees.iter().fold(engine, |engine, (name, tree)| engine.add_parse_tree(name, tree.clone()))
+        self.trees
+            .iter()
+            .fold(engine, |engine, (name, tree)| engine.add_parse_tree(name, tree.clone()))
     }
 }
 
 impl Run {
     fn charge(&self, value: Value) -> Result<Value, String> {
         let cost = limits::weigh(&value, 0)? + 4 * ITEM_BYTES;
-        if self.work.fetch_add(cost, Relaxed) > MAX_WORK { Err("the template takes too many steps".into()) } else { Ok(value) }
+        if self.work.fetch_add(cost, Relaxed) > MAX_WORK {
+            Err("the template takes too many steps".into())
+        } else {
+            Ok(value)
+        }
     }
 
     pub(crate) fn execute_defined(&self, name: &str, data: &Value) -> Result<String, String> {
-        let engine = self.engine.upgrade().filter(|_| self.nesting.fetch_add(1, Relaxed) < MAX_NESTED_EXECUTIONS);
-        let engine = engine.ok_or(format!("it is nested more than {MAX_NESTED_EXECUTIONS} deep"))?;
+        let engine = self
+            .engine
+            .upgrade()
+            .filter(|_| self.nesting.fetch_add(1, Relaxed) < MAX_NESTED_EXECUTIONS);
+        let engine =
+            engine.ok_or(format!("it is nested more than {MAX_NESTED_EXECUTIONS} deep"))?;
         let outcome = execute(&engine, name, data);
         self.nesting.fetch_sub(1, Relaxed);
         outcome.map_err(|error| placed(error, 0).message)
@@ -142,9 +166,13 @@ impl fmt::Write for Bounded {
 
 fn placed(error: TemplateError, line: usize) -> Error {
     match error {
-        TemplateError::Parse { line, message, .. } | TemplateError::Lex { line, message, .. } => Error { line, message },
+        TemplateError::Parse { line, message, .. } | TemplateError::Lex { line, message, .. } => {
+            Error { line, message }
+        }
         TemplateError::Exec(message) => Error { line, message },
-        TemplateError::Write => Error { line, message: format!("the output is larger than {MAX_BYTES} bytes") },
+        TemplateError::Write => {
+            Error { line, message: format!("the output is larger than {MAX_BYTES} bytes") }
+        }
         other => Error { line, message: other.to_string() },
     }
 }

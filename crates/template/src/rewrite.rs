@@ -11,11 +11,18 @@ use crate::{Error, functions};
 pub(crate) const LINE_MARK: &str = " line";
 pub(crate) const SIZE_CHECK: &str = " size";
 
-const BUILT_IN: [&str; 13] = ["and", "call", "eq", "ge", "gt", "index", "le", "len", "lt", "ne", "not", "or", "slice"];
+const BUILT_IN: [&str; 13] =
+    ["and", "call", "eq", "ge", "gt", "index", "le", "len", "lt", "ne", "not", "or", "slice"];
 const BUILT_IN_THAT_GROW: [&str; 6] = ["html", "js", "print", "printf", "println", "urlquery"];
 /// In Go these change their first argument. Here values never change, so the variable is set anew.
-const CHANGING: [&str; 6] =
-    ["sprig_set", "sprig_unset", "sprig_merge", "sprig_mergeOverwrite", "sprig_mustMerge", "sprig_mustMergeOverwrite"];
+const CHANGING: [&str; 6] = [
+    "sprig_set",
+    "sprig_unset",
+    "sprig_merge",
+    "sprig_mergeOverwrite",
+    "sprig_mustMerge",
+    "sprig_mustMergeOverwrite",
+];
 
 pub(crate) struct Rewriter<'a> {
     pub denied: &'a [String],
@@ -24,7 +31,10 @@ pub(crate) struct Rewriter<'a> {
 }
 
 fn call(pos: Pos, name: &str, arguments: impl IntoIterator<Item = Expr>) -> CommandNode {
-    CommandNode { pos, args: std::iter::once(Expr::Identifier(pos, name.into())).chain(arguments).collect() }
+    CommandNode {
+        pos,
+        args: std::iter::once(Expr::Identifier(pos, name.into())).chain(arguments).collect(),
+    }
 }
 
 fn pipeline(pos: Pos, commands: Vec<CommandNode>) -> PipeNode {
@@ -67,10 +77,13 @@ impl Rewriter<'_> {
     fn pipe(&mut self, pipe: &mut PipeNode) -> Result<(), Error> {
         for mut command in std::mem::take(&mut pipe.commands) {
             command.args.iter_mut().try_for_each(|argument| self.expression(argument))?;
-            let (pos, has_arguments) = (command.pos, command.args.len() > 1 || !pipe.commands.is_empty());
+            let (pos, has_arguments) =
+                (command.pos, command.args.len() > 1 || !pipe.commands.is_empty());
             match &command.args[..] {
                 // A method is a field that holds a function.
-                [Expr::Field(..) | Expr::Chain(..), ..] if has_arguments => pipe.commands.push(call(pos, "call", command.args)),
+                [Expr::Field(..) | Expr::Chain(..), ..] if has_arguments => {
+                    pipe.commands.push(call(pos, "call", command.args))
+                }
                 [Expr::Variable(_, _, fields), ..] if has_arguments && !fields.is_empty() => {
                     pipe.commands.push(call(pos, "call", command.args));
                 }
@@ -82,7 +95,11 @@ impl Rewriter<'_> {
                 {
                     let decl = vec![variable.clone()];
                     pipe.commands.push(command);
-                    let inner = PipeNode { decl, is_assign: true, ..pipeline(pos, std::mem::take(&mut pipe.commands)) };
+                    let inner = PipeNode {
+                        decl,
+                        is_assign: true,
+                        ..pipeline(pos, std::mem::take(&mut pipe.commands))
+                    };
                     pipe.commands.push(CommandNode { pos, args: vec![Expr::Pipe(pos, inner)] });
                 }
                 _ => pipe.commands.push(command),
@@ -95,13 +112,17 @@ impl Rewriter<'_> {
         match expression {
             Expr::Pipe(_, pipe) => self.pipe(pipe),
             Expr::Chain(_, inner, _) => self.expression(inner),
-            Expr::Identifier(pos, name) => self.function(name).map_err(|message| Error { line: pos.line, message }),
+            Expr::Identifier(pos, name) => {
+                self.function(name).map_err(|message| Error { line: pos.line, message })
+            }
             _ => Ok(()),
         }
     }
 
     fn function(&mut self, name: &str) -> Result<(), String> {
-        let covers = |pattern: &String| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start));
+        let covers = |pattern: &String| {
+            pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+        };
         if BUILT_IN.contains(&name) || BUILT_IN_THAT_GROW.contains(&name) {
             Ok(())
         } else if self.denied.iter().any(covers) {

@@ -47,8 +47,14 @@ fn functions_give_what_nomads_give() {
 
 #[test]
 fn the_host_gives_addresses_and_the_time() {
-    assert_eq!(render(r#"{{ sockaddr "GetInterfaceIP \"eth0\"" }} {{ timestamp }}"#), "10.0.0.5 2024-03-09T14:05:07Z");
-    assert_eq!(render(r#"{{ timestamp "Mon Jan _2 3:04PM .000 -0700 06" }}"#), "Sat Mar  9 2:05PM .250 +0000 24");
+    assert_eq!(
+        render(r#"{{ sockaddr "GetInterfaceIP \"eth0\"" }} {{ timestamp }}"#),
+        "10.0.0.5 2024-03-09T14:05:07Z"
+    );
+    assert_eq!(
+        render(r#"{{ timestamp "Mon Jan _2 3:04PM .000 -0700 06" }}"#),
+        "Sat Mar  9 2:05PM .250 +0000 24"
+    );
 }
 
 #[test]
@@ -56,7 +62,10 @@ fn an_error_gives_its_line_and_its_cause() {
     for (text, expected) in [
         ("a\n{{ if false }}{{ nosuch 1 }}{{ end }}", "line 2: function \"nosuch\" not defined"),
         ("\n\n{{ divide 0 1 }}", "line 3: error calling divide: division by zero"),
-        ("{{ range loop 2 }}\n{{ toUpper . }}{{ end }}", "line 2: error calling toUpper: argument 1 must be a string"),
+        (
+            "{{ range loop 2 }}\n{{ toUpper . }}{{ end }}",
+            "line 2: error calling toUpper: argument 1 must be a string",
+        ),
         ("\n{{ env }}", "line 2: error calling env: it takes 1 arguments, not 0"),
         ("\n{{ if }}", "line 2: "),
         ("{{ sprig_b32dec `` }}", "line 1: function \"sprig_b32dec\" is disabled"),
@@ -75,9 +84,20 @@ fn a_template_cannot_exhaust_the_agent() {
         ("{{ loop 9999999999 }}", "larger than"),
         ("{{ $s := sprig_repeat 9000000 `x` }}{{ $s }}{{ $s }}", "the output is larger than"),
         ("{{ range loop 999 }}{{ $s := sprig_repeat 9000000 `x` }}{{ end }}", "too many steps"),
-        ("{{ define `a` }}{{ executeTemplate `a` }}{{ end }}{{ template `a` }}", "nested more than"),
+        (
+            "{{ define `a` }}{{ executeTemplate `a` }}{{ end }}{{ template `a` }}",
+            "nested more than",
+        ),
     ] {
         let error = render(text);
         assert!(error.contains(expected), "{text}: {error:.200}");
     }
+}
+
+/// Nomad refuses the last four for lists of strings, which is what nearly every list is.
+#[test]
+fn membership_works_on_any_list() {
+    let text = r#"{{ $l := split "," "a,b" }}{{ $m := split "," "b,c" }}{{ in $l "a" }} {{ contains "c" $l }}
+        {{- " " }}{{ containsAll $l $l }} {{ containsAny $m $l }} {{ containsNone $l $l }} {{ containsNotAll $m $l }}"#;
+    assert_eq!(render(text), "true false true true false true");
 }

@@ -279,21 +279,31 @@ impl Runner {
             Outcome::Arrived(Ok(())) => self.life.arrived = true,
             Outcome::Arrived(Err(why)) => self.life.fail(&why, crate::now()),
             Outcome::Prepared(task, prepared) => {
-                self.life.tasks.entry(task.clone()).and_modify(|task| (task.has_artifacts, task.rendered) = (true, prepared.rendered));
-                self.step(&task, Event::Prepared(prepared.spec.run.clone()));
-                self.live.entry(task).or_default().spec = Some(prepared.spec);
+                let Prepared { spec, rendered } = *prepared;
+                self.life
+                    .tasks
+                    .entry(task.clone())
+                    .and_modify(|task| (task.has_artifacts, task.rendered) = (true, rendered));
+                self.step(&task, Event::Prepared(spec.run.clone()));
+                self.live.entry(task).or_default().spec = Some(spec);
             }
             Outcome::Started(task, handle) => {
                 self.attach(task.clone(), handle);
-                let is_first = self.life.tasks.get(&task).is_some_and(|task| task.state.restarts == 0);
+                let is_first =
+                    self.life.tasks.get(&task).is_some_and(|task| task.state.restarts == 0);
                 self.watch_templates(&task, is_first, |_, is_live| is_live);
             }
             Outcome::Rendered(task, index, Change { rendered, needs_restart }) => {
-                if let Some(stored) = self.life.tasks.get_mut(&task).and_then(|task| task.rendered.get_mut(index)) {
+                if let Some(stored) =
+                    self.life.tasks.get_mut(&task).and_then(|task| task.rendered.get_mut(index))
+                {
                     *stored = rendered;
                 }
                 if needs_restart {
-                    self.step(&task, Event::Restart("Template with change_mode restart re-rendered".to_owned()));
+                    self.step(
+                        &task,
+                        Event::Restart("Template with change_mode restart re-rendered".to_owned()),
+                    );
                 }
                 self.watch_templates(&task, false, |position, _| position == index);
             }
@@ -309,10 +319,17 @@ impl Runner {
     }
 
     /// Watches the templates that `is_wanted` picks by their position and by whether they are live.
-    fn watch_templates(&mut self, task: &TaskName, is_first_start: bool, is_wanted: impl Fn(usize, bool) -> bool) {
-        let live = self.live.get(task).and_then(|live| live.setting.as_ref().zip(live.handle.clone()));
+    fn watch_templates(
+        &mut self,
+        task: &TaskName,
+        is_first_start: bool,
+        is_wanted: impl Fn(usize, bool) -> bool,
+    ) {
+        let live =
+            self.live.get(task).and_then(|live| live.setting.as_ref().zip(live.handle.clone()));
         let Some(((setting, handle), life)) = live.zip(self.life.tasks.get(task)) else { return };
-        let templates = Renderer::all(setting, &self.resident).into_iter().zip(life.rendered.clone());
+        let templates =
+            Renderer::all(setting, &self.resident).into_iter().zip(life.rendered.clone());
         for (index, (renderer, last)) in templates.enumerate() {
             let greets = is_first_start && renderer.greets();
             if !greets && !is_wanted(index, last.is_live) {

@@ -8,7 +8,11 @@ use waggon_model::job::TextMap;
 pub(super) fn parse(text: &str) -> Result<TextMap, String> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
     let settings = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
-    settings.map(|(line, number)| setting(line).map_err(|why| format!("line {number} of its output {why}"))).collect()
+    settings
+        .map(|(line, number)| {
+            setting(line).map_err(|why| format!("line {number} of its output {why}"))
+        })
+        .collect()
 }
 
 fn setting(line: &str) -> Result<(String, String), &'static str> {
@@ -23,12 +27,16 @@ fn setting(line: &str) -> Result<(String, String), &'static str> {
     loop {
         let (plain, special) = rest.split_at(rest.find(['"', '\'', '#']).unwrap_or(rest.len()));
         if let Some(inside) = special.strip_prefix('\'') {
-            let (quoted, after) = inside.split_once('\'').ok_or("has a single quote that is not closed")?;
+            let (quoted, after) =
+                inside.split_once('\'').ok_or("has a single quote that is not closed")?;
             value.extend([plain, quoted]);
             rest = after;
         } else if special.starts_with('"') {
             let mut strings = serde_json::Deserializer::from_str(special).into_iter::<String>();
-            let quoted = strings.next().and_then(Result::ok).ok_or("has double quotes that are not a JSON string")?;
+            let quoted = strings
+                .next()
+                .and_then(Result::ok)
+                .ok_or("has double quotes that are not a JSON string")?;
             value.extend([plain, &quoted]);
             rest = &special[strings.byte_offset()..];
         } else {
@@ -41,9 +49,13 @@ fn setting(line: &str) -> Result<(String, String), &'static str> {
 mod tests {
     #[test]
     fn quotes_comments_and_windows_files_are_read() {
-        let text = "\u{feff}# note\r\n\r\nexport A = x y # c\r\nB=\"a\\n#\\u00e9\"'\\n' z\nC=\nD=a=b\n";
+        let text =
+            "\u{feff}# note\r\n\r\nexport A = x y # c\r\nB=\"a\\n#\\u00e9\"'\\n' z\nC=\nD=a=b\n";
         let found = super::parse(text).unwrap();
         assert_eq!(Vec::from_iter(found.values()), ["x y", "a\n#é\\n z", "", "a=b"]);
-        assert_eq!(super::parse("A=1\nB='hush").unwrap_err(), "line 2 of its output has a single quote that is not closed");
+        assert_eq!(
+            super::parse("A=1\nB='hush").unwrap_err(),
+            "line 2 of its output has a single quote that is not closed"
+        );
     }
 }

@@ -44,15 +44,21 @@ impl Evaluation {
         if self.watches.is_empty() {
             return std::future::pending().await;
         }
-        futures::future::select_all(self.watches.iter_mut().map(|watch| Box::pin(watch.changed()))).await;
+        futures::future::select_all(self.watches.iter_mut().map(|watch| Box::pin(watch.changed())))
+            .await;
     }
 }
 
 pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Evaluation {
-    let reads = Mutex::new(Reads { digest: digest::Context::new(&SHA256), watches: Vec::new(), missing: None });
+    let reads = Mutex::new(Reads {
+        digest: digest::Context::new(&SHA256),
+        watches: Vec::new(),
+        missing: None,
+    });
     let runtime = tokio::runtime::Handle::current();
     let reader = Arc::new(Reader { setting: setting.clone(), env: setting.env(), runtime, reads });
-    let (shared, template, (reply, answer)) = (reader.clone(), template.clone(), tokio::sync::oneshot::channel());
+    let (shared, template, (reply, answer)) =
+        (reader.clone(), template.clone(), tokio::sync::oneshot::channel());
     let thread = std::thread::Builder::new().stack_size(waggon_template::STACK_BYTES);
     let rendered = match thread.spawn(move || drop(reply.send(shared.render(&template)))) {
         Ok(_) => answer.await.unwrap_or_else(|_| Err("rendering it panicked".to_owned())),
@@ -64,7 +70,11 @@ pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Eva
         (Err(_), Some(what)) => Outcome::Waits(what),
         (Err(why), None) => Outcome::Broken(why),
     };
-    Evaluation { outcome, inputs: hex::encode(reads.digest.clone().finish()), watches: std::mem::take(&mut reads.watches) }
+    Evaluation {
+        outcome,
+        inputs: hex::encode(reads.digest.clone().finish()),
+        watches: std::mem::take(&mut reads.watches),
+    }
 }
 
 struct Reader {
@@ -90,9 +100,9 @@ impl Readable {
     fn open(&self) -> io::Result<File> {
         match self {
             Self::Inside(place) => place.open_file(),
-            Self::OnHost(path) => {
-                crate::files::reopen(&File::options().read(true).custom_flags(OFlags::PATH.bits() as i32).open(path)?)
-            }
+            Self::OnHost(path) => crate::files::reopen(
+                &File::options().read(true).custom_flags(OFlags::PATH.bits() as i32).open(path)?,
+            ),
         }
     }
 
@@ -101,16 +111,27 @@ impl Readable {
         match self {
             Self::Inside(place) => {
                 let base = place.open_base().ok()?;
-                place.path.ancestors().skip(1).find_map(|dir| base.open_dir(dir).ok()).map(|dir| dir.into_std_file())
+                place
+                    .path
+                    .ancestors()
+                    .skip(1)
+                    .find_map(|dir| base.open_dir(dir).ok())
+                    .map(|dir| dir.into_std_file())
             }
-            Self::OnHost(path) => path.ancestors().skip(1).filter(|dir| dir.is_dir()).find_map(|dir| File::open(dir).ok()),
+            Self::OnHost(path) => path
+                .ancestors()
+                .skip(1)
+                .filter(|dir| dir.is_dir())
+                .find_map(|dir| File::open(dir).ok()),
         }
     }
 }
 
 pub(super) fn read_text(file: File) -> io::Result<String> {
     match io::read_to_string(file.take(MAX_FILE_BYTES + 1))? {
-        text if text.len() as u64 > MAX_FILE_BYTES => Err(io::Error::other(format!("it is larger than {MAX_FILE_BYTES} bytes"))),
+        text if text.len() as u64 > MAX_FILE_BYTES => {
+            Err(io::Error::other(format!("it is larger than {MAX_FILE_BYTES} bytes")))
+        }
         text => Ok(text),
     }
 }
@@ -119,7 +140,11 @@ impl Reader {
     fn render(self: Arc<Self>, template: &Template) -> Result<String, String> {
         let text = match template.source.as_str() {
             "" => template.data.0.clone(),
-            path => self.locate(path)?.open().and_then(read_text).map_err(|error| format!("cannot read {path}: {error}"))?,
+            path => self
+                .locate(path)?
+                .open()
+                .and_then(read_text)
+                .map_err(|error| format!("cannot read {path}: {error}"))?,
         };
         self.record(&text);
         let options = Options {
@@ -135,9 +160,9 @@ impl Reader {
     fn locate(&self, path: &str) -> Result<Readable, String> {
         match self.setting.places().source(path) {
             Ok(place) => Ok(Readable::Inside(place)),
-            Err(_) if self.setting.node.config.template.disable_file_sandbox => {
-                Ok(Readable::OnHost(self.setting.dir.task_path(&self.setting.task().name).join(path)))
-            }
+            Err(_) if self.setting.node.config.template.disable_file_sandbox => Ok(
+                Readable::OnHost(self.setting.dir.task_path(&self.setting.task().name).join(path)),
+            ),
             Err(escape) => Err(escape.to_string()),
         }
     }
@@ -151,7 +176,10 @@ impl Reader {
     fn watch(&self, target: &File) -> io::Result<()> {
         let watches = &mut self.reads.lock().watches;
         if watches.len() >= MAX_WATCHES {
-            return Err(io::Error::other(format!("a template may read {} files at most", MAX_WATCHES / 2)));
+            return Err(io::Error::other(format!(
+                "a template may read {} files at most",
+                MAX_WATCHES / 2
+            )));
         }
         watches.push(self.setting.node.watcher.watch(target)?);
         Ok(())
@@ -185,7 +213,10 @@ impl Host for Reader {
     }
 
     fn interfaces(&self) -> Result<Vec<InterfaceAddress>, String> {
-        let found = self.runtime.block_on(waggon_network::interfaces()).map_err(|error| error.to_string())?;
+        let found = self
+            .runtime
+            .block_on(waggon_network::interfaces())
+            .map_err(|error| error.to_string())?;
         let addresses = waggon_network::addresses_for_templates(&found);
         addresses.iter().for_each(|it| self.record(&format!("{} {}", it.name, it.address)));
         Ok(addresses)

@@ -53,11 +53,14 @@ impl Renderer {
             return Vec::new();
         }
         let templates = setting.env().resolved(&setting.task().templates).into_iter();
-        templates.map(|template| Self { setting: setting.clone(), resident: resident.clone(), template }).collect()
+        templates
+            .map(|template| Self { setting: setting.clone(), resident: resident.clone(), template })
+            .collect()
     }
 
     fn broken(&self, why: impl std::fmt::Display) -> Failure {
-        let event = events::template(format!("Template failed: {}: {why}", self.template.destination));
+        let event =
+            events::template(format!("Template failed: {}: {why}", self.template.destination));
         Failure { event, may_pass: false }
     }
 
@@ -66,18 +69,26 @@ impl Renderer {
     }
 
     fn destination(&self) -> Result<Place, Failure> {
-        self.setting.places().destination(&self.template.destination).map_err(|escape| self.broken(escape))
+        self.setting
+            .places()
+            .destination(&self.template.destination)
+            .map_err(|escape| self.broken(escape))
     }
 
     /// Renders it unless the last rendering still stands, and gives the variables that it sets.
-    pub(crate) async fn provide(&self, last: Option<&Rendered>) -> Result<(Rendered, TextMap), Failure> {
+    pub(crate) async fn provide(
+        &self,
+        last: Option<&Rendered>,
+    ) -> Result<(Rendered, TextMap), Failure> {
         let place = self.destination()?;
         let present = blocking(move || place.open_file().and_then(read_text)).await.ok();
         let standing = last.zip(present).filter(|_| !self.setting.task().restart.render_templates);
         let (rendered, text) = match standing {
             Some((last, text)) if self.template.once => (last.clone(), text),
             standing => match (self.evaluate_with_data().await?, standing) {
-                ((_, evaluation), Some((last, text))) if evaluation.inputs == last.inputs => (last.clone(), text),
+                ((_, evaluation), Some((last, text))) if evaluation.inputs == last.inputs => {
+                    (last.clone(), text)
+                }
                 ((text, evaluation), _) => (self.write(&text, &evaluation).await?, text),
             },
         };
@@ -85,7 +96,11 @@ impl Renderer {
     }
 
     fn variables(&self, text: &str) -> Result<TextMap, Failure> {
-        if self.template.env { env_file::parse(text).map_err(|why| self.broken(why)) } else { Ok(TextMap::new()) }
+        if self.template.env {
+            env_file::parse(text).map_err(|why| self.broken(why))
+        } else {
+            Ok(TextMap::new())
+        }
     }
 
     /// Waits for whatever the template lacks, and says what that is.
@@ -97,7 +112,9 @@ impl Renderer {
                 Outcome::Text(text) => return Ok((std::mem::take(text), evaluation)),
                 Outcome::Broken(why) => return Err(self.broken(why)),
                 Outcome::Waits(what) if said.as_ref() == Some(what) => {}
-                Outcome::Waits(what) => self.note(events::template(format!("Missing: {}", said.insert(what.clone())))),
+                Outcome::Waits(what) => {
+                    self.note(events::template(format!("Missing: {}", said.insert(what.clone()))))
+                }
             }
             evaluation.changed().await;
             sleep(SETTLE).await;
@@ -108,30 +125,49 @@ impl Renderer {
         let Template { perms, uid, gid, once, .. } = &self.template;
         // With setuid, a job could leave a program that runs as the agent's user.
         let mode = u32::from_str_radix(perms, 8).ok().filter(|mode| mode & !0o1777 == 0);
-        let mode = mode.ok_or_else(|| self.broken(format!("perms {perms:?} is not an octal mode without setuid or setgid")))?;
+        let mode = mode.ok_or_else(|| {
+            self.broken(format!("perms {perms:?} is not an octal mode without setuid or setgid"))
+        })?;
         let id = |id: &Option<i64>| id.and_then(|id| id.try_into().ok());
-        let (place, owner, content) = (self.destination()?, Owner { uid: id(uid), gid: id(gid) }, text.to_owned());
+        let (place, owner, content) =
+            (self.destination()?, Owner { uid: id(uid), gid: id(gid) }, text.to_owned());
         let written = blocking(move || place.replace(content.as_bytes(), mode, owner)).await;
-        written.map_err(|error| Failure { may_pass: true, ..self.broken(format!("cannot write it: {error}")) })?;
+        written.map_err(|error| Failure {
+            may_pass: true,
+            ..self.broken(format!("cannot write it: {error}"))
+        })?;
         let output = hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()));
-        Ok(Rendered { inputs: evaluation.inputs.clone(), output, is_live: !once && !evaluation.watches.is_empty() })
+        Ok(Rendered {
+            inputs: evaluation.inputs.clone(),
+            output,
+            is_live: !once && !evaluation.watches.is_empty(),
+        })
     }
 
     /// Resolves after the next change has been written and, but for a restart, acted on.
-    pub(crate) async fn next_change(self, last: Rendered, task: Arc<dyn Handle>) -> Result<Change, Failure> {
+    pub(crate) async fn next_change(
+        self,
+        last: Rendered,
+        task: Arc<dyn Handle>,
+    ) -> Result<Change, Failure> {
         if self.template.once {
             return std::future::pending().await;
         }
         let (text, evaluation) = self.settled_change(&last).await?;
         self.variables(&text)?;
         let rendered = self.write(&text, &evaluation).await?;
-        let mode = if rendered.output == last.output { ChangeMode::Noop } else { self.template.change_mode };
+        let mode = if rendered.output == last.output {
+            ChangeMode::Noop
+        } else {
+            self.template.change_mode
+        };
         if mode != ChangeMode::Noop {
             sleep(self.template.splay.to_std().mul_f64(rand::random())).await;
         }
         match (mode, &self.template.change_script) {
             (ChangeMode::Signal, _) => {
-                let signal: Signal = self.template.change_signal.parse().map_err(|why| self.broken(why))?;
+                let signal: Signal =
+                    self.template.change_signal.parse().map_err(|why| self.broken(why))?;
                 self.note(events::signaling(signal, "Template re-rendered"));
                 task.signal(signal).await;
             }
@@ -149,7 +185,8 @@ impl Renderer {
             sleep(SETTLE).await;
             latest = self.evaluate_with_data().await?;
         }
-        let (quiet, longest) = self.setting.node.config.template.wait_for(self.template.wait.as_ref());
+        let (quiet, longest) =
+            self.setting.node.config.template.wait_for(self.template.wait.as_ref());
         let give_up = Instant::now() + longest;
         while Instant::now() < give_up {
             tokio::time::sleep_until(give_up.min(Instant::now() + quiet)).await;
@@ -171,7 +208,8 @@ impl Renderer {
 
     pub(crate) fn greets(&self) -> bool {
         let script = self.template.change_script.as_ref();
-        self.template.change_mode == ChangeMode::Script && script.is_some_and(|script| script.run_on_first_render)
+        self.template.change_mode == ChangeMode::Script
+            && script.is_some_and(|script| script.run_on_first_render)
     }
 
     async fn run_script(&self, script: &ChangeScript, task: &dyn Handle) -> Result<(), Failure> {
@@ -186,7 +224,8 @@ impl Renderer {
             Ok(Err(error)) => Some(format!("did not run: {error}")),
             Err(_) => Some(format!("did not end within its timeout of {}", script.timeout)),
         };
-        let said = format!("change_script {} {}", script.command, problem.as_deref().unwrap_or("ran"));
+        let said =
+            format!("change_script {} {}", script.command, problem.as_deref().unwrap_or("ran"));
         if problem.is_some() && script.fail_on_error {
             return Err(self.broken(said));
         }

@@ -70,7 +70,6 @@ const IN_GROUP: &[Row<Group>] = &[
     (Group::SPREADS, "spread", Ignored, |group| !group.spreads.is_empty()),
     (Group::UPDATE, "rolling updates", Ignored, |group| is_tuned(&group.update)),
     (Group::MIGRATE, "migration from a draining node", Ignored, |group| is_tuned(&group.migrate)),
-    (Group::EPHEMERAL_DISK, "sticky or migrating disks", Ignored, |group| group.ephemeral_disk.sticky || group.ephemeral_disk.migrate),
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
     (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),

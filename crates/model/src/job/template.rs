@@ -55,11 +55,13 @@ impl Template {
     pub(super) fn reads_data(&self) -> bool {
         let actions = self.data.split(self.left_delimiter.as_str()).skip(1);
         let actions = actions.filter_map(|rest| rest.split(self.right_delimiter.as_str()).next());
-        let code = actions.filter(|action| !action.trim_start_matches(['-', ' ']).starts_with("/*"));
+        let mut code =
+            actions.filter(|action| !action.trim_start_matches(['-', ' ']).starts_with("/*"));
         code.any(|action| {
             let action = action.replace("\\\"", "");
             let outside_strings = action.split(['"', '`']).step_by(2);
-            let mut words = outside_strings.flat_map(|code| code.split(|it: char| it.is_whitespace() || "()|=".contains(it)));
+            let mut words = outside_strings
+                .flat_map(|code| code.split(|it: char| it.is_whitespace() || "()|=".contains(it)));
             words.any(|word| Self::DATA_FUNCTIONS.contains(&word))
         })
     }

@@ -106,14 +106,19 @@ fn parse_bool(call: &Call<'_>) -> Outcome {
 }
 
 /// Empty text is zero. The error leaves the text out, because it may be a secret.
-fn parse_number<T: std::str::FromStr<Err: ToString> + Default>(call: &Call<'_>) -> Result<T, String> {
+fn parse_number<T: std::str::FromStr<Err: ToString> + Default>(
+    call: &Call<'_>,
+) -> Result<T, String> {
     if call.text(0)?.is_empty() { Ok(T::default()) } else { call.text(0)?.parse().map_err(fault) }
 }
 
 /// Empty lines stay empty.
 fn indent(call: &Call<'_>) -> Outcome {
     let margin = " ".repeat(within(call.count(0)?)?);
-    let lines = call.text(1)?.split('\n').map(|line| if line.is_empty() { String::new() } else { format!("{margin}{line}") });
+    let lines = call
+        .text(1)?
+        .split('\n')
+        .map(|line| if line.is_empty() { String::new() } else { format!("{margin}{line}") });
     text(joined(lines, "\n")?)
 }
 
@@ -136,7 +141,9 @@ fn holds(whole: &Value, part: &Value) -> bool {
 
 /// The bounds may be text, as they are when they come from `env`.
 fn series(call: &Call<'_>) -> Outcome {
-    let bound = |position: usize| call[position].as_str().map_or_else(|| call.int(position), |it| it.parse().map_err(fault));
+    let bound = |position: usize| {
+        call[position].as_str().map_or_else(|| call.int(position), |it| it.parse().map_err(fault))
+    };
     let range = if call.arguments.len() == 1 { 0..bound(0)? } else { bound(0)?..bound(1)? };
     list(range.map(Value::Int))
 }
@@ -146,17 +153,25 @@ fn explode_map(call: &Call<'_>) -> Outcome {
     for (path, value) in call.map(0)? {
         let mut names = path.rsplitn(MAX_VALUE_DEPTH, '/');
         let leaf = Map::from([(names.next().unwrap_or_default().into(), value)]);
-        let nested = names.fold(leaf, |inner, name| Map::from([(name.into(), Value::Map(inner.into()))]));
+        let nested =
+            names.fold(leaf, |inner, name| Map::from([(name.into(), Value::Map(inner.into()))]));
         merge(&mut whole, nested, true);
     }
     map(whole)
 }
 
 /// The piped value comes first: `10 | subtract 3` is 7. Whole numbers stay whole.
-fn arithmetic(call: &Call<'_>, whole: fn(i64, i64) -> Option<i64>, real: fn(f64, f64) -> f64) -> Outcome {
+fn arithmetic(
+    call: &Call<'_>,
+    whole: fn(i64, i64) -> Option<i64>,
+    real: fn(f64, f64) -> f64,
+) -> Outcome {
     let float = |position: usize| match call[position] {
         Value::Float(number) => Ok(number),
-        _ => call.int(position).map(|number| number as f64).map_err(|_| call.wrong(position, "a number")),
+        _ => call
+            .int(position)
+            .map(|number| number as f64)
+            .map_err(|_| call.wrong(position, "a number")),
     };
     let (first, second) = (float(1)?, float(0)?);
     if call.arguments.iter().any(|argument| matches!(argument, Value::Float(_))) {

@@ -20,7 +20,10 @@ pub(super) fn from_base64(engine: &impl Engine, encoded: &str) -> Outcome {
 }
 
 pub(super) fn from_bytes(bytes: Vec<u8>) -> Outcome {
-    text(String::from_utf8(bytes).map_err(|_| "the result is not UTF-8, and templates hold only text")?)
+    text(
+        String::from_utf8(bytes)
+            .map_err(|_| "the result is not UTF-8, and templates hold only text")?,
+    )
 }
 
 /// Every number is a float, as in Go.
@@ -32,7 +35,10 @@ pub(super) fn from_json(json: &str) -> Outcome {
             Json::Number(number) => Value::Float(number.as_f64().unwrap_or_default()),
             Json::String(text) => Value::String(text.into()),
             Json::Array(items) => Value::List(items.into_iter().map(convert).collect()),
-            Json::Object(entries) => Value::Map(Map::from_iter(entries.into_iter().map(|(key, it)| (key.into(), convert(it)))).into()),
+            Json::Object(entries) => Value::Map(
+                Map::from_iter(entries.into_iter().map(|(key, it)| (key.into(), convert(it))))
+                    .into(),
+            ),
         }
     }
     serde_json::from_str(json.trim_start_matches('\u{feff}')).map(convert).map_err(fault)
@@ -43,18 +49,26 @@ fn as_json(value: &Value) -> Json {
         Value::Bool(flag) => (*flag).into(),
         Value::Int(number) => (*number).into(),
         Value::Uint(number) => (*number).into(),
-        Value::Float(number) if number.fract() == 0.0 && number.abs() < EXACT_FLOATS => (*number as i64).into(),
+        Value::Float(number) if number.fract() == 0.0 && number.abs() < EXACT_FLOATS => {
+            (*number as i64).into()
+        }
         Value::Float(number) => (*number).into(),
         Value::String(text) => (**text).into(),
         Value::List(items) => items.iter().map(as_json).collect(),
-        Value::Map(entries) => entries.iter().map(|(key, value)| (&**key, as_json(value))).collect(),
+        Value::Map(entries) => {
+            entries.iter().map(|(key, value)| (&**key, as_json(value))).collect()
+        }
         _ => Json::Null,
     }
 }
 
 pub(super) fn to_json(value: &Value, is_pretty: bool) -> Result<String, String> {
     let json = as_json(value);
-    if is_pretty { serde_json::to_string_pretty(&json).map_err(fault) } else { Ok(json.to_string()) }
+    if is_pretty {
+        serde_json::to_string_pretty(&json).map_err(fault)
+    } else {
+        Ok(json.to_string())
+    }
 }
 
 pub(super) fn escape_html(json: &str) -> String {
@@ -71,7 +85,9 @@ pub(super) fn from_yaml(yaml: &str) -> Outcome {
             Event::StreamEnd => return Ok(Value::Nil),
             Event::Scalar(word, TScalarStyle::Plain, anchor, _) => (anchor, yaml_word(&word)),
             Event::Scalar(quoted, _, anchor, _) => (anchor, text(quoted)?),
-            Event::Alias(anchor) => (0, anchors.get(&anchor).cloned().ok_or("an alias is inside its own anchor")?),
+            Event::Alias(anchor) => {
+                (0, anchors.get(&anchor).cloned().ok_or("an alias is inside its own anchor")?)
+            }
             Event::SequenceStart(..) | Event::MappingStart(..) if open.len() >= MAX_VALUE_DEPTH => {
                 return Err(format!("it is nested more than {MAX_VALUE_DEPTH} deep"));
             }
@@ -81,7 +97,14 @@ pub(super) fn from_yaml(yaml: &str) -> Outcome {
             }
             end @ (Event::SequenceEnd | Event::MappingEnd) => {
                 let (anchor, members) = open.pop().unwrap_or_default();
-                (anchor, if end == Event::SequenceEnd { list(members)? } else { yaml_mapping(&members)? })
+                (
+                    anchor,
+                    if end == Event::SequenceEnd {
+                        list(members)?
+                    } else {
+                        yaml_mapping(&members)?
+                    },
+                )
             }
             _ => continue,
         };
@@ -109,7 +132,9 @@ fn yaml_mapping(members: &[Value]) -> Outcome {
     let mut entries = Map::new();
     for [key, value] in members.as_chunks().0 {
         match (key.as_str(), value) {
-            (Some("<<"), Value::Map(merged)) => entries = Map::clone(merged).into_iter().chain(entries).collect(),
+            (Some("<<"), Value::Map(merged)) => {
+                entries = Map::clone(merged).into_iter().chain(entries).collect()
+            }
             _ => drop(entries.insert(shown(key).into(), value.clone())),
         }
     }
@@ -120,11 +145,17 @@ fn yaml_mapping(members: &[Value]) -> Outcome {
 pub(super) fn to_yaml(value: &Value, margin: usize) -> String {
     let next_line = |margin: usize| format!("\n{:margin$}", "");
     let lines: Vec<String> = match value {
-        Value::List(items) if !items.is_empty() => items.iter().map(|item| format!("- {}", to_yaml(item, margin + 2))).collect(),
+        Value::List(items) if !items.is_empty() => {
+            items.iter().map(|item| format!("- {}", to_yaml(item, margin + 2))).collect()
+        }
         Value::Map(entries) if !entries.is_empty() => (entries.iter())
             .map(|(key, value)| match (yaml_text(key), value) {
-                (key, Value::List(_)) if value.is_truthy() => format!("{key}:{}{}", next_line(margin), to_yaml(value, margin)),
-                (key, Value::Map(_)) if value.is_truthy() => format!("{key}:{}{}", next_line(margin + 2), to_yaml(value, margin + 2)),
+                (key, Value::List(_)) if value.is_truthy() => {
+                    format!("{key}:{}{}", next_line(margin), to_yaml(value, margin))
+                }
+                (key, Value::Map(_)) if value.is_truthy() => {
+                    format!("{key}:{}{}", next_line(margin + 2), to_yaml(value, margin + 2))
+                }
                 (key, _) => format!("{key}: {}", to_yaml(value, margin + 2)),
             })
             .collect(),
@@ -136,7 +167,8 @@ pub(super) fn to_yaml(value: &Value, margin: usize) -> String {
 
 fn yaml_text(text: &str) -> String {
     let is_numeric = text.chars().all(|letter| letter.is_ascii_digit() || ":_-".contains(letter));
-    let has_syntax = text.starts_with(|first| "-?:,[]{}#&*!|>'\"%@` ".contains(first))
+    let has_syntax = text.starts_with(|first| ",[]{}#&*!|>'\"%@` ".contains(first))
+        || ["- ", "? ", "---", "..."].iter().any(|start| format!("{text} ").starts_with(start))
         || text.ends_with([':', ' '])
         || text.contains(": ")
         || text.contains(" #");
@@ -159,7 +191,11 @@ pub(super) fn to_toml(table: &Map, path: &[String]) -> String {
         match value {
             Value::Nil => {}
             Value::Map(inner) => {
-                tables += &format!("{}{margin}[{name}]\n{}", if path.is_empty() { "\n" } else { "" }, to_toml(inner, &below));
+                tables += &format!(
+                    "{}{margin}[{name}]\n{}",
+                    if path.is_empty() { "\n" } else { "" },
+                    to_toml(inner, &below)
+                );
             }
             Value::List(items) if matches!(items.first(), Some(Value::Map(_))) => {
                 for item in items.iter() {
@@ -174,15 +210,20 @@ pub(super) fn to_toml(table: &Map, path: &[String]) -> String {
 }
 
 fn toml_key(key: &str) -> String {
-    let is_bare = !key.is_empty() && key.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
+    let is_bare = !key.is_empty()
+        && key.chars().all(|letter| letter.is_ascii_alphanumeric() || "_-".contains(letter));
     if is_bare { key.to_owned() } else { Json::from(key).to_string() }
 }
 
 fn toml_value(value: &Value) -> String {
     match value {
-        Value::List(items) => format!("[{}]", Vec::from_iter(items.iter().map(toml_value)).join(", ")),
+        Value::List(items) => {
+            format!("[{}]", Vec::from_iter(items.iter().map(toml_value)).join(", "))
+        }
         Value::Map(entries) => {
-            let pairs = entries.iter().map(|(key, value)| format!("{} = {}", toml_key(key), toml_value(value)));
+            let pairs = entries
+                .iter()
+                .map(|(key, value)| format!("{} = {}", toml_key(key), toml_value(value)));
             format!("{{{}}}", Vec::from_iter(pairs).join(", "))
         }
         Value::Float(number) => format!("{number:?}"),

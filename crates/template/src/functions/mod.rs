@@ -27,28 +27,37 @@ pub(crate) type Function = (&'static str, RangeInclusive<usize>, fn(&Call<'_>) -
 const MANY: usize = usize::MAX;
 
 /// A template that names one of these parses, and fails only if it gets that far.
-const NEEDS_DATA: Function = ("", 0..=MANY, |_| Err("waggon's templates do not read services, variables or secrets".into()));
-const ACTS_ON_HOST: Function =
-    ("plugin writeToFile", 0..=MANY, |_| Err("waggon's templates neither run programs nor write files".into()));
+const NEEDS_DATA: Function =
+    ("", 0..=MANY, |_| Err("waggon's templates do not read services, variables or secrets".into()));
+const ACTS_ON_HOST: Function = ("plugin writeToFile", 0..=MANY, |_| {
+    Err("waggon's templates neither run programs nor write files".into())
+});
 
 pub(crate) fn find(name: &str) -> Option<&'static Function> {
     let is_named = |(names, ..): &&Function, name: &str| names.split(' ').any(|own| own == name);
     match name.strip_prefix("sprig_") {
         // Sprig's `mustX` is its `x` with an error in place of a panic, and both fail a template.
         Some(name) => {
-            let plain = name.strip_prefix("must").and_then(|rest| Some(rest.get(..1)?.to_lowercase() + &rest[1..]));
+            let plain = name
+                .strip_prefix("must")
+                .and_then(|rest| Some(rest.get(..1)?.to_lowercase() + &rest[1..]));
             let name = plain.as_deref().unwrap_or(name);
             sprig::TABLES.into_iter().flatten().find(|function| is_named(function, name))
         }
         None if Template::DATA_FUNCTIONS.contains(&name) => Some(&NEEDS_DATA),
-        None => consul::FUNCTIONS.iter().chain([&ACTS_ON_HOST]).find(|function| is_named(function, name)),
+        None => consul::FUNCTIONS
+            .iter()
+            .chain([&ACTS_ON_HOST])
+            .find(|function| is_named(function, name)),
     }
 }
 
 pub(crate) fn call((_, takes, body): &Function, call: &Call<'_>) -> Outcome {
     match (call.arguments.len(), *takes.start(), *takes.end()) {
         (count, ..) if takes.contains(&count) => body(call),
-        (count, least, most) if least == most => Err(format!("it takes {least} arguments, not {count}")),
+        (count, least, most) if least == most => {
+            Err(format!("it takes {least} arguments, not {count}"))
+        }
         (count, least, MANY) => Err(format!("it takes at least {least} arguments, not {count}")),
         (count, least, most) => Err(format!("it takes {least} to {most} arguments, not {count}")),
     }
@@ -87,7 +96,9 @@ impl Call<'_> {
     }
 
     fn count(&self, position: usize) -> Result<usize, String> {
-        self.int(position)?.try_into().map_err(|_| format!("argument {} must not be negative", position + 1))
+        self.int(position)?
+            .try_into()
+            .map_err(|_| format!("argument {} must not be negative", position + 1))
     }
 
     fn list(&self, position: usize) -> Result<&[Value], String> {
@@ -125,7 +136,8 @@ fn flag(flag: bool) -> Outcome {
 
 /// Stops at the size limit, so that an endless series is refused and not collected.
 fn list(items: impl IntoIterator<Item = Value>) -> Outcome {
-    let counted = items.into_iter().enumerate().map(|(count, item)| within(count * ITEM_BYTES).map(|_| item));
+    let counted =
+        items.into_iter().enumerate().map(|(count, item)| within(count * ITEM_BYTES).map(|_| item));
     Ok(Value::List(counted.collect::<Result<_, _>>()?))
 }
 
@@ -143,7 +155,10 @@ fn shown(value: &Value) -> String {
 }
 
 /// Joins pieces, and stops at the size limit.
-fn joined(pieces: impl IntoIterator<Item = impl AsRef<str>>, separator: &str) -> Result<String, String> {
+fn joined(
+    pieces: impl IntoIterator<Item = impl AsRef<str>>,
+    separator: &str,
+) -> Result<String, String> {
     let mut whole = String::new();
     for (position, piece) in pieces.into_iter().enumerate() {
         whole.extend([if position == 0 { "" } else { separator }, piece.as_ref()]);
@@ -167,7 +182,11 @@ fn replace_matches(pattern: &Regex, whole: &str, new: &str, expands: bool) -> Ou
         let span = found.get_match().range();
         replaced.push_str(&whole[copied..span.start]);
         within(replaced.len() + new.matches('$').count().saturating_mul(span.len()))?;
-        if expands { found.expand(new, &mut replaced) } else { replaced.push_str(new) }
+        if expands {
+            found.expand(new, &mut replaced)
+        } else {
+            replaced.push_str(new)
+        }
         copied = span.end;
     }
     text(replaced + &whole[copied..])
@@ -187,7 +206,9 @@ fn initials_changed(whole: &str, change: fn(&str) -> String) -> Outcome {
 fn merge(own: &mut Map, other: Map, overwrites: bool) {
     for (key, theirs) in other {
         match (own.get_mut(&key), theirs) {
-            (Some(Value::Map(ours)), Value::Map(theirs)) => merge(Arc::make_mut(ours), Arc::unwrap_or_clone(theirs), overwrites),
+            (Some(Value::Map(ours)), Value::Map(theirs)) => {
+                merge(Arc::make_mut(ours), Arc::unwrap_or_clone(theirs), overwrites)
+            }
             (Some(ours), _) if ours.is_truthy() && !overwrites => {}
             (_, theirs) => drop(own.insert(key, theirs)),
         }

@@ -16,8 +16,11 @@ impl Scratch {
             // A strong hold would never end if a template stored `scratch` in itself.
             let scratch = Arc::downgrade(self);
             let function = move |arguments: &[Value]| {
-                let outcome = scratch.upgrade().map_or(Ok(Value::Nil), |it| it.call(name, arguments));
-                outcome.map_err(|why| TemplateError::Exec(format!("error calling scratch.{name}: {why}")))
+                let outcome =
+                    scratch.upgrade().map_or(Ok(Value::Nil), |it| it.call(name, arguments));
+                outcome.map_err(|why| {
+                    TemplateError::Exec(format!("error calling scratch.{name}: {why}"))
+                })
             };
             (name.into(), Value::Function(Arc::new(function)))
         };
@@ -40,7 +43,9 @@ impl Scratch {
             ("SetX", [value]) => drop(values.entry(key.clone()).or_insert(value.clone())),
             ("MapSet" | "MapSetX", [name, value]) => {
                 let stored = values.entry(key.clone()).or_insert(Value::Map(Arc::default()));
-                let Value::Map(entries) = stored else { return Err(format!("{key:?} is not a map")) };
+                let Value::Map(entries) = stored else {
+                    return Err(format!("{key:?} is not a map"));
+                };
                 if method == "MapSet" || !entries.contains_key(&*shown(name)) {
                     Arc::make_mut(entries).insert(shown(name).into(), value.clone());
                 }

@@ -75,7 +75,9 @@ fn unique(call: &Call<'_>) -> Outcome {
 }
 
 fn dictionary(call: &Call<'_>) -> Outcome {
-    let entry = |pair: &[Value]| (shown(&pair[0]).into(), pair.get(1).cloned().unwrap_or(Value::String("".into())));
+    let entry = |pair: &[Value]| {
+        (shown(&pair[0]).into(), pair.get(1).cloned().unwrap_or(Value::String("".into())))
+    };
     map(call.arguments.chunks(2).map(entry).collect())
 }
 
@@ -86,5 +88,9 @@ fn is_listed(call: &Call<'_>, key: &str) -> bool {
 /// The keys come first, then the default, then the dictionary.
 fn dig(call: &Call<'_>) -> Outcome {
     let (keys, last) = call.arguments.split_at(call.arguments.len() - 2);
-    Ok(keys.iter().try_fold(&last[1], |inside, key| inside.field(key.as_str()?)).unwrap_or(&last[0]).clone())
+    Ok(keys
+        .iter()
+        .try_fold(&last[1], |inside, key| inside.field(key.as_str()?))
+        .unwrap_or(&last[0])
+        .clone())
 }

@@ -9,4 +9,5 @@ mod strings;
 
 use super::Function;
 
-pub(super) const TABLES: [&[Function]; 3] = [strings::FUNCTIONS, collections::FUNCTIONS, numbers::FUNCTIONS];
+pub(super) const TABLES: [&[Function]; 3] =
+    [strings::FUNCTIONS, collections::FUNCTIONS, numbers::FUNCTIONS];

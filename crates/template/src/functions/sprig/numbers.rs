@@ -73,8 +73,17 @@ fn steps(start: i64, end: i64, step: i64) -> impl Iterator<Item = i64> {
 fn sequence(call: &Call<'_>) -> Outcome {
     let count = call.arguments.len();
     let (start, end) = (if count == 1 { 1 } else { call.int(0)? }, call.int(count - 1)?);
-    let step = if count == 3 { call.int(1)? } else if end < start { -1 } else { 1 };
-    text(joined(steps(start, end.saturating_add(step.signum()), step).map(|number| number.to_string()), " ")?)
+    let step = if count == 3 {
+        call.int(1)?
+    } else if end < start {
+        -1
+    } else {
+        1
+    };
+    text(joined(
+        steps(start, end.saturating_add(step.signum()), step).map(|number| number.to_string()),
+        " ",
+    )?)
 }
 
 /// Takes a leading `v`, and versions of one or two numbers.
@@ -88,14 +97,22 @@ fn version(text: &str) -> Result<Version, String> {
 fn describe_version(call: &Call<'_>) -> Outcome {
     let version = version(call.text(0)?)?;
     let numbers = [("Major", version.major), ("Minor", version.minor), ("Patch", version.patch)];
-    let words = [("Prerelease", version.pre.as_str()), ("Metadata", version.build.as_str()), ("Original", call.text(0)?)];
+    let words = [
+        ("Prerelease", version.pre.as_str()),
+        ("Metadata", version.build.as_str()),
+        ("Original", call.text(0)?),
+    ];
     let numbers = numbers.map(|(key, number)| (key.into(), Value::Uint(number)));
-    map(numbers.into_iter().chain(words.map(|(key, word)| (key.into(), Value::String(word.into())))).collect())
+    map(numbers
+        .into_iter()
+        .chain(words.map(|(key, word)| (key.into(), Value::String(word.into()))))
+        .collect())
 }
 
 fn compare_version(call: &Call<'_>) -> Outcome {
     let version = version(call.text(1)?)?;
-    let comparison = Regex::new(r"([<>=!~^]*)\s*v?([0-9xX*][^\s,]*)(?:\s+-\s+v?([^\s,]+))?").map_err(fault)?;
+    let comparison =
+        Regex::new(r"([<>=!~^]*)\s*v?([0-9xX*][^\s,]*)(?:\s+-\s+v?([^\s,]+))?").map_err(fault)?;
     let mut is_met = false;
     for alternative in call.text(0)?.split("||") {
         let mut verdicts = Vec::new();
@@ -108,9 +125,15 @@ fn compare_version(call: &Call<'_>) -> Outcome {
                 ("~>", near, _) => format!("~{near}"),
                 (operator, bound, _) => format!("{operator}{bound}"),
             };
-            verdicts.push(VersionReq::parse(&requirement).map_err(fault)?.matches(&version) != (&parts[1] == "!="));
+            verdicts.push(
+                VersionReq::parse(&requirement).map_err(fault)?.matches(&version)
+                    != (&parts[1] == "!="),
+            );
         }
-        is_met |= verdicts.into_iter().reduce(|a, b| a && b).ok_or(format!("{alternative:?} is not a constraint"))?;
+        is_met |= verdicts
+            .into_iter()
+            .reduce(|a, b| a && b)
+            .ok_or(format!("{alternative:?} is not a constraint"))?;
     }
     flag(is_met)
 }

@@ -80,7 +80,11 @@ pub(super) const FUNCTIONS: &[Function] = &[
 ];
 
 fn swap_case(letter: char) -> String {
-    if letter.is_uppercase() { letter.to_lowercase().collect() } else { letter.to_uppercase().collect() }
+    if letter.is_uppercase() {
+        letter.to_lowercase().collect()
+    } else {
+        letter.to_uppercase().collect()
+    }
 }
 
 /// By bytes, as in Go, but never through a character.
@@ -91,19 +95,28 @@ fn between(whole: &str, start: usize, end: usize) -> &str {
 fn truncate(call: &Call<'_>) -> Outcome {
     let (count, whole) = (call.int(0)?, call.text(1)?);
     let length = count.unsigned_abs() as usize;
-    text(if count < 0 { between(whole, whole.len().saturating_sub(length), MANY) } else { between(whole, 0, length) })
+    text(if count < 0 {
+        between(whole, whole.len().saturating_sub(length), MANY)
+    } else {
+        between(whole, 0, length)
+    })
 }
 
 fn abbreviate(call: &Call<'_>) -> Outcome {
     let (width, whole) = (call.count(0)?, call.text(1)?);
-    if width < 4 || whole.len() <= width { text(whole) } else { text(format!("{}...", between(whole, 0, width - 3))) }
+    if width < 4 || whole.len() <= width {
+        text(whole)
+    } else {
+        text(format!("{}...", between(whole, 0, width - 3)))
+    }
 }
 
 fn wrap(whole: &str, width: usize, ending: &str, cuts_words: bool) -> Outcome {
     let (width, mut rest, mut lines) = (width.max(1), whole, Vec::new());
     while rest.len() > width {
         let space = between(rest, 0, width + 1).rfind(' ');
-        let cut = space.or(cuts_words.then(|| rest.ceil_char_boundary(width))).or_else(|| rest.find(' '));
+        let cut =
+            space.or(cuts_words.then(|| rest.ceil_char_boundary(width))).or_else(|| rest.find(' '));
         let Some(cut) = cut else { break };
         lines.push(&rest[..cut]);
         rest = rest[cut..].trim_start_matches(' ');
@@ -136,7 +149,9 @@ fn numbered<'a>(pieces: impl Iterator<Item = &'a str>) -> Outcome {
 
 fn adler32(whole: &str) -> u32 {
     const MODULUS: u32 = 65_521;
-    let step = |(low, high), byte| ((low + u32::from(byte)) % MODULUS, (high + low + u32::from(byte)) % MODULUS);
+    let step = |(low, high), byte| {
+        ((low + u32::from(byte)) % MODULUS, (high + low + u32::from(byte)) % MODULUS)
+    };
     let (low, high) = whole.bytes().fold((1, 0), step);
     high << 16 | low
 }
@@ -145,7 +160,9 @@ fn clean(path: &str) -> String {
     let (is_absolute, mut parts) = (path.starts_with('/'), Vec::new());
     for part in path.split('/') {
         match part {
-            ".." if parts.last().is_some_and(|last| *last != "..") => parts.truncate(parts.len() - 1),
+            ".." if parts.last().is_some_and(|last| *last != "..") => {
+                parts.truncate(parts.len() - 1)
+            }
             ".." if is_absolute => {}
             "" | "." => {}
             _ => parts.push(part),
@@ -159,11 +176,18 @@ fn clean(path: &str) -> String {
 }
 
 fn base(path: &str) -> &str {
-    path.rsplit('/').find(|part| !part.is_empty()).unwrap_or(if path.is_empty() { "." } else { "/" })
+    path.rsplit('/').find(|part| !part.is_empty()).unwrap_or(if path.is_empty() {
+        "."
+    } else {
+        "/"
+    })
 }
 
 fn extension(path: &str) -> &str {
-    path.rfind(['.', '/']).map(|at| &path[at..]).filter(|end| end.starts_with('.')).unwrap_or_default()
+    path.rfind(['.', '/'])
+        .map(|at| &path[at..])
+        .filter(|end| end.starts_with('.'))
+        .unwrap_or_default()
 }
 
 fn parse_url(call: &Call<'_>) -> Outcome {
@@ -188,6 +212,13 @@ fn join_url(call: &Call<'_>) -> Outcome {
         let part = parts.get(key).map(shown).filter(|part| !part.is_empty())?;
         Some(format!("{before}{part}{after}"))
     };
-    let layout = [("", "scheme", "://"), ("", "userinfo", "@"), ("", "host", ""), ("", "path", ""), ("?", "query", ""), ("#", "fragment", "")];
+    let layout = [
+        ("", "scheme", "://"),
+        ("", "userinfo", "@"),
+        ("", "host", ""),
+        ("", "path", ""),
+        ("?", "query", ""),
+        ("#", "fragment", ""),
+    ];
     text(layout.into_iter().filter_map(part).collect::<String>())
 }
