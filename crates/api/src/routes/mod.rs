@@ -5,11 +5,13 @@ mod allocs;
 mod cluster;
 mod deployments;
 mod evals;
+mod exec;
 mod files;
 mod jobs;
 mod nodes;
 mod operator;
 mod scheduling;
+mod tasks;
 
 use crate::table::Table;
 
@@ -20,10 +22,12 @@ pub(crate) fn all() -> Table {
     cluster::add(&mut table);
     deployments::add(&mut table);
     evals::add(&mut table);
+    exec::add(&mut table);
     files::add(&mut table);
     jobs::add(&mut table);
     nodes::add(&mut table);
     operator::add(&mut table);
     scheduling::add(&mut table);
+    tasks::add(&mut table);
     table
 }

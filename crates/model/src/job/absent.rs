@@ -90,7 +90,6 @@ const IN_TASK: &[Row<Task>] = &[
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
     (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
     (Task::IDENTITIES, "workload identities", Blocks, |task| !task.identities.is_empty()),
-    (Task::ACTIONS, "actions", Ignored, |task| !task.actions.is_empty()),
     (Task::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |task| is_tuned(&task.consul)),
     (Task::SCHEDULE, "task schedules", Blocks, |task| task.schedule.is_some()),
     (Task::SECRETS, "secret blocks", Blocks, |task| !task.secrets.is_empty()),

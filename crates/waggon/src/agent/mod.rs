@@ -10,6 +10,7 @@ mod logging;
 mod plugins;
 mod roles;
 mod settings;
+mod task_settings;
 mod tls;
 
 use std::sync::Arc;

@@ -218,6 +218,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
             disk_usage_threshold: client.gc_disk_usage_threshold,
             inode_usage_threshold: client.gc_inode_usage_threshold,
         },
-        ..defaults
+        artifact: super::task_settings::artifact(settings)?,
+        template: super::task_settings::template(settings),
     }))
 }

@@ -6,8 +6,6 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use waggon_network::Interface;
-use waggon_spec::agent::sockaddr::InterfaceAddress;
 use waggon_spec::agent::{
     Addresses, AgentConfig, LoadedConfig, Surroundings, load, read_path, setting,
 };
@@ -56,7 +54,7 @@ impl Settings {
         }
         let interfaces =
             waggon_network::interfaces().await.context("cannot list the network interfaces")?;
-        let interfaces: Vec<_> = interfaces.iter().flat_map(addresses_of).collect();
+        let interfaces = waggon_network::addresses_for_templates(&interfaces);
         let lookup = |name: &str| Some((name, 0).to_socket_addrs().ok()?.next()?.ip());
         let addresses =
             loaded.addresses(Surroundings { interfaces: &interfaces, lookup: &lookup })?;
@@ -83,24 +81,4 @@ fn scratch_dir() -> std::io::Result<TempDir> {
         .prefix("waggon-dev-")
         .permissions(std::fs::Permissions::from_mode(0o711))
         .tempdir()
-}
-
-fn addresses_of(interface: &Interface) -> impl Iterator<Item = InterfaceAddress> {
-    let is_loopback = interface.is_loopback;
-    let flags = [
-        ("up", interface.is_up),
-        ("loopback", is_loopback),
-        ("broadcast", !is_loopback),
-        ("multicast", !is_loopback),
-    ];
-    interface.addresses.iter().map(move |address| InterfaceAddress {
-        name: interface.name.clone(),
-        address: *address,
-        flags: flags
-            .iter()
-            .filter(|(_, is_set)| *is_set)
-            .map(|(flag, _)| (*flag).to_owned())
-            .collect(),
-        has_default_route: interface.is_default,
-    })
 }

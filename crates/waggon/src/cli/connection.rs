@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::blocking::{Client, RequestBuilder, Response};
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder, Response};
 use reqwest::{Method, StatusCode, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
 use waggon_model::Namespace;
 
 use super::trust::Trust;
@@ -127,18 +130,29 @@ impl Connection {
         self.request(Method::GET, path)
     }
 
+    /// The async kind, because only that can carry a WebSocket. The blocking kind is made from it.
+    fn builder(&self, url: &Url) -> Result<reqwest::ClientBuilder> {
+        let mut builder = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT);
+        if url.scheme() == "http" {
+            builder = builder.tls_certs_only([]);
+        } else {
+            builder = self.trust.apply(builder, url)?;
+        }
+        if matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
+            builder = builder.no_proxy();
+        }
+        Ok(builder)
+    }
+
+    fn no_answer(&self, error: reqwest::Error) -> anyhow::Error {
+        let (Self { address, origin, .. }, error) = (self, anyhow!(error));
+        anyhow!("no answer from the agent at {address} ({origin}): {}", error.root_cause())
+    }
+
     fn start(&self, method: Method, url: Url) -> Result<RequestBuilder> {
         if self.client.get().is_none() {
-            let mut builder = Client::builder().timeout(None).connect_timeout(CONNECT_TIMEOUT);
-            if url.scheme() == "http" {
-                builder = builder.tls_certs_only([]);
-            } else {
-                builder = self.trust.apply(builder, &url)?;
-            }
-            if matches!(url.host_str(), Some("127.0.0.1" | "localhost" | "[::1]")) {
-                builder = builder.no_proxy();
-            }
-            let _ = self.client.set(builder.build()?);
+            let _ =
+                self.client.set(ClientBuilder::from(self.builder(&url)?).timeout(None).build()?);
         }
         let request =
             self.client.get().context("no HTTP client")?.request(method, self.trust.named(url)?);
@@ -172,8 +186,7 @@ impl Request<'_> {
         Self { body: Some(body), ..self }
     }
 
-    /// An answer with an error's status is a [`Refused`].
-    pub(super) fn send(self) -> Result<Response> {
+    fn url(&self) -> Result<Url> {
         let Connection { address, origin, .. } = self.connection;
         let url = Url::parse(&format!("{}/v1/{}", address.trim_end_matches('/'), self.path)).ok();
         let mut url =
@@ -183,13 +196,34 @@ impl Request<'_> {
         if !self.query.is_empty() {
             url.query_pairs_mut().extend_pairs(&self.query);
         }
+        Ok(url)
+    }
+
+    pub(super) async fn open_websocket(self) -> Result<WebSocketStream<reqwest::Upgraded>> {
+        let (url, connection) = (self.url()?, self.connection);
+        let request = connection.builder(&url)?.build()?.get(connection.trust.named(url)?);
+        let request =
+            connection.token.iter().fold(request, |it, token| it.header("X-Nomad-Token", token));
+        let request = request.header("Connection", "Upgrade").header("Upgrade", "websocket");
+        let request =
+            request.header("Sec-WebSocket-Version", 13).header("Sec-WebSocket-Key", generate_key());
+        let response = request.send().await.map_err(|error| connection.no_answer(error))?;
+        match response.status() {
+            StatusCode::SWITCHING_PROTOCOLS => {
+                Ok(WebSocketStream::from_raw_socket(response.upgrade().await?, Role::Client, None)
+                    .await)
+            }
+            status => {
+                Err(Refused { status, message: response.text().await?.trim().to_owned() }.into())
+            }
+        }
+    }
+
+    /// An answer with an error's status is a [`Refused`].
+    pub(super) fn send(self) -> Result<Response> {
+        let url = self.url()?;
         let request = self.connection.start(self.method, url)?.body(self.body.unwrap_or_default());
-        let response = request.send().map_err(|error| {
-            anyhow!(
-                "no answer from the agent at {address} ({origin}): {}",
-                anyhow!(error).root_cause()
-            )
-        })?;
+        let response = request.send().map_err(|error| self.connection.no_answer(error))?;
         match response.status() {
             status if status.is_success() => Ok(response),
             status => Err(Refused { status, message: response.text()?.trim().to_owned() }.into()),

@@ -66,6 +66,10 @@ enum Cli {
     Stop(Single<job::stop::Stop>),
     /// Short for `alloc logs`
     Logs(Single<alloc::logs::Logs>),
+    /// Short for `alloc exec`
+    Exec(Single<alloc::exec::Exec>),
+    /// Short for `job action`
+    Action(Single<job::action::Action>),
     #[command(hide = true)]
     Fs(Single<alloc::fs::Fs>),
     #[command(hide = true)]
@@ -140,6 +144,8 @@ impl Cli {
             Self::Run(command) => command.run(),
             Self::Stop(command) => command.run(),
             Self::Logs(command) => command.run(),
+            Self::Exec(command) => command.run(),
+            Self::Action(command) => command.run(),
             Self::Fs(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Init(command) => command.write(),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use reqwest::blocking::ClientBuilder;
+use reqwest::ClientBuilder;
 use reqwest::{Certificate, Identity, Url};
 
 use super::connection::environment;

@@ -1,5 +1,7 @@
 //! The `alloc` commands.
 
+mod control;
+pub(super) mod exec;
 pub(super) mod fs;
 pub(super) mod logs;
 pub(super) mod status;
@@ -22,6 +24,14 @@ pub(super) enum AllocCommand {
     Logs(logs::Logs),
     /// List or print an allocation's files
     Fs(fs::Fs),
+    /// Run a command in a running task
+    Exec(exec::Exec),
+    /// Send a signal to tasks
+    Signal(control::Signal),
+    /// Restart tasks in place
+    Restart(control::Restart),
+    /// Stop an allocation, and have it replaced
+    Stop(control::Stop),
 }
 
 impl Command for AllocCommand {
@@ -30,6 +40,10 @@ impl Command for AllocCommand {
             Self::Status(command) => command.run(agent),
             Self::Logs(command) => command.run(agent),
             Self::Fs(command) => command.run(agent),
+            Self::Exec(command) => command.run(agent),
+            Self::Signal(command) => command.run(agent),
+            Self::Restart(command) => command.run(agent),
+            Self::Stop(command) => command.run(agent),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The `job` commands.
 
+pub(super) mod action;
 pub(crate) mod file;
 pub(super) mod init;
 pub(super) mod inspect;
@@ -22,6 +23,8 @@ pub(super) enum JobCommand {
     Stop(stop::Stop),
     /// Print a job as the servers have it
     Inspect(inspect::Inspect),
+    /// Run one of a job's actions in a task
+    Action(action::Action),
     /// Write an example job file
     Init(init::Init),
 }
@@ -33,6 +36,7 @@ impl Command for JobCommand {
             Self::Status(command) => command.run(agent),
             Self::Stop(command) => command.run(agent),
             Self::Inspect(command) => command.run(agent),
+            Self::Action(command) => command.run(agent),
             Self::Init(command) => command.write(),
         }
     }

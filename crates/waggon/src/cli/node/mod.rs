@@ -1,6 +1,7 @@
 //! The `node` commands.
 
 mod config;
+mod meta;
 pub(super) mod status;
 
 use anyhow::{Context, Result};
@@ -16,6 +17,9 @@ pub(super) enum NodeCommand {
     Status(status::Status),
     /// Show or replace the servers that a client knows
     Config(config::Config),
+    /// Read or change a node's metadata
+    #[command(subcommand)]
+    Meta(meta::MetaCommand),
 }
 
 impl Command for NodeCommand {
@@ -23,6 +27,7 @@ impl Command for NodeCommand {
         match self {
             Self::Config(command) => command.run(agent),
             Self::Status(command) => command.run(agent),
+            Self::Meta(command) => command.run(agent),
         }
     }
 }

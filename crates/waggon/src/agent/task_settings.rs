@@ -1,0 +1,48 @@
+//! Reads the client's `artifact` and `template` blocks.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use waggon_client::{ArtifactConfig, TemplateConfig};
+use waggon_spec::agent::{AgentConfig, ArtifactSettings, Client, WaitRange};
+
+use super::Settings;
+
+pub(super) fn artifact(settings: &Settings) -> Result<ArtifactConfig> {
+    let block = &settings.config.client.artifact;
+    // A limit of zero is no limit.
+    let limit = |number: u64| if number == 0 { u64::MAX } else { number };
+    let time =
+        |time: waggon_model::Duration| std::time::Duration::from_nanos(limit(time.as_nanos()));
+    let size = |key, text: &str| {
+        let size = text.parse::<ByteSize>().map(|size| limit(size.as_u64()));
+        settings.at(&[AgentConfig::CLIENT, Client::ARTIFACT, key], size)
+    };
+    let variables =
+        block.set_environment_variables.split(',').map(str::trim).filter(|name| !name.is_empty());
+    Ok(ArtifactConfig {
+        http_read_timeout: time(block.http_read_timeout),
+        http_max_size: size(ArtifactSettings::HTTP_MAX_SIZE, &block.http_max_size)?,
+        git_timeout: time(block.git_timeout),
+        s3_timeout: time(block.s3_timeout),
+        decompression_size_limit: size(
+            ArtifactSettings::DECOMPRESSION_SIZE_LIMIT,
+            &block.decompression_size_limit,
+        )?,
+        decompression_file_count_limit: limit(block.decompression_file_count_limit.into()),
+        set_environment_variables: variables.map(String::from).collect(),
+    })
+}
+
+pub(super) fn template(settings: &Settings) -> TemplateConfig {
+    let (block, defaults) = (&settings.config.client.template, TemplateConfig::default());
+    let range = |range: &WaitRange, (min, max)| {
+        (range.min.map_or(min, Into::into), range.max.map_or(max, Into::into))
+    };
+    let denied = block.function_denylist.iter().chain(&block.function_blacklist).flatten();
+    TemplateConfig {
+        function_denylist: denied.cloned().collect(),
+        disable_file_sandbox: block.disable_file_sandbox,
+        wait: range(&block.wait, defaults.wait),
+        wait_bounds: range(&block.wait_bounds, defaults.wait_bounds),
+    }
+}

@@ -1,0 +1,96 @@
+//! `alloc signal`, `alloc restart` and `alloc stop`.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::json;
+use waggon_protocol::allocs::AllocStopped;
+
+use super::Which;
+use crate::cli::connection::Connection;
+use crate::cli::monitor::Follow;
+use crate::cli::{Command, Exit};
+
+/// An allocation, and perhaps one of its tasks.
+#[derive(clap::Args)]
+struct Tasks {
+    #[command(flatten)]
+    which: Which,
+    /// Only this task [default: every running one]
+    #[arg(value_name = "TASK")]
+    name: Option<String>,
+    /// The task, as a flag. It outranks the argument
+    #[arg(long)]
+    task: Option<String>,
+    #[arg(long, hide = true)]
+    verbose: bool,
+}
+
+impl Tasks {
+    fn task(&self) -> Option<&String> {
+        self.task.as_ref().or(self.name.as_ref())
+    }
+
+    fn send(&self, agent: &Connection, verb: &str, body: serde_json::Value) -> Result<Exit> {
+        let path = format!("client/allocation/{}/{verb}", self.which.find(agent)?.id);
+        agent.request(Method::PUT, path).json(&body)?.send()?;
+        Ok(Exit::OK)
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Signal {
+    #[command(flatten)]
+    tasks: Tasks,
+    /// The signal's name
+    #[arg(short, default_value = "SIGKILL")]
+    signal: String,
+}
+
+impl Command for Signal {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        self.tasks.send(agent, "signal", json!({"Task": self.tasks.task(), "Signal": self.signal}))
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Restart {
+    #[command(flatten)]
+    tasks: Tasks,
+    /// Also run finished tasks again, in the order of their lifecycle
+    #[arg(long, conflicts_with_all = ["name", "task"])]
+    all_tasks: bool,
+}
+
+impl Command for Restart {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let body = json!({"TaskName": self.tasks.task(), "AllTasks": self.all_tasks});
+        self.tasks.send(agent, "restart", body)
+    }
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Stop {
+    #[command(flatten)]
+    which: Which,
+    /// Signal the tasks without waiting for their shutdown_delay
+    #[arg(long)]
+    no_shutdown_delay: bool,
+    #[command(flatten)]
+    follow: Follow,
+}
+
+impl Command for Stop {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let alloc = self.which.find(agent)?;
+        let agent = agent.in_namespace(&alloc.namespace);
+        let request = agent.request(Method::PUT, format!("allocation/{}/stop", alloc.id));
+        match request.with("no_shutdown_delay", self.no_shutdown_delay).read::<AllocStopped>()?.eval
+        {
+            Some(eval) if self.follow.detach => {
+                say!("{eval}");
+                Ok(Exit::OK)
+            }
+            eval => self.follow.eval(&agent, eval),
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! `job action`.
+
+use anyhow::{Result, bail};
+use serde::Deserialize;
+
+use crate::cli::alloc::exec::Session;
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit};
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Action {
+    /// The name of one of the job's `action` blocks
+    action: String,
+    /// The job's ID, or the start of it
+    #[arg(long)]
+    job: String,
+    /// The start of an allocation's ID [default: the newest that runs]
+    #[arg(long)]
+    alloc: Option<String>,
+    /// Needed if several groups have the action
+    #[arg(long)]
+    group: Option<String>,
+    /// Needed if several tasks have the action
+    #[arg(long)]
+    task: Option<String>,
+    #[command(flatten)]
+    session: Session,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Listed {
+    name: String,
+    task_name: String,
+    task_group_name: String,
+}
+
+impl Command for Action {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let job = agent.find_job(&self.job)?;
+        let named_alloc = self.alloc.map(|prefix| job.agent.find_alloc(&prefix)).transpose()?;
+        let group = named_alloc.as_ref().map(|alloc| alloc.task_group.to_string()).or(self.group);
+        let all: Vec<Listed> = job.get("/actions")?;
+        let fits = |it: &&Listed| {
+            it.name == self.action
+                && group.as_ref().is_none_or(|name| *name == it.task_group_name)
+                && self.task.as_ref().is_none_or(|name| *name == it.task_name)
+        };
+        let shown = |it: &Listed| {
+            format!("\n  {} (-group {} -task {})", it.name, it.task_group_name, it.task_name)
+        };
+        let chosen = match all.iter().filter(fits).collect::<Vec<_>>()[..] {
+            [only] => only,
+            [] if all.is_empty() => bail!("job {:?} has no actions", job.stub.id),
+            [] => bail!(
+                "job {:?} has no such action. It has:{}",
+                job.stub.id,
+                all.iter().map(shown).collect::<String>()
+            ),
+            ref several => bail!(
+                "several tasks have that action:{}",
+                several.iter().copied().map(shown).collect::<String>()
+            ),
+        };
+        let alloc = match named_alloc {
+            Some(alloc) => alloc,
+            None => job.agent.find_alloc_of(job.stub.id.as_str(), Some(&chosen.task_group_name))?,
+        };
+        let request = job
+            .agent
+            .query(job.path("/action"))
+            .with("action", &chosen.name)
+            .with("allocID", alloc.id);
+        self.session
+            .run(request.with("group", &chosen.task_group_name).with("task", &chosen.task_name))
+    }
+}

@@ -1,0 +1,79 @@
+//! `node meta apply` and `node meta read`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::json;
+use waggon_protocol::alloc_control::NodeMeta;
+
+use crate::cli::connection::{Connection, Request};
+use crate::cli::{Command, Exit, key_and_value};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub(in crate::cli) enum MetaCommand {
+    /// Set or remove keys. They outrank the config, and outlast a restart
+    Apply {
+        #[command(flatten)]
+        node: Which,
+        #[arg(value_name = "KEY=VALUE", value_parser = key_and_value, required_unless_present = "unset")]
+        settings: Vec<(String, String)>,
+        /// Keys to remove, with commas between them
+        #[arg(long, value_delimiter = ',', value_name = "KEYS")]
+        unset: Vec<String>,
+    },
+    /// Show the metadata, and where each key comes from
+    Read {
+        #[command(flatten)]
+        node: Which,
+        /// Print it as JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Which {
+    /// The start of the node's ID [default: the node of the agent that is asked]
+    #[arg(long)]
+    node_id: Option<String>,
+}
+
+impl Which {
+    fn request<'a>(&self, agent: &'a Connection, method: Method) -> Result<Request<'a>> {
+        let node = self.node_id.as_ref().map(|prefix| agent.find_node(prefix)).transpose()?;
+        Ok(agent.request(method, "client/metadata").with_some("node_id", node.map(|node| node.id)))
+    }
+}
+
+impl Command for MetaCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::Apply { node, settings, unset } => {
+                let mut changes: BTreeMap<_, _> =
+                    unset.into_iter().map(|key| (key, None)).collect();
+                changes.extend(settings.into_iter().map(|(key, value)| (key, Some(value))));
+                node.request(agent, Method::PUT)?.json(&json!({"Meta": changes}))?.send()?;
+            }
+            Self::Read { node, json } => {
+                match node.request(agent, Method::GET)?.read::<NodeMeta>()? {
+                    meta if json => output::json(&meta)?,
+                    meta => show(&meta),
+                }
+            }
+        }
+        Ok(Exit::OK)
+    }
+}
+
+fn show(NodeMeta { meta, dynamic, from_config }: &NodeMeta) {
+    say!("All Meta");
+    output::facts(meta.iter().map(|(key, value)| row![key, value]));
+    output::heading("Dynamic Meta");
+    output::facts(
+        dynamic.iter().map(|(key, value)| row![key, value.as_deref().unwrap_or("<unset>")]),
+    );
+    output::heading("Static Meta");
+    output::facts(from_config.iter().map(|(key, value)| row![key, value]));
+}
