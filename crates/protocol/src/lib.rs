@@ -15,6 +15,7 @@ pub mod encoding;
 mod error;
 pub mod evals;
 pub mod events;
+pub mod exec_frames;
 pub mod jobs;
 pub mod members;
 pub mod node_link;

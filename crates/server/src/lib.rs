@@ -9,6 +9,7 @@ mod assignments;
 mod config;
 mod deployments;
 mod diff;
+mod disks;
 mod evals;
 mod events;
 mod guard;

@@ -6,11 +6,13 @@ mod cluster;
 mod deployments;
 mod evals;
 mod events;
+mod exec;
 mod files;
 mod jobs;
 mod nodes;
 mod operator;
 mod scheduling;
+mod tasks;
 mod versions;
 
 use crate::table::Table;
@@ -23,11 +25,13 @@ pub(crate) fn all() -> Table {
     deployments::add(&mut table);
     evals::add(&mut table);
     events::add(&mut table);
+    exec::add(&mut table);
     files::add(&mut table);
     jobs::add(&mut table);
     nodes::add(&mut table);
     operator::add(&mut table);
     scheduling::add(&mut table);
     versions::add(&mut table);
+    tasks::add(&mut table);
     table
 }

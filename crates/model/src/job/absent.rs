@@ -61,7 +61,6 @@ const IN_JOB: &[Row<Job>] = &[
 
 #[rustfmt::skip]
 const IN_GROUP: &[Row<Group>] = &[
-    (Group::EPHEMERAL_DISK, "sticky or migrating disks", Ignored, |group| group.ephemeral_disk.sticky || group.ephemeral_disk.migrate),
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
     (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),
@@ -71,13 +70,12 @@ const IN_GROUP: &[Row<Group>] = &[
 
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
-    (Task::TEMPLATES, "templates", Blocks, |task| !task.templates.is_empty()),
+    (Task::TEMPLATES, "templates that read services, variables or secrets", Blocks, |task| task.templates.iter().any(Template::reads_data)),
     (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
     (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
     (Task::IDENTITIES, "workload identities", Blocks, |task| !task.identities.is_empty()),
-    (Task::ACTIONS, "actions", Ignored, |task| !task.actions.is_empty()),
     (Task::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |task| is_tuned(&task.consul)),
     (Task::SCHEDULE, "task schedules", Blocks, |task| task.schedule.is_some()),
     (Task::SECRETS, "secret blocks", Blocks, |task| !task.secrets.is_empty()),

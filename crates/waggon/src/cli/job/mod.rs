@@ -1,5 +1,6 @@
 //! The `job` commands.
 
+pub(super) mod action;
 mod diff;
 pub(crate) mod file;
 pub(super) mod init;
@@ -56,6 +57,8 @@ pub(super) enum JobCommand {
     Periodic(launch::Periodic),
     #[command(flatten)]
     Work(work::Work),
+    /// Run one of a job's actions in a task
+    Action(action::Action),
     /// Write an example job file
     Init(init::Init),
 }
@@ -79,6 +82,7 @@ impl Command for JobCommand {
             Self::Dispatch(command) => command.run(agent),
             Self::Periodic(command) => command.run(agent),
             Self::Work(command) => command.run(agent),
+            Self::Action(command) => command.run(agent),
             Self::Init(command) => command.write(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod config;
 mod drain;
+mod meta;
 mod pool;
 pub(super) mod status;
 
@@ -25,6 +26,9 @@ pub(super) enum NodeCommand {
     /// Manage node pools
     #[command(subcommand)]
     Pool(pool::Pool),
+    /// Read or change a node's metadata
+    #[command(subcommand)]
+    Meta(meta::MetaCommand),
 }
 
 impl Command for NodeCommand {
@@ -35,6 +39,7 @@ impl Command for NodeCommand {
             Self::Eligibility(command) => command.run(agent),
             Self::Pool(command) => command.run(agent),
             Self::Status(command) => command.run(agent),
+            Self::Meta(command) => command.run(agent),
         }
     }
 }
