@@ -10,7 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use waggon_drivers::{Cgroups, RunId, Supervisors};
-use waggon_model::{NodeId, NodeInfo};
+use waggon_model::{DNS_LABEL, NodeId, NodeInfo};
 use waggon_protocol::{Answer, Call, Error, Router, Service};
 
 use crate::allocs::Allocs;
@@ -84,6 +84,8 @@ impl Client {
             config,
         });
         node.publish_meta();
+        node.change_info(|info| info.attributes.extend(identity.dns_label.map(|it| (DNS_LABEL.into(), it))));
+        cloud::start(&node).await;
         node.allocs.restore(&node, stored);
         detect_drivers(&node).await;
         let hang_up = CancellationToken::new();
@@ -95,6 +97,7 @@ impl Client {
         );
         node.spawn(session::stop_work_when_cut_off(node.clone()));
         node.spawn(node.watcher.clone().run());
+        node.spawn(fingerprint::network::follow_interfaces(node.clone()));
         node.spawn(gc::keep_collecting(node.clone()));
         Ok(Arc::new(Self { node, router: requests::router(), hang_up }))
     }

@@ -8,10 +8,12 @@ use std::time::Duration;
 use smol_str::SmolStr;
 use waggon_drivers::{ExecOptions, RawExecOptions};
 use waggon_model::job::Wait;
-use waggon_model::{
+use waggon_model::{NetworkRule, 
     Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NodeNetworks, PortSet,
     Region,
 };
+
+use crate::CloudConfig;
 
 /// Fields are named after their keys in the agent's config.
 #[derive(Clone, Debug)]
@@ -44,6 +46,10 @@ pub struct Config {
     pub network_interface: Option<String>,
     /// `preferred_address_family = "ipv6"`.
     pub prefer_ipv6: bool,
+    pub host_networks: Vec<NetworkRule>,
+    pub cloud: Option<CloudConfig>,
+    /// The file and line of settings, by their keys, for `explain`.
+    pub origins: Attributes,
     pub host_volumes: BTreeMap<SmolStr, HostVolume>,
 
     /// None runs tasks with no cgroups, and so with no limits.
@@ -158,6 +164,9 @@ impl Config {
             dynamic_ports: NodeNetworks::default().dynamic_ports,
             network_interface: None,
             prefer_ipv6: false,
+            host_networks: Vec::new(),
+            cloud: None,
+            origins: Attributes::new(),
             host_volumes: BTreeMap::new(),
             cgroup_parent: Some("waggon.slice".to_owned()),
             max_kill_timeout: Duration::from_secs(30),
@@ -176,6 +185,10 @@ impl Config {
                 inode_usage_threshold: 70.0,
             },
         }
+    }
+
+    pub(crate) fn origin_of(&self, key: &str) -> SmolStr {
+        self.origins.get(key).map_or_else(|| key.into(), |place| format!("{key} at {place}").into())
     }
 
     /// The items of a list in `options`, under its name or its older one.

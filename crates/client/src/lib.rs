@@ -12,6 +12,7 @@ mod alloc_dir;
 mod allocs;
 mod artifacts;
 mod client;
+mod cloud;
 mod config;
 mod disk;
 mod env;
@@ -40,6 +41,8 @@ mod watcher;
 
 pub use client::Client;
 pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
+pub use cloud::{CloudConfig, cloud_in_firmware};
+pub use fingerprint::network::host_networks;
 pub use error::StartError;
 pub use waggon_drivers::{
     DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,

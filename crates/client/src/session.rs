@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
-use waggon_model::{ClusterId, NodeInfo};
+use smol_str::SmolStr;
+use waggon_model::{ClusterId, DNS_LABEL, NodeInfo};
 use waggon_protocol::node_link::{
     Assignment, Heartbeat, Lease, RegisterNode, Registered, ReportAllocs, Stamp, WatchAssignment,
 };
@@ -117,8 +118,8 @@ async fn call<T>(
 async fn session(node: &Arc<Node>) -> Result<Infallible, Break> {
     let mut infos = node.info.subscribe();
     let info = infos.borrow_and_update().clone();
-    let Registered { stamp, lease } = register(node, info).await?;
-    let mut seen = adopt(node, stamp).await?;
+    let Registered { stamp, lease, dns_label } = register(node, info).await?;
+    let mut seen = adopt(node, stamp, dns_label).await?;
 
     let request = WatchAssignment { node: node.id, secret: node.secret.clone() };
     let options = Options { min_index: stamp.index, ..Options::default() };
@@ -168,18 +169,16 @@ async fn register(node: &Node, info: Arc<NodeInfo>) -> Result<Registered, Break>
     }
 }
 
-/// Takes the leader's word for the cluster and the epoch. Returns the least stamp to accept.
-async fn adopt(node: &Arc<Node>, leaders: Stamp) -> Result<Stamp, Break> {
-    match node
-        .store
-        .stamp()
-        .filter(|ours| (ours.cluster, ours.epoch) == (leaders.cluster, leaders.epoch))
-    {
-        Some(ours) => check(ours, leaders)?,
-        None => {
-            let node = node.clone();
-            blocking(move || node.store.join(leaders.cluster, leaders.epoch)).await?;
-        }
+/// Takes the leader's word for the cluster, the epoch and the node's DNS label. Returns the least
+/// stamp to accept.
+async fn adopt(node: &Arc<Node>, leaders: Stamp, label: Option<SmolStr>) -> Result<Stamp, Break> {
+    let is_same_history = |ours: &Stamp| (ours.cluster, ours.epoch) == (leaders.cluster, leaders.epoch);
+    let ours = node.store.stamp().filter(is_same_history);
+    ours.map_or(Ok(()), |ours| check(ours, leaders))?;
+    node.change_info(|info| info.attributes.extend(label.clone().map(|it| (DNS_LABEL.into(), it))));
+    if ours.is_none() || node.store.node().dns_label != label {
+        let node = node.clone();
+        blocking(move || node.store.join(leaders.cluster, leaders.epoch, label)).await?;
     }
     Ok(leaders)
 }

@@ -36,6 +36,11 @@ pub struct Rejected {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Rejection {
+    // The scheduler does not even look at such nodes, so only an explanation gives these four.
+    NotReady,
+    Ineligible,
+    Pool { name: SmolStr },
+    Datacenter { name: SmolStr },
     /// The job needs something that waggon lacks.
     AbsentFeature {
         feature: SmolStr,
@@ -83,6 +88,10 @@ impl Rejection {
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::NotReady => f.write_str("it is down"),
+            Self::Ineligible => f.write_str("it is ineligible or draining"),
+            Self::Pool { name } => write!(f, "its node pool {name:?} is not the job's"),
+            Self::Datacenter { name } => write!(f, "its datacenter {name:?} is not among the job's"),
             Self::AbsentFeature { feature } => write!(f, "waggon does not support {feature}"),
             Self::Driver { name } => write!(f, "missing drivers: {name}"),
             Self::Constraint { text } => f.write_str(text),

@@ -30,6 +30,8 @@ kinds! {
     NodeId => Node,
     DeploymentId => Deployment,
     ServerId => Server,
+    /// Made anew each time that a client starts.
+    RunningClientId => RunningClient,
     /// Made once, by a region's first leader.
     ClusterId => Cluster,
     /// Replaced whenever a region's history is rewritten by a restore or a recovery.

@@ -11,6 +11,7 @@ mod alloc;
 mod capacity;
 mod deployment;
 pub mod duration;
+mod dns_label;
 mod eval;
 mod failure;
 mod host_network;
@@ -35,11 +36,12 @@ pub use alloc::*;
 pub use capacity::*;
 pub use deployment::*;
 pub use duration::Duration;
+pub use dns_label::*;
 pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, ServerId,
+    AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, RunningClientId, ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};

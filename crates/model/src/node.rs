@@ -10,12 +10,14 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::job::Resources;
-use crate::{Capacity, CpuMhz, HttpAddr, NodeId, NodeNetworks, Timestamp};
+use crate::{Capacity, CpuMhz, HttpAddr, NodeId, NodeNetworks, RunningClientId, Timestamp};
 
 /// The Nomad release whose behaviour waggon matches: `attr.nomad.version`.
 pub const NOMAD_VERSION: &str = "1.6.3";
 /// `attr.waggon.version`.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+crate::words!(CloudProvider { Openstack = "openstack", Aws = "aws", Gce = "gce", Azure = "azure" });
 
 pub type Attributes = BTreeMap<SmolStr, SmolStr>;
 
@@ -52,6 +54,12 @@ pub struct NodeInfo {
     pub networks: NodeNetworks,
     #[serde(default)]
     pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+    /// Where its settings came from, by their keys.
+    #[serde(default)]
+    pub origins: Attributes,
+    /// Tells a node from a copy of its data directory.
+    #[serde(default)]
+    pub run: Option<RunningClientId>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +97,13 @@ impl NodeInfo {
             reservable_cores: Vec::new(),
             networks: NodeNetworks::default(),
             host_volumes: BTreeMap::new(),
+            origins: Attributes::new(),
+            run: None,
         }
+    }
+
+    pub fn origin_of(&self, key: &str) -> &str {
+        self.origins.get(key).map_or("the default", SmolStr::as_str)
     }
 
     /// What allocations may hold.

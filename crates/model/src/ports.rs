@@ -71,6 +71,12 @@ impl PortSet {
         self.0.is_empty()
     }
 
+    pub fn intersection(&self, other: &Self) -> Self {
+        let pairs = self.0.iter().flat_map(|a| other.0.iter().map(move |b| (a, b)));
+        let overlaps = pairs.map(|(a, b)| *a.start().max(b.start())..=*a.end().min(b.end()));
+        Self::from_ranges(overlaps.filter(|range| !range.is_empty()).collect())
+    }
+
     pub fn union(&self, other: &Self) -> Self {
         Self::from_ranges(self.0.iter().chain(&other.0).cloned().collect())
     }

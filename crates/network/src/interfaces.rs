@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
 use rtnetlink::packet_route::route::{RouteAttribute, RouteHeader, RouteMessage};
 use rtnetlink::{Handle, RouteMessageBuilder};
@@ -33,16 +33,6 @@ pub struct Interface {
     pub is_default: bool,
     /// Each with the length of its network's prefix, in the kernel's order.
     pub addresses: Vec<IpNet>,
-}
-
-impl Interface {
-    /// The addresses that mean something without naming the interface: all but link-local ones.
-    pub fn routable_ips(&self) -> impl Iterator<Item = IpAddr> {
-        self.addresses.iter().map(IpNet::addr).filter(|ip| match ip {
-            IpAddr::V4(ip) => !ip.is_link_local(),
-            IpAddr::V6(ip) => !ip.is_unicast_link_local(),
-        })
-    }
 }
 
 pub fn addresses_for_templates(interfaces: &[Interface]) -> Vec<InterfaceAddress> {
@@ -117,6 +107,10 @@ fn describe(link: LinkMessage) -> Interface {
 }
 
 fn own_address(message: &AddressMessage) -> Option<IpNet> {
+    // Nothing can listen on an address until it is known that no other host has it.
+    if message.header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed) {
+        return None;
+    }
     let mut own = None;
     for attribute in &message.attributes {
         match attribute {

@@ -16,6 +16,7 @@ mod error;
 pub mod evals;
 pub mod events;
 pub mod exec_frames;
+pub mod explain;
 pub mod jobs;
 pub mod members;
 pub mod node_link;

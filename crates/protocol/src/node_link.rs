@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use waggon_model::job::Job;
 use waggon_model::{
-    Alloc, AllocId, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr, Secret,
+    Alloc, AllocId, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr, RunningClientId, Secret,
 };
 
 use crate::{Need, Served, Streaming, request};
@@ -38,6 +39,9 @@ pub struct RegisterNode {
 pub struct Registered {
     pub stamp: Stamp,
     pub lease: Lease,
+    /// The one that the servers have given the node.
+    #[serde(default)]
+    pub dns_label: Option<SmolStr>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,3 +102,9 @@ pub struct ReportAllocs {
 }
 
 request!(ReportAllocs -> (), |it| Served::Leader, Need::BeNode(it.node, &it.secret));
+
+/// Asked of a connected node when another process claims its id.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct IdentifyClient(pub NodeId);
+
+request!(IdentifyClient -> Option<RunningClientId>, |it| Served::Node(it.0), Need::Nothing);

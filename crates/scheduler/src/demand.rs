@@ -3,6 +3,7 @@
 //! Invariant: an address and port pair has one owner at most. Network names are absent from that
 //! account on purpose: two names can share one address.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -44,15 +45,15 @@ pub(crate) struct Demand<'a> {
     pub(crate) least: Capacity,
     wants_cores: bool,
     /// Static ports come first, so that no dynamic port takes the number of one.
-    ports: Vec<(Option<&'a TaskName>, &'a Port, Operand<'a>)>,
+    ports: Vec<PortAsk<'a>>,
 }
 
 impl<'a> Demand<'a> {
     pub(crate) fn of(group: &'a Group) -> Self {
         let with_network =
-            |(task, port): (_, &'a Port)| (task, port, Operand::new(&port.host_network));
+            |(task, port): (_, &'a Port)| PortAsk { task, port, network: Operand::new(&port.host_network) };
         let mut ports: Vec<_> = ports_of(group).map(with_network).collect();
-        ports.sort_by_key(|(_, port, _)| port.fixed().is_none());
+        ports.sort_by_key(|ask| ask.port.fixed().is_none());
         let wants_cores = group.tasks.iter().any(|task| task.resources.cores > 0);
         Self { group, least: peak(group, |task| task.resources.cpu), wants_cores, ports }
     }
@@ -98,48 +99,72 @@ impl<'a> Demand<'a> {
         tasks.map(choose).collect()
     }
 
-    fn bind_ports(
-        &self,
-        node: &NodeInfo,
-        usage: &Usage,
-        luck: u64,
-    ) -> Result<Vec<Binding>, Rejection> {
-        let mut bound: Vec<Binding> = Vec::with_capacity(self.ports.len());
-        for (task, port, network) in &self.ports {
-            let network = network.on(node).unwrap_or(network.text().into());
-            let is_free = |ip: IpAddr, number: u16| {
-                !usage.holds_port(ip, number)
-                    && !node.networks.is_reserved(ip, number)
-                    && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))
-            };
-            let number_on = |ip| match port.fixed() {
-                Some(number) => (port.ignore_collision || is_free(ip, number)).then_some(number),
-                None => {
-                    let range = &node.networks.dynamic_ports;
-                    let first = range.clone().nth(luck as usize % range.len().max(1))?;
-                    (first..=*range.end()).chain(*range.start()..first).find(|it| is_free(ip, *it))
-                }
-            };
-            let found = node
-                .networks
-                .addresses_of(&network)
-                .find_map(|it| Some((it.ip, number_on(it.ip)?)));
-            let label = port.label.as_str().into();
-            let (host_ip, host_port) = match (found, port.fixed()) {
-                (Some(found), _) => found,
-                (None, Some(port)) => return Err(Rejection::PortTaken { label, port }),
-                (None, None) => return Err(Rejection::NoDynamicPort { label }),
-            };
-            bound.push(Binding {
+    /// Every way in which a node falls short, where `meet` gives the first.
+    pub(crate) fn shortfalls(&self, node: &NodeInfo, usage: &Usage) -> Vec<Rejection> {
+        let excess = self.capacity_on(node).excess(node.usable() - usage.used());
+        let mut reasons: Vec<_> = excess.map(|dimension| Rejection::Exhausted { dimension }).collect();
+        reasons.extend(self.choose_cores(node, usage).err());
+        let mut bound = Vec::new();
+        // A missing network is a reason of its own.
+        for ask in self.ports.iter().filter(|ask| node.networks.addresses_of(&ask.network_on(node)).next().is_some()) {
+            match ask.bind(node, usage, &bound, 0) {
+                Ok(binding) => bound.push(binding),
+                Err(reason) => reasons.push(reason),
+            }
+        }
+        reasons
+    }
+
+    fn bind_ports(&self, node: &NodeInfo, usage: &Usage, luck: u64) -> Result<Vec<Binding>, Rejection> {
+        let mut bound = Vec::with_capacity(self.ports.len());
+        for ask in &self.ports {
+            bound.push(ask.bind(node, usage, &bound, luck)?);
+        }
+        Ok(bound)
+    }
+}
+
+struct PortAsk<'a> {
+    task: Option<&'a TaskName>,
+    port: &'a Port,
+    network: Operand<'a>,
+}
+
+impl PortAsk<'_> {
+    fn network_on<'a>(&'a self, node: &'a NodeInfo) -> Cow<'a, str> {
+        self.network.on(node).unwrap_or(self.network.text().into())
+    }
+
+    /// `bound` are the allocation's earlier ports.
+    fn bind(&self, node: &NodeInfo, usage: &Usage, bound: &[Binding], luck: u64) -> Result<Binding, Rejection> {
+        let (port, network) = (self.port, self.network_on(node));
+        let is_free = |ip: IpAddr, number: u16| {
+            !usage.holds_port(ip, number) && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))
+        };
+        let may_take = |ip, number| !node.networks.is_reserved(ip, number) && is_free(ip, number);
+        let number_on = |ip| match port.fixed() {
+            Some(number) if port.ignore_collision => (!node.networks.is_reserved(ip, number)).then_some(number),
+            Some(number) => may_take(ip, number).then_some(number),
+            None => {
+                let range = &node.networks.dynamic_ports;
+                let first = range.clone().nth(luck as usize % range.len().max(1))?;
+                (first..=*range.end()).chain(*range.start()..first).find(|it| may_take(ip, *it))
+            }
+        };
+        let found = node.networks.addresses_of(&network).find_map(|it| Some((it.ip, number_on(it.ip)?)));
+        let label = port.label.as_str().into();
+        match (found, port.fixed()) {
+            (Some((host_ip, host_port)), fixed) => Ok(Binding {
                 label,
                 network: network.into(),
                 host_ip,
                 host_port,
                 to: port.mapped_to(),
-                task: task.cloned(),
-                shared: port.ignore_collision && port.fixed().is_some(),
-            });
+                task: self.task.cloned(),
+                shared: port.ignore_collision && fixed.is_some(),
+            }),
+            (None, Some(port)) => Err(Rejection::PortTaken { label, port }),
+            (None, None) => Err(Rejection::NoDynamicPort { label }),
         }
-        Ok(bound)
     }
 }

@@ -6,6 +6,7 @@
 
 mod constraint;
 mod demand;
+mod explain;
 mod feasibility;
 mod fleet;
 mod place;
@@ -14,6 +15,7 @@ mod queue;
 mod reconcile;
 mod waiting;
 
+pub use explain::explain;
 pub use planner::{Preview, preview};
 pub use queue::{Batch, Scheduler};
 pub use reconcile::needs_new_tasks;

@@ -12,6 +12,7 @@ mod diff;
 mod disks;
 mod evals;
 mod events;
+mod explain;
 mod guard;
 mod job_files;
 mod jobs;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use waggon_model::{ALL_POOLS, NodeId, NodeStatus};
+use waggon_model::{ALL_POOLS, DNS_LABEL, NodeId, NodeInfo, NodeStatus};
 use waggon_protocol::node_link::{
-    Assignment, Heartbeat, Lease, RegisterNode, Registered, ReportAllocs, WatchAssignment,
+    Assignment, Heartbeat, IdentifyClient, Lease, RegisterNode, Registered, ReportAllocs, WatchAssignment,
 };
-use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router};
-use waggon_state::Command;
+use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router, Service};
+use waggon_state::{Command, State};
 
 use crate::Server;
 use crate::assignments::{assignments, stamp};
@@ -17,6 +17,9 @@ use crate::reads::Subject;
 
 /// A server that lags further behind the leader than this is no good for an assignment.
 const CATCH_UP: Duration = Duration::from_secs(5);
+
+/// How long a node that lost its power waits for its own old connection to stay silent.
+const ORIGINAL_ANSWERS: Duration = Duration::from_secs(2);
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(register);
@@ -46,10 +49,36 @@ async fn register(
     let is_known =
         state.node(id).is_some_and(|it| it.status == NodeStatus::Ready && it.info == info);
     if !is_known || !state.is_node_secret(id, &secret) {
+        if state.is_node_secret(id, &secret) {
+            refuse_copy(&server, &state, &info).await?;
+        }
         server.commit(Command::RegisterNode { info, secret }).await?;
     }
-    let stamp = stamp(&server.state()).ok_or_else(|| Error::unavailable("No cluster leader"))?;
-    Ok(Registered { stamp, lease: server.grant_lease(id) })
+    let state = server.state();
+    let stamp = stamp(&state).ok_or_else(|| Error::unavailable("No cluster leader"))?;
+    let dns_label = state.node(id).and_then(|node| node.info.attributes.get(DNS_LABEL)).cloned();
+    Ok(Registered { stamp, lease: server.grant_lease(id), dns_label })
+}
+
+/// A node that has restarted or moved looks just like a copy of its data directory, but for one
+/// thing: beside a copy, the original still answers.
+async fn refuse_copy(server: &Server, state: &State, claimant: &NodeInfo) -> Result<(), Error> {
+    let holder = state.node(claimant.id).filter(|it| it.status == NodeStatus::Ready && it.info.run != claimant.run);
+    let Some(holder) = holder.map(|node| &node.info) else { return Ok(()) };
+    let asked = (server as &dyn Service).ask(IdentifyClient(claimant.id));
+    match tokio::time::timeout(ORIGINAL_ANSWERS, asked).await {
+        Ok(Ok(run)) if run != claimant.run => Err(Error::new(
+            ErrorKind::Denied,
+            format!(
+                "node {} is running as {:?}{}, so this data directory is a copy of its own. Stop \
+                 this agent and empty its data directory, and it will join as a new node",
+                holder.id,
+                holder.name,
+                holder.http.map(|http| format!(" at {http}")).unwrap_or_default(),
+            ),
+        )),
+        _ => Ok(()),
+    }
 }
 
 async fn heartbeat(server: Arc<Server>, request: Allowed<Heartbeat>) -> Result<Lease, Error> {

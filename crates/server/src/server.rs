@@ -46,6 +46,7 @@ impl Server {
         crate::disks::route(&mut router);
         crate::evals::route(&mut router);
         crate::events::route(&mut router);
+        crate::explain::route(&mut router);
         crate::job_files::route(&mut router);
         crate::jobs::route(&mut router);
         crate::members::route(&mut router);

@@ -16,6 +16,7 @@ pub fn assert_sound(state: &State) {
     assert_eq!(state.usage, rebuilt.usage);
     assert_eq!(state.system_jobs, rebuilt.system_jobs);
     assert_eq!(state.dispatches, rebuilt.dispatches);
+    assert_eq!(state.dns_labels, rebuilt.dns_labels);
     assert_eq!(state.timers, rebuilt.timers);
     for (id, revision) in &state.revisions {
         assert!(revision.users > 0, "{id:?} has no user");

@@ -1,9 +1,11 @@
 //! Nodes: joining, going down, and what becomes of their allocations then.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use waggon_model::{
+use smol_str::SmolStr;
+use waggon_model::{DNS_LABEL, dns_labels, 
     Absence, Alloc, AllocId, Eligibility, JobKey, Node, NodeEvent, NodeId, NodeInfo, NodeStatus,
     Secret, StopReason, Trigger,
 };
@@ -17,7 +19,7 @@ const KEPT_EVENTS: usize = 10;
 impl Txn<'_> {
     pub(crate) fn register_node(
         &mut self,
-        info: Arc<NodeInfo>,
+        mut info: Arc<NodeInfo>,
         secret: Secret,
     ) -> Result<(), Refusal> {
         let id = info.id;
@@ -25,6 +27,10 @@ impl Txn<'_> {
             return Err(Refusal::WrongSecret(id));
         }
         let old = self.state.node(id).cloned();
+        let label = self.label_for(&info, old.as_deref());
+        if info.attributes.get(DNS_LABEL) != label.as_ref() {
+            Arc::make_mut(&mut info).attributes.extend(label.map(|it| (DNS_LABEL.into(), it)));
+        }
         if old.as_ref().is_some_and(|old| old.info == info && old.status == NodeStatus::Ready) {
             return Ok(());
         }
@@ -43,6 +49,9 @@ impl Txn<'_> {
                 modify_index: self.index,
             },
         };
+        for message in old.iter().flat_map(|old| address_news(&old.info, &node.info)).collect::<Vec<_>>() {
+            self.add_event(&mut node, "Network", &message);
+        }
         match old.map(|old| old.status) {
             None => self.add_event(&mut node, "Cluster", "Node registered"),
             Some(NodeStatus::Ready) => {}
@@ -54,6 +63,14 @@ impl Txn<'_> {
         self.put_node(node);
         self.reconsider_system_jobs(id);
         Ok(())
+    }
+
+    /// The one that it has. Else the one that it had before it was collected, or one from its name.
+    fn label_for(&self, info: &NodeInfo, old: Option<&Node>) -> Option<SmolStr> {
+        let given = old.and_then(|old| old.info.attributes.get(DNS_LABEL)).cloned();
+        let wished = info.attributes.get(DNS_LABEL).and_then(|it| dns_labels(it, info.id).next());
+        let mut candidates = wished.into_iter().chain(dns_labels(&info.name, info.id));
+        given.or_else(|| candidates.find(|label| !self.state.dns_labels.contains_key(label)))
     }
 
     pub(crate) fn mark_down(&mut self, id: NodeId) {
@@ -182,4 +199,13 @@ impl Txn<'_> {
         let old = self.state.store_node(new.info.id, Some(&new));
         self.changes.push(Change::Node(Delta::stored(old, new)));
     }
+}
+
+fn address_news(old: &NodeInfo, new: &NodeInfo) -> Vec<String> {
+    let all = |node: &NodeInfo| -> BTreeSet<_> {
+        node.networks.addresses.iter().map(|it| (it.ip, it.interface.clone())).collect()
+    };
+    let (old, new) = (all(old), all(new));
+    let gone = old.difference(&new).map(|(ip, link)| format!("Address {ip} on {link} was withdrawn"));
+    gone.chain(new.difference(&old).map(|(ip, link)| format!("Address {ip} on {link} was found"))).collect()
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
 use waggon_model::{
-    Alloc, AllocId, ClusterId, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey, JobRecord,
+    Alloc, AllocId, ClusterId, DNS_LABEL, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey, JobRecord,
     JobSummary, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret, Timestamp,
 };
 
@@ -42,6 +42,7 @@ pub struct State {
     pub(crate) system_jobs: OrdSet<JobKey>,
     /// Dispatched jobs, by their parent and their idempotency token.
     pub(crate) dispatches: OrdMap<(JobKey, String), JobKey>,
+    pub(crate) dns_labels: OrdMap<SmolStr, NodeId>,
     pub(crate) timers: OrdSet<(Timestamp, Timer)>,
 }
 
@@ -208,6 +209,9 @@ impl State {
 
     pub(crate) fn store_node(&mut self, id: NodeId, new: Option<&Arc<Node>>) -> Option<Arc<Node>> {
         let old = replace(&mut self.nodes, id, new);
+        let label = |node: &Arc<Node>| node.info.attributes.get(DNS_LABEL).cloned();
+        old.as_ref().and_then(label).and_then(|label| self.dns_labels.remove(&label));
+        self.dns_labels.extend(new.and_then(label).map(|label| (label, id)));
         self.retime(old.as_ref(), new);
         old
     }

@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use waggon_cluster::{Link, LinkConfig, Platform, Seed};
 use waggon_model::{
-    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NodeId,
+    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NetworkRule, NodeId,
     NodeInfo, Region, Report, Secret, VERSION,
 };
 use waggon_protocol::node_link::{Heartbeat, RegisterNode, ReportAllocs, WatchAssignment};
@@ -86,11 +86,10 @@ impl Description {
                 .extend(given.into_iter().flatten().map(|(key, value)| (key.into(), value.into())));
         }
         node.networks.addresses.extend(self.address.map(|ip| HostAddress {
-            network: DEFAULT_HOST_NETWORK.into(),
             ip,
             interface: "eth0".into(),
             mac: Default::default(),
-            reserved_ports: Default::default(),
+            rule: NetworkRule { network: DEFAULT_HOST_NETWORK.into(), origin: "the file of simulated nodes".into(), ..NetworkRule::default() },
         }));
         node
     }

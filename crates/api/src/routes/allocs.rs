@@ -1,5 +1,6 @@
 //! Routes for allocations.
 
+use waggon_protocol::explain::ExplainAlloc;
 use waggon_protocol::allocs::{GetAlloc, ListAllocs, StopAlloc};
 use waggon_protocol::usage::{GetAllocChecks, GetAllocStats};
 
@@ -16,6 +17,7 @@ pub(super) fn add(table: &mut Table) {
         })
     });
     table.get("/v1/allocation/{}", |http| Ok(GetAlloc(http.path(0)?)));
+    table.get("/v1/allocation/{}/explain", |http| Ok(ExplainAlloc(http.path(0)?)));
     table.put("/v1/allocation/{}/stop", |http| {
         Ok(StopAlloc { alloc: http.path(0)?, no_shutdown_delay: http.flag("no_shutdown_delay")? })
     });

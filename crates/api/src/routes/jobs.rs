@@ -2,6 +2,7 @@
 
 use waggon_model::job::{Job, JobDraft};
 use waggon_model::{Namespace, Region};
+use waggon_protocol::explain::ExplainJob;
 use waggon_protocol::Error;
 use waggon_protocol::jobs::*;
 
@@ -44,6 +45,7 @@ pub(super) fn add(table: &mut Table) {
         let EvalOptions { force_reschedule } = http.member_or_default("EvalOptions")?;
         Ok(EvaluateJob { job: http.job(), force_reschedule })
     });
+    table.get("/v1/job/{*}/explain", |http| Ok(ExplainJob(http.job())));
     table.get("/v1/job/{*}/summary", |http| Ok(GetJobSummary(http.job())));
     table.get("/v1/job/{*}/submission", |http| {
         Ok(GetJobSubmission { job: http.job(), version: http.required("version")? })

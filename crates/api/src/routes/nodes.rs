@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use smol_str::SmolStr;
 use waggon_model::Duration;
+use waggon_protocol::explain::ExplainNode;
 use waggon_protocol::Error;
 use waggon_protocol::nodes::{GetNode, ListNodeAllocs, ListNodes, NodeAction, UpdateNode};
 use waggon_protocol::usage::GetHostStats;
@@ -14,6 +15,7 @@ pub(super) fn add(table: &mut Table) {
     table.get("/v1/nodes", |http| list(None, http));
     table.get("/v1/node/pool/{}/nodes", |http| list(Some(http.path(0)?), http));
     table.get("/v1/node/{}", |http| Ok(GetNode(http.path(0)?)));
+    table.get("/v1/node/{}/explain", |http| Ok(ExplainNode(http.path(0)?)));
     table.get("/v1/node/{}/allocations", |http| Ok(ListNodeAllocs(http.path(0)?)));
     table.put("/v1/node/{}/eligibility", |http| {
         update(NodeAction::SetEligibility(http.required_member("Eligibility")?), http)

@@ -3,14 +3,14 @@
 //! Promise: it reads only local files and netlink, and takes a few milliseconds.
 
 pub(crate) mod cpu;
-mod network;
+pub(crate) mod network;
 
 use std::collections::BTreeSet;
 use std::fs;
 
 use smol_str::{SmolStr, ToSmolStr};
 use waggon_drivers::{CgroupVersion, Cgroups, Signal};
-use waggon_model::{Attributes, Capacity, DriverStatus, NOMAD_VERSION, NodeId, NodeInfo, VERSION};
+use waggon_model::{Attributes, Capacity, DriverStatus, Id, NOMAD_VERSION, NodeId, NodeInfo, VERSION};
 
 use crate::{Config, StartError, host_stats};
 
@@ -30,14 +30,14 @@ pub(crate) async fn fingerprint(
         })?;
     }
     let interfaces = waggon_network::interfaces().await.map_err(StartError::Interfaces)?;
-    let networks = network::default_network(config, &interfaces)?;
+    if let Some(name) = config.network_interface.clone().filter(|name| interfaces.iter().all(|it| it.name != *name)) {
+        let present: Vec<_> = interfaces.iter().map(|it| it.name.as_str()).collect();
+        return Err(StartError::NoSuchInterface { name, present: present.join(", ") });
+    }
     let mut attributes = system_attributes(config, cgroups);
     let mut set = |key: &str, value: &dyn std::fmt::Display| {
         attributes.insert(key.into(), value.to_smolstr());
     };
-    if let Some(address) = networks.addresses.first() {
-        set("unique.network.ip-address", &address.ip);
-    }
 
     let cpu = cpu::Cpu::of_host();
     let core_count = cpu.cores.len() as u64;
@@ -67,7 +67,7 @@ pub(crate) async fn fingerprint(
         reserved.cpu.0 = config.reserved_cores.len() as u64 * compute / core_count;
     }
     let name = config.name.clone().unwrap_or_else(|| attributes["unique.hostname"].clone());
-    Ok(NodeInfo {
+    let mut info = NodeInfo {
         datacenter: config.datacenter.clone(),
         class: config.node_class.clone(),
         pool: config.node_pool.clone(),
@@ -78,10 +78,13 @@ pub(crate) async fn fingerprint(
         reserved,
         core_count: core_count as u16,
         reservable_cores: reservable.into_iter().collect(),
-        networks,
+        origins: config.origins.clone(),
+        run: Some(Id::from_u128(rand::random())),
         host_volumes: config.host_volumes.clone(),
         ..NodeInfo::bare(id, &name)
-    })
+    };
+    network::set_networks(&mut info, config, &interfaces);
+    Ok(info)
 }
 
 pub(crate) fn set_driver(node: &mut NodeInfo, name: &str, status: waggon_drivers::DriverStatus) {

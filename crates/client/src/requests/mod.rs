@@ -10,6 +10,7 @@ use waggon_protocol::alloc_control::{
     ApplyNodeMeta, CollectAlloc, CollectEndedAllocs, NodeMeta, RestartAlloc, SignalAlloc,
 };
 use waggon_protocol::alloc_fs::{Chunk, ListFiles, ReadFile, ReadLogs, StatFile};
+use waggon_protocol::node_link::IdentifyClient;
 use waggon_protocol::usage::{GetAllocChecks, GetHostStats};
 use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Guard, Items, Need, Options, Router};
 
@@ -38,6 +39,7 @@ pub(crate) fn router() -> Router<Node> {
         let resident = node.allocs.get(it.alloc)?;
         off_thread(move || files::stat(&resident.dir, &it.path)).await
     });
+    router.on(|node, _: Allowed<IdentifyClient>| async move { Ok(node.info().run) });
     router.on_stream(read_file);
     router.on_stream(read_logs);
     router.on(stats::alloc_stats);

@@ -45,6 +45,10 @@ pub(crate) struct NodeFile {
     /// Set at run time. A key with no value hides the config's.
     #[serde(default)]
     pub meta: BTreeMap<String, Option<String>>,
+    #[serde(default)]
+    pub dns_label: Option<smol_str::SmolStr>,
+    #[serde(default)]
+    pub cloud: Option<crate::cloud::Known>,
 }
 
 pub(crate) struct Store {
@@ -109,13 +113,13 @@ impl Store {
     }
 
     /// Blocks until the change is on disk.
-    pub(crate) fn join(&self, cluster: ClusterId, epoch: Epoch) -> io::Result<()> {
+    pub(crate) fn join(&self, cluster: ClusterId, epoch: Epoch, label: Option<smol_str::SmolStr>) -> io::Result<()> {
         // The old epoch's index must never be read as one of the new.
-        if self.stamp().is_some() {
+        if self.stamp().is_some_and(|old| (old.cluster, old.epoch) != (cluster, epoch)) {
             self.set_index(0)?;
             self.index.sync_data()?;
         }
-        self.change_node(|node| node.cluster = Some((cluster, epoch)))
+        self.change_node(|node| (node.cluster, node.dns_label) = (Some((cluster, epoch)), label))
     }
 
     /// One write of a fixed width, which no crash can tear.
@@ -156,7 +160,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
             let [id, secret] = rand::random::<[u128; 2]>().map(NodeId::from_u128);
             let secret = Secret::new(secret.to_string());
             let node =
-                NodeFile { format: FORMAT, id, secret, cluster: None, meta: BTreeMap::new() };
+                NodeFile { format: FORMAT, id, secret, cluster: None, meta: BTreeMap::new(), dns_label: None, cloud: None };
             let write = || replace(path, &serde_json::to_vec(&node)?);
             write().map_err(StartError::at(path))?;
             Ok(node)

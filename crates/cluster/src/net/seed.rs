@@ -35,7 +35,7 @@ impl Seed {
         parse(&self.address, 0).map(drop).map_err(|cause| format!("{self}: {cause}"))
     }
 
-    pub(crate) async fn resolve(
+    pub async fn resolve(
         &self,
         platform: &Platform,
         default_port: u16,

@@ -1,6 +1,6 @@
 //! A node: a stub for lists, and the whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -61,6 +61,8 @@ pub struct NodeView {
     pub reserved: FlatResources,
     #[serde(with = "null_if_empty")]
     pub host_networks: BTreeMap<SmolStr, HostNetworkView>,
+    #[serde(default, with = "null_if_empty")]
+    pub unmatched_host_networks: Vec<UnmatchedNetworkView>,
     pub drain_strategy: Option<DrainStrategy>,
     /// In seconds.
     pub status_updated_at: i64,
@@ -106,9 +108,22 @@ pub struct LastDrain {
 #[serde(rename_all = "PascalCase")]
 pub struct HostNetworkView {
     pub name: SmolStr,
-    pub interface: SmolStr,
+    #[serde(rename = "CIDR")]
+    pub cidr: String,
+    /// Several are joined by commas.
+    pub interface: String,
     pub addresses: Vec<IpAddr>,
+    /// Those that none of its addresses will give out.
     pub reserved_ports: PortSet,
+}
+
+/// A `host_network` block that found nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct UnmatchedNetworkView {
+    pub name: SmolStr,
+    pub reason: String,
+    pub origin: SmolStr,
 }
 
 /// What a node has, or what it keeps from tasks.
@@ -233,6 +248,11 @@ impl NodeStub {
 impl NodeView {
     pub fn of(node: &Node) -> Self {
         let info = &node.info;
+        let unmatched = info.networks.unmatched.iter().map(|it| UnmatchedNetworkView {
+            name: it.rule.network.clone(),
+            reason: it.to_string(),
+            origin: it.rule.origin.clone(),
+        });
         let events = node.events.iter().map(|event| NodeEventView {
             message: event.message.clone(),
             subsystem: event.subsystem.clone(),
@@ -251,6 +271,7 @@ impl NodeView {
             resources: FlatResources { networks: default_networks(info), ..info.total.into() },
             reserved: info.reserved.into(),
             host_networks: host_networks(info),
+            unmatched_host_networks: unmatched.collect(),
             drain_strategy: node.active_drain().map(drain_strategy),
             status_updated_at: node.status_time.as_seconds(),
             events: events.collect(),
@@ -300,9 +321,9 @@ fn node_networks(info: &NodeInfo) -> Vec<NodeNetwork> {
         });
         network.addresses.push(NodeAddress {
             family: if address.ip.is_ipv4() { "ipv4" } else { "ipv6" }.into(),
-            alias: address.network.clone(),
+            alias: address.rule.network.clone(),
             address: address.ip,
-            reserved_ports: address.reserved_ports.union(&info.networks.reserved_ports),
+            reserved_ports: info.networks.reserved_on(address.ip),
         });
     }
     let modes = info
@@ -314,15 +335,22 @@ fn node_networks(info: &NodeInfo) -> Vec<NodeNetwork> {
 }
 
 fn host_networks(info: &NodeInfo) -> BTreeMap<SmolStr, HostNetworkView> {
-    let mut networks = BTreeMap::new();
-    for address in info.networks.addresses.iter().filter(|it| it.network != DEFAULT_HOST_NETWORK) {
-        let network = networks.entry(address.network.clone()).or_insert_with(|| HostNetworkView {
-            name: address.network.clone(),
-            interface: address.interface.clone(),
-            addresses: Vec::new(),
-            reserved_ports: address.reserved_ports.clone(),
-        });
-        network.addresses.push(address.ip);
-    }
-    networks
+    let view = |name: &SmolStr| {
+        let (mut addresses, mut interfaces, mut cidrs) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        for address in info.networks.addresses_of(name) {
+            addresses.extend((!addresses.contains(&address.ip)).then_some(address.ip));
+            interfaces.insert(address.interface.as_str());
+            cidrs.extend(address.rule.cidr.map(|cidr| cidr.to_string()));
+        }
+        let reserved = addresses.iter().map(|ip| info.networks.reserved_on(*ip));
+        HostNetworkView {
+            name: name.clone(),
+            cidr: Vec::from_iter(cidrs).join(","),
+            interface: Vec::from_iter(interfaces).join(","),
+            reserved_ports: reserved.reduce(|a, b| a.intersection(&b)).unwrap_or_default(),
+            addresses,
+        }
+    };
+    let names: BTreeSet<_> = info.networks.addresses.iter().map(|it| &it.rule.network).collect();
+    names.into_iter().map(|name| (name.clone(), view(name))).collect()
 }

@@ -162,10 +162,16 @@ impl<'a> Placer<'a> {
         luck: u64,
     ) -> Result<Held, Rejection> {
         let mut objections = self.requirements.missing_volumes(node, Some(index));
-        match objections.next().or_else(|| self.neighbours.objection(node)) {
+        match objections.next().or_else(|| self.neighbours.objections(node).next()) {
             Some(reason) => Err(reason),
             None => self.demand.meet(node, usage, luck),
         }
+    }
+
+    /// The same checks as `Requirements::admit` and `fit`, with none left out.
+    pub(crate) fn every_reason(&self, node: &NodeInfo, usage: &Usage, index: u32) -> Vec<Rejection> {
+        let unsuited = self.requirements.rejections(node).chain(self.requirements.missing_volumes(node, Some(index)));
+        unsuited.chain(self.neighbours.objections(node)).chain(self.demand.shortfalls(node, usage)).collect()
     }
 
     /// From -0.5 to 1: how well the node would be filled, and less if it has the group already.

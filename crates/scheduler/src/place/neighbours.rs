@@ -140,15 +140,12 @@ impl<'a> Neighbours<'a> {
         self.copies.get(&node).copied().unwrap_or(0)
     }
 
-    pub(super) fn objection(&self, node: &NodeInfo) -> Option<Rejection> {
-        if self.rivals.as_ref().and_then(|rivals| rivals.get(&node.id)).is_some_and(|it| *it > 0) {
-            return Some(Rejection::DistinctHosts);
-        }
+    pub(super) fn objections(&self, node: &NodeInfo) -> impl Iterator<Item = Rejection> {
+        let rivals = self.rivals.as_ref().and_then(|rivals| rivals.get(&node.id));
         let limited = self.tallies.iter().filter(|tally| matches!(tally.rule, Rule::AtMost(_)));
-        let mut full =
-            limited.filter(|it| it.is_full(it.attribute.on(node).map(Into::into).as_ref()));
-        full.next()
-            .map(|tally| Rejection::DistinctProperty { attribute: tally.attribute.text().into() })
+        let full = limited.filter(|it| it.is_full(it.attribute.on(node).map(Into::into).as_ref()));
+        let properties = full.map(|it| Rejection::DistinctProperty { attribute: it.attribute.text().into() });
+        rivals.filter(|count| **count > 0).map(|_| Rejection::DistinctHosts).into_iter().chain(properties)
     }
 
     /// Whether all nodes have one profile.

@@ -75,7 +75,7 @@ fn dynamic_ports_avoid_the_reserved_and_run_out() {
     world.add_node(0, |node| {
         node.networks.dynamic_ports = 100..=104;
         node.networks.reserved_ports = "101".parse().unwrap();
-        node.networks.addresses[0].reserved_ports = "103".parse().unwrap();
+        node.networks.addresses[0].rule.reserved_ports = "103".parse().unwrap();
     });
     let mut group = port(0, "default");
     group["Count"] = 4.into();

@@ -246,11 +246,6 @@ impl World {
 }
 
 pub(crate) fn address(network: &str, last: u8) -> HostAddress {
-    HostAddress {
-        network: network.into(),
-        ip: [10, 0, 0, last].into(),
-        interface: "eth0".into(),
-        mac: Default::default(),
-        reserved_ports: PortSet::default(),
-    }
+    let rule = NetworkRule { network: network.into(), ..NetworkRule::default() };
+    HostAddress { ip: [10, 0, 0, last].into(), interface: "eth0".into(), mac: Default::default(), rule }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use ipnet::IpNet;
+use waggon_model::CloudProvider;
 use waggon_model::PortSet;
 use waggon_model::schema::{Key, Step};
 
@@ -39,6 +40,12 @@ impl LoadedConfig {
         self.error(at, &format!("client.host_network[{name:?}].{}", key.hcl), message)
     }
 
+    /// Where one of the `host_network` blocks was written.
+    pub fn host_network_origin(&self, index: usize) -> Option<crate::Location> {
+        let networks = self.find(&[AgentConfig::CLIENT, Client::HOST_NETWORKS])?;
+        Some(self.sources.locate(networks.child(&Step::Item(index, None))?.span))
+    }
+
     fn check_host_networks(&self) -> Vec<Diagnostic> {
         let mut errors = Vec::new();
         for (index, network) in self.config.client.host_networks.iter().enumerate() {
@@ -67,6 +74,21 @@ fn bad_ranges(text: &str) -> Option<String> {
 
 fn check_agent(config: &AgentConfig, dev: bool, found: &mut Findings) {
     let (server, client) = (&config.server, &config.client);
+    if let Some(cloud) = &client.cloud {
+        let is_drive = !cloud.config_drive.is_empty();
+        let is_url = ["http://", "https://"].iter().any(|it| cloud.metadata_url.starts_with(it));
+        let mistakes = [
+            (cloud.provider.is_none(), "needs a provider"),
+            (is_drive && !cloud.metadata_url.is_empty(), "takes config_drive or metadata_url, not both"),
+            (is_drive && cloud.provider != Some(CloudProvider::Openstack), "has a config_drive only for openstack"),
+            (!is_url && !cloud.metadata_url.is_empty(), "needs a metadata_url that starts with http:// or https://"),
+        ];
+        let made = mistakes.into_iter().filter(|(is_made, _)| *is_made);
+        found.extend(made.map(|(_, why)| (vec![AgentConfig::CLIENT, Client::CLOUD], why.into())));
+    }
+    if dev && server.bootstrap_expect > 1 {
+        found.push((vec![AgentConfig::SERVER, Server::BOOTSTRAP_EXPECT], "must be 1 with -dev".into()));
+    }
     let lacks_directory = (server.enabled && server.data_dir.is_empty())
         || (client.enabled && (client.state_dir.is_empty() || client.alloc_dir.is_empty()));
     if config.data_dir.is_empty() && lacks_directory && !dev {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use waggon_derive::block;
 use waggon_model::job::TextMap;
 use waggon_model::schema::FreeForm;
-use waggon_model::{CpuMhz, DiskMb, Duration, MemoryMb, words};
+use waggon_model::{CloudProvider, CpuMhz, DiskMb, Duration, MemoryMb, words};
 
 use super::ServerJoin;
 
@@ -56,6 +56,7 @@ pub struct Client {
     pub host_volumes: BTreeMap<String, HostVolume>,
     #[key(hcl = "host_network")]
     pub host_networks: Vec<HostNetwork>,
+    pub cloud: Option<Cloud>,
     #[key(nullable, default = true)]
     pub bind_wildcard_default_host_network: bool,
     #[key(default = "/opt/cni/bin".into())]
@@ -117,6 +118,17 @@ pub struct HostVolume {
     pub path: String,
     pub read_only: bool,
 }
+
+/// waggon's own: the one source of cloud metadata that the client may read.
+#[block(config, zeroed)]
+pub struct Cloud {
+    pub provider: Option<CloudProvider>,
+    pub config_drive: String,
+    pub metadata_url: String,
+    pub name_from: NameSource,
+}
+
+words!(NameSource { Config = "", Hostname = "hostname" });
 
 /// A rule that finds addresses on the interfaces.
 #[block(config, zeroed)]

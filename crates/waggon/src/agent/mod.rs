@@ -4,6 +4,7 @@ pub(crate) mod command;
 mod consul;
 mod consul_api;
 mod control;
+pub(crate) mod doctor;
 mod front;
 mod joining;
 mod logging;

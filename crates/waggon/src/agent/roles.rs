@@ -9,10 +9,11 @@ use anyhow::Result;
 use waggon_client::GcConfig;
 use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tls, Tuning};
 use waggon_model::schema::Key;
-use waggon_model::{Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
+use waggon_client::CloudConfig;
+use waggon_model::{Attributes, NetworkRule, Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
 use waggon_server::{FEATURE_LEVEL, GcThresholds};
 use waggon_spec::Diagnostics;
-use waggon_spec::agent::{
+use waggon_spec::agent::{Cloud, Endpoints, HostNetwork, NameSource, 
     AddressFamily, AgentConfig, Client, Reserved, SchedulerDefaults, Server, ServerJoin,
 };
 
@@ -22,6 +23,11 @@ impl Settings {
     /// Points an error at the line that set these keys.
     pub(super) fn at<T>(&self, keys: &[&Key], result: Result<T, impl Display>) -> Result<T> {
         result.map_err(|why| Diagnostics(vec![self.loaded.error_at(keys, &why.to_string())]).into())
+    }
+
+    /// The file and line that set these keys.
+    pub(super) fn origin(&self, keys: &[&Key]) -> Option<String> {
+        self.loaded.origin(keys).map(|place| format!("{}:{}", place.file, place.line))
     }
 
     /// Addresses to dial, each with where it was written.
@@ -196,6 +202,9 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         dynamic_ports: client.min_dynamic_port..=client.max_dynamic_port,
         network_interface: unless_default(client.network_interface.clone()),
         prefer_ipv6: client.preferred_address_family == AddressFamily::Ipv6,
+        host_networks: host_networks(settings)?,
+        cloud: cloud(settings)?,
+        origins: origins(settings),
         host_volumes: volumes
             .map(|(name, it)| {
                 (name.into(), HostVolume { path: it.path.clone(), read_only: it.read_only })
@@ -218,4 +227,52 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         artifact: super::task_settings::artifact(settings)?,
         template: super::task_settings::template(settings),
     }))
+}
+
+fn host_networks(settings: &Settings) -> Result<Vec<NetworkRule>> {
+    let rule = |(index, block): (usize, &HostNetwork)| {
+        let place = settings.loaded.host_network_origin(index);
+        let keys = [AgentConfig::CLIENT, Client::HOST_NETWORKS];
+        Ok(NetworkRule {
+            network: block.name.as_str().into(),
+            cidr: settings.at(&keys, unless_default(block.cidr.as_str()).map(str::parse).transpose())?,
+            interface: unless_default(block.interface.as_str()).map(Into::into),
+            reserved_ports: settings.at(&keys, block.reserved_ports.parse())?,
+            origin: place.map(|it| format!("host_network at {}:{}", it.file, it.line)).unwrap_or_default().into(),
+        })
+    };
+    settings.config.client.host_networks.iter().enumerate().map(rule).collect()
+}
+
+fn cloud(settings: &Settings) -> Result<Option<CloudConfig>> {
+    let Some(block) = &settings.config.client.cloud else { return Ok(None) };
+    let url = unless_default(block.metadata_url.as_str()).map(str::parse).transpose();
+    let metadata_url = settings.at(&[AgentConfig::CLIENT, Client::CLOUD, Cloud::METADATA_URL], url)?;
+    Ok(block.provider.map(|provider| CloudConfig {
+        provider,
+        config_drive: unless_default(block.config_drive.as_str()).map(PathBuf::from),
+        metadata_url,
+        names_the_node: block.name_from == NameSource::Hostname,
+    }))
+}
+
+fn origins(settings: &Settings) -> Attributes {
+    use AgentConfig as Agent;
+    let at = |keys: &[&Key]| settings.origin(keys);
+    let of_client = |key| at(&[Agent::CLIENT, key]);
+    let bound = at(&[Agent::ADDRESSES, Endpoints::HTTP]).or_else(|| at(&[Agent::BIND_ADDR]));
+    let http = at(&[Agent::ADVERTISE, Endpoints::HTTP]).unwrap_or_else(|| match bound {
+        Some(place) if !settings.addresses.http_bind[0].ip().is_unspecified() => place,
+        _ => "the host's private address, as advertise.http is not set".to_owned(),
+    });
+    let origins = [
+        ("name", at(&[Agent::NAME]).or(Some("the host's name".to_owned()))),
+        ("datacenter", at(&[Agent::DATACENTER])),
+        ("http", Some(http)),
+        ("node_pool", of_client(Client::NODE_POOL)),
+        ("network_interface", of_client(Client::NETWORK_INTERFACE)),
+        ("dynamic_ports", of_client(Client::MIN_DYNAMIC_PORT).or(of_client(Client::MAX_DYNAMIC_PORT))),
+        ("reserved_ports", at(&[Agent::CLIENT, Client::RESERVED, Reserved::RESERVED_PORTS])),
+    ];
+    origins.into_iter().filter_map(|(key, origin)| Some((key.into(), origin?.into()))).collect()
 }

@@ -6,6 +6,7 @@ mod config;
 mod connection;
 mod deployment;
 mod eval;
+mod explain;
 mod flags;
 mod fmt;
 pub(crate) mod job;
@@ -61,6 +62,10 @@ enum Cli {
     AgentInfo(Single<agent_state::AgentInfo>),
     /// Follow an agent's log
     Monitor(Single<agent_state::Monitor>),
+    /// Show where each address, port and name came from, and why work waits
+    Explain(Family<explain::ExplainCommand>),
+    /// Check this host against an agent's configuration
+    Doctor(crate::agent::doctor::Doctor),
     /// Collect garbage now
     System(Family<scheduler::SystemCommand>),
     /// Show the jobs, or whatever has an ID that starts with a prefix
@@ -158,6 +163,8 @@ impl Cli {
             Self::Config(command) => command.run(),
             Self::Fmt(command) => command.run(),
             Self::Validate(command) => command.run(),
+            Self::Explain(command) => command.run(),
+            Self::Doctor(command) => command.run().map(|()| Exit::OK),
             Self::System(command) => command.run(),
             Self::Plan(command) => command.run(),
             Self::Run(command) => command.run(),

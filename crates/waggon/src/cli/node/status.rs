@@ -92,6 +92,7 @@ impl Status {
             row!["Eligibility", stub.scheduling_eligibility],
             row!["Status", stub.status],
             row!["Host Volumes", stub.host_volumes.keys().cloned().collect::<Vec<_>>().join(",")],
+            row!["Host Networks", node.host_networks.keys().cloned().collect::<Vec<_>>().join(",")],
             row!["Driver Status", healthy.collect::<Vec<_>>().join(",")],
         ]);
         if self.short {
@@ -161,6 +162,16 @@ fn show_setup(node: &NodeView) {
             "Name|ReadOnly|Source",
             node.stub.host_volumes.iter().map(|(name, it)| row![name, it.read_only, it.path]),
         );
+    }
+    output::heading("Host Networks");
+    let found = node.host_networks.values().map(|it| {
+        let addresses: Vec<_> = it.addresses.iter().map(ToString::to_string).collect();
+        row![it.name, it.cidr, it.interface, addresses.join(","), it.reserved_ports]
+    });
+    output::table("Name|CIDR|Interface|Addresses|ReservedPorts", found);
+    if !node.unmatched_host_networks.is_empty() {
+        output::heading("Unmatched Host Networks");
+        output::table("Name|Reason|Origin", node.unmatched_host_networks.iter().map(|it| row![it.name, it.reason, it.origin]));
     }
     output::heading("Drivers");
     let drivers = node

@@ -1,0 +1,36 @@
+//! Every reason that each node cannot take a group, and not only the first.
+//!
+//! These are the scheduler's own checks, so an explanation cannot disagree with a placement.
+
+use waggon_model::job::Group;
+use waggon_model::{IdPrefix, JobKey, Node, NodeId, NodeStatus, Rejection};
+use waggon_state::State;
+
+use crate::feasibility::{uses_datacenter, uses_pool};
+use crate::place::{Placer, Presence};
+use crate::reconcile::Spec;
+
+/// For the next allocation of a group of the job's current version. A node with no reason has room.
+pub fn explain(state: &State, key: &JobKey, group: &Group) -> Vec<(NodeId, Vec<Rejection>)> {
+    let Some((record, job)) = state.current_job(key) else { return Vec::new() };
+    let (mut presence, mut taken) = (Presence::new(), std::collections::BTreeSet::new());
+    for alloc in state.allocs_of(key).filter(|alloc| alloc.is_live()) {
+        *presence.entry((alloc.node, alloc.group.clone())).or_default() += 1;
+        taken.extend((alloc.group == group.name).then_some(alloc.index));
+    }
+    let index = (0..).find(|index| !taken.contains(index)).unwrap_or(0);
+    let spec = Spec { revision: record.current.revision, version: record.current.number, job, group };
+    let (placer, unused) = (Placer::new(state, spec, &presence), Default::default());
+    let reasons = |node: &Node| {
+        let info = &node.info;
+        let closed = [
+            (node.status != NodeStatus::Ready, Rejection::NotReady),
+            (node.eligibility == waggon_model::Eligibility::Ineligible, Rejection::Ineligible),
+            (!uses_pool(job, &info.pool), Rejection::Pool { name: info.pool.clone() }),
+            (!uses_datacenter(job, &info.datacenter), Rejection::Datacenter { name: info.datacenter.clone() }),
+        ];
+        let closed = closed.into_iter().filter_map(|(applies, reason)| applies.then_some(reason));
+        closed.chain(placer.every_reason(info, state.usage(info.id).unwrap_or(&unused), index)).collect()
+    };
+    state.nodes(&IdPrefix::default()).map(|node| (node.info.id, reasons(node))).collect()
+}

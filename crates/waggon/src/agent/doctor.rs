@@ -1,0 +1,183 @@
+//! `waggon doctor`: checks a host against a configuration, before or after the agent has started.
+//!
+//! It changes nothing, and dials only the servers that the configuration names.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures::future::join_all;
+use waggon_client::{cloud_in_firmware, host_networks};
+use waggon_cluster::{Platform, Seed};
+use waggon_network::Interface;
+use waggon_spec::agent::{AgentConfig, Endpoints, Server, ServerJoin};
+
+use super::command::on_runtime;
+use super::{Settings, roles};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// `mount_setattr`, which makes a task's root read-only all the way down.
+const OLDEST_KERNEL_FOR_EXEC: (u32, u32) = (5, 12);
+
+/// Exits 1 if it finds a problem. A note is not one.
+#[derive(clap::Args)]
+pub(crate) struct Doctor {
+    /// The agent's configuration: a file or a directory
+    #[arg(long, required = true, value_name = "PATH")]
+    config: Vec<PathBuf>,
+}
+
+#[derive(Default)]
+struct Findings {
+    problems: usize,
+}
+
+impl Findings {
+    fn problem(&mut self, what: impl AsRef<str>, cure: &str) {
+        self.problems += 1;
+        say!("problem: {}\n    {cure}", what.as_ref());
+    }
+
+    fn note(&self, what: impl AsRef<str>, cure: &str) {
+        say!("note: {}\n    {cure}", what.as_ref());
+    }
+}
+
+impl Doctor {
+    pub(crate) fn run(self) -> Result<()> {
+        on_runtime(async {
+            let settings = Settings::load(false, &self.config, Vec::new()).await?;
+            let (interfaces, mut found) = (waggon_network::interfaces().await?, Findings::default());
+            for warning in &settings.loaded.warnings {
+                found.note(warning.one_line(), "Remove it, unless Nomad reads this file too.");
+            }
+            advertised(&settings, &interfaces, &mut found);
+            ports(&settings, &mut found);
+            servers(&settings, &mut found).await?;
+            if let Some(client) = roles::client(&settings)? {
+                networks(&client, &interfaces, &mut found);
+                host(&client, &mut found);
+            }
+            ensure!(found.problems == 0, "{} problem(s) found", found.problems);
+            say!("No problems found.");
+            Ok(())
+        })
+    }
+}
+
+fn advertised(settings: &Settings, interfaces: &[Interface], found: &mut Findings) {
+    let addresses = &settings.addresses;
+    let (rpc, peer) = (addresses.rpc.map(|it| it.1.socket()), addresses.peer.map(|it| it.1.socket()));
+    for (key, addr) in [(Endpoints::HTTP, Some(addresses.http.socket())), (Endpoints::RPC, rpc), (Endpoints::SERF, peer)] {
+        let mut own = interfaces.iter().filter(|it| it.is_up).flat_map(|it| &it.addresses);
+        let Some(ip) = addr.map(|addr| addr.ip()).filter(|ip| !ip.is_loopback()) else { continue };
+        if !own.any(|net| net.addr() == ip) {
+            let origin = settings.origin(&[AgentConfig::ADVERTISE, key]).unwrap_or_default();
+            found.problem(
+                format!("advertise.{} is {ip} ({origin}), and this host has no such address", key.hcl),
+                "Advertise one that it has, unless this one is forwarded here by NAT.",
+            );
+        }
+    }
+}
+
+/// Whether an agent holds the lock on one of this configuration's directories.
+fn is_running(settings: &Settings) -> bool {
+    let (config, below) = (&settings.config, |name| settings.data_dir().join(name));
+    let dirs = [below("client"), below("server"), (&config.client.state_dir).into(), (&config.server.data_dir).into()];
+    dirs.iter().filter_map(|dir| std::fs::File::open(dir).ok()).any(|dir| dir.try_lock_shared().is_err())
+}
+
+fn ports(settings: &Settings, found: &mut Findings) {
+    let addresses = &settings.addresses;
+    let http = addresses.http_bind.iter().map(|addr| ("http", *addr));
+    let others = [addresses.rpc.map(|it| ("rpc", it.0)), addresses.peer.map(|it| ("serf", it.0))];
+    let is_running = is_running(settings);
+    for (name, addr) in http.chain(others.into_iter().flatten()) {
+        match TcpListener::bind(addr) {
+            Err(error) if error.kind() != ErrorKind::AddrInUse => found.problem(
+                format!("cannot listen on {addr} for {name}: {error}"),
+                &format!("Set bind_addr or addresses.{name} to an address of this host."),
+            ),
+            Err(_) if !is_running => found.problem(
+                format!("{addr} (ports.{name}) is in use by another program"),
+                &format!("`ss -ltnp sport = {}` shows which. Stop it, or change the port.", addr.port()),
+            ),
+            Err(_) | Ok(_) => {}
+        }
+    }
+}
+
+async fn servers(settings: &Settings, found: &mut Findings) -> Result<()> {
+    let join = &settings.config.server.server_join;
+    let (seeds, port) = if settings.config.server.enabled {
+        let of = |key, list| settings.seeds(&[AgentConfig::SERVER, Server::SERVER_JOIN, key], list);
+        ([of(ServerJoin::RETRY_JOIN, &join.retry_join)?, of(ServerJoin::START_JOIN, &join.start_join)?].concat(), 4648)
+    } else {
+        (roles::link(settings, None)?.seeds, 4647)
+    };
+    if seeds.is_empty() && !settings.config.server.enabled && settings.config.consul.is_none() {
+        found.note("this client is told of no server", "Set client.servers, unless Consul is to find them.");
+    }
+    let own = settings.addresses.peer.map(|(_, peer)| peer.socket());
+    for (seed, outcome) in seeds.iter().zip(join_all(seeds.iter().map(|seed| dial(seed, port, own))).await) {
+        if let Err(error) = outcome {
+            let cure = "Check that a server runs there, and that no firewall is in the way.";
+            found.problem(format!("cannot reach the server {seed}: {error}"), cure);
+        }
+    }
+    Ok(())
+}
+
+/// A server that lists itself need not have started.
+async fn dial(seed: &Seed, default_port: u16, own: Option<SocketAddr>) -> std::io::Result<()> {
+    let addrs = seed.resolve(&Platform::real(), default_port).await?;
+    if own.is_none_or(|own| !addrs.contains(&own)) {
+        tokio::time::timeout(DIAL_TIMEOUT, tokio::net::TcpStream::connect(&addrs[..])).await??;
+    }
+    Ok(())
+}
+
+fn networks(client: &waggon_client::Config, interfaces: &[Interface], found: &mut Findings) {
+    for unmatched in host_networks(client, interfaces).unmatched {
+        found.problem(
+            format!("the host network {:?} ({}) is not offered: {unmatched}", unmatched.rule.network, unmatched.rule.origin),
+            "Give the host such an address, or correct the rule. Until then, jobs that name it go elsewhere.",
+        );
+    }
+}
+
+fn host(client: &waggon_client::Config, found: &mut Findings) {
+    for (name, volume) in client.host_volumes.iter().filter(|(_, it)| !Path::new(&it.path).exists()) {
+        found.problem(format!("the host volume {name:?} has no {}", volume.path), "Make it, or correct the path.");
+    }
+    if !rustix::process::geteuid().is_root() {
+        found.note("this is not root, so an agent started alike has no limits and no exec driver", "Run the agent as root.");
+    }
+    let v2 = std::fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap_or_default();
+    for controller in ["cpu", "cpuset", "memory"] {
+        if !v2.split_whitespace().any(|it| it == controller) && !Path::new("/sys/fs/cgroup").join(controller).is_dir() {
+            found.problem(
+                format!("the {controller} controller of cgroups is missing, so its limits cannot be enforced"),
+                &format!("Mount cgroups at /sys/fs/cgroup, and boot with cgroup_enable={controller}."),
+            );
+        }
+    }
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
+    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL_FOR_EXEC {
+        found.problem(format!("the kernel {release} is too old for the exec and java drivers"), "Boot Linux 5.12 or later.");
+    }
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    for (program, feature) in [("git", "artifacts from git"), ("java", "the java driver")] {
+        if !std::env::split_paths(&path).any(|dir| dir.join(program).is_file()) {
+            found.note(format!("`{program}` is not on PATH"), &format!("Install it if jobs need {feature}."));
+        }
+    }
+    if let Some(provider) = cloud_in_firmware().filter(|_| client.cloud.is_none()) {
+        let cure = format!("For its attributes, add client {{ cloud {{ provider = \"{provider}\" }} }}.");
+        found.note(format!("this host seems to be on {provider}"), &cure);
+    }
+}

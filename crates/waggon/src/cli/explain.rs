@@ -1,0 +1,55 @@
+//! `explain node|alloc|job`.
+
+use anyhow::Result;
+use waggon_protocol::explain::Explanation;
+
+use super::connection::Connection;
+use super::{Command, Exit};
+use crate::output;
+
+#[derive(clap::Subcommand)]
+pub(super) enum ExplainCommand {
+    /// Its names, addresses and reserved ports, and the rules that found nothing
+    Node(Subject),
+    /// Its node, and both sides of each of its ports
+    Alloc(Subject),
+    /// Its ports, and for work that waits, every reason that each node fails
+    Job(Subject),
+}
+
+#[derive(clap::Args)]
+pub(super) struct Subject {
+    /// Its ID, or the start of it
+    id: String,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command for ExplainCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let explanation: Explanation = match &self {
+            Self::Node(it) => agent.get(format!("node/{}/explain", agent.find_node(&it.id)?.id))?,
+            Self::Alloc(it) => agent.get(format!("allocation/{}/explain", agent.find_alloc(&it.id)?.id))?,
+            Self::Job(it) => agent.find_job(&it.id)?.get("/explain")?,
+        };
+        let (Self::Node(subject) | Self::Alloc(subject) | Self::Job(subject)) = self;
+        if subject.json {
+            return output::json(&explanation).map(|()| Exit::OK);
+        }
+        output::table("What|Value|Origin", explanation.facts.iter().map(|it| row![it.subject, it.value, it.origin]));
+        for group in &explanation.unplaced {
+            output::heading(format_args!("Group {:?} has {} that cannot be placed", group.group, group.count));
+            let could = ["it has room for one more".to_owned()];
+            let rows = group.nodes.iter().flat_map(|node| {
+                let reasons = if node.reasons.is_empty() { &could[..] } else { &node.reasons };
+                reasons.iter().map(|reason| row![node.id.short(), node.name, reason])
+            });
+            match group.nodes.is_empty() {
+                true => say!("The region has no nodes."),
+                false => output::table("Node ID|Node Name|Reason", rows),
+            }
+        }
+        Ok(Exit::OK)
+    }
+}
