@@ -18,7 +18,8 @@ def test_leadership_moves_to_the_server_that_is_named(lab):
     _, (chosen, other) = split(servers)
     for name in (f"-peer-address={chosen.host.ip}:4648", f"-peer-id={raft_id(other)}"):
         other.cli("operator", "raft", "transfer-leadership", name)
-        assert other.get("/v1/status/leader") == f"{chosen.host.ip}:4647"
+        address = f"{chosen.host.ip}:4647"
+        until(lambda at=address: other.get("/v1/status/leader") == at, "the new leader")
         chosen = other
     until(lambda: "Failure Tolerance = 1" in other.cli("operator", "autopilot", "health").stdout)
     assert "  state = Leader" in other.cli("agent-info").stdout

@@ -241,8 +241,8 @@ impl Cluster {
     }
 
     /// The servers of all regions, this one first.
-    pub fn members(&self) -> Arc<[Member]> {
-        self.gossip.members()
+    pub fn members(&self) -> Vec<Member> {
+        self.gossip.members().iter().filter(|member| !member.pruned).cloned().collect()
     }
 
     /// By `name.region`, by a name in this region, or by id. Of several, one that has failed.
@@ -329,7 +329,7 @@ impl Cluster {
     }
 
     pub fn health(&self) -> Result<Vec<Health>, Error> {
-        self.consensus.health(&self.members())
+        self.consensus.health(&self.gossip.members())
     }
 
     /// A server that still runs is added again.

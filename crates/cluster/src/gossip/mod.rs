@@ -138,7 +138,9 @@ impl Gossip {
         self.members.send_if_modified(|before| {
             let changed = **before != *members;
             if changed {
-                for Member { server, status } in members.iter().filter(|it| !before.contains(it)) {
+                for Member { server, status, .. } in
+                    members.iter().filter(|it| !before.contains(it))
+                {
                     let (name, addr) = (server.profile.full_name(), server.profile.peer);
                     tracing::info!("server {name} at {addr}: {}", status.as_str());
                 }

@@ -41,6 +41,8 @@ impl Status {
 pub struct Member {
     pub server: Server,
     pub status: Status,
+    /// It has left and is not to be listed, though it may still have a seat to lose.
+    pub(crate) pruned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +50,7 @@ pub(super) struct Record {
     pub(super) server: Server,
     generation: u64,
     pub(super) status: Status,
-    /// It has left, and is not to be listed.
+
     #[serde(default)]
     pruned: bool,
 }
@@ -193,8 +195,10 @@ pub(super) fn listed(records: &[Record]) -> Vec<Member> {
                 new.generation > old.generation && a.name == b.name && a.region == b.region
             })
     };
-    let members = records.iter().filter(|record| !record.pruned && !superseded(record));
-    members.map(|it| Member { server: it.server.clone(), status: it.status }).collect()
+    let members = records.iter().filter(|record| !superseded(record));
+    members
+        .map(|it| Member { server: it.server.clone(), status: it.status, pruned: it.pruned })
+        .collect()
 }
 
 #[cfg(test)]
@@ -219,7 +223,10 @@ mod tests {
         exchange(&mut pool(server(2), 100), &mut first);
         let moved = Server { profile: server(9).profile, ..server(2) };
         exchange(&mut first, &mut pool(moved.clone(), 50));
-        assert_eq!(listed(&first.records())[1], Member { server: moved, status: Status::Alive });
+        assert_eq!(
+            listed(&first.records())[1],
+            Member { server: moved, status: Status::Alive, pruned: false }
+        );
     }
 
     #[test]

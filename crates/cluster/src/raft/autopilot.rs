@@ -211,7 +211,7 @@ mod tests {
             };
             let held = Duration::from_secs(parts.next().map_or(0, |it| it.parse().unwrap()));
             let healthy = status == Status::Alive;
-            members.push(Member { server: server(n), status });
+            members.push(Member { server: server(n), status, pruned: false });
             group.extend((role != "new").then(|| Health {
                 server: server(n),
                 voter: role != "learner",
