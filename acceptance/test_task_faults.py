@@ -174,7 +174,9 @@ def test_a_change_made_while_the_agent_was_down_is_rendered_and_nothing_else_is(
 
 def test_a_broken_template_gives_its_line(dev):
     broken = template("one\ntwo\n{{ divide 0 1 }}")
-    assert "local/out: line 3" in story(dev, batch(dev, "zero", task("true", broken), status="failed"))
+    assert "local/out: line 3" in story(
+        dev, batch(dev, "zero", task("true", broken), status="failed")
+    )
 
 
 def test_a_template_that_needs_an_absent_feature_is_named_at_submit(dev):
@@ -189,7 +191,9 @@ def test_compressed_files_and_checksum_lists(dev):
     blocks = []
     for extension, module in {"gz": gzip, "bz2": bz2, "xz": lzma}.items():
         name, content = f"{extension}-text.{extension}", module.compress(extension.encode())
-        sums = publish(dev, f"{name}.sum", f"{hashlib.sha512(content).hexdigest()}  {name}\n".encode())
+        sums = publish(
+            dev, f"{name}.sum", f"{hashlib.sha512(content).hexdigest()}  {name}\n".encode()
+        )
         options = block("options", checksum=f"file:{sums}")
         blocks.append(block("artifact", options, source=publish(dev, name, content)))
     alloc = batch(dev, "packed", task("cat local/*-text; echo .", *blocks))
@@ -256,8 +260,12 @@ def test_a_reserved_core_is_taken_from_other_tasks(dev):
     cores = "grep Cpus_allowed_list /proc/self/status | cut -f2"
     [other] = start(dev, "other", task())
     before = inside(dev, other, cores).stdout
-    config = block("config", command="/bin/sh", args=["-c", f"echo $NOMAD_CPU_CORES; {cores}; {IDLE}"])
-    [own] = start(dev, "own", block('task "main"', config, block("resources", cores=1), driver="exec"))
+    config = block(
+        "config", command="/bin/sh", args=["-c", f"echo $NOMAD_CPU_CORES; {cores}; {IDLE}"]
+    )
+    [own] = start(
+        dev, "own", block('task "main"', config, block("resources", cores=1), driver="exec")
+    )
     told, given = wait_output(dev, own, "\n", times=2).split()
     assert told == given and inside(dev, other, cores).stdout != before
     dev.delete("/v1/job/own")
@@ -268,7 +276,9 @@ def test_a_reserved_core_is_taken_from_other_tasks(dev):
 def test_alloc_exec_has_a_terminal_and_ends_with_its_caller(dev):
     [alloc] = start(dev, "shell", task(driver="exec"))
     argv = [BINARY, "alloc", "exec", f"-address={dev.url}", alloc["ID"], "/bin/busybox"]
-    on_terminal = "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
+    on_terminal = (
+        "import os, pty, sys; sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:])))"
+    )
     script = "test -t 0 && echo terminal in $PWD; exit 4"
     done = dev.host.run(sys.executable, "-c", on_terminal, *argv, "sh", "-c", script, check=False)
     assert done.returncode == 4 and "terminal in /\n" in done.stdout

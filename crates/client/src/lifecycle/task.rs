@@ -92,7 +92,7 @@ pub(crate) enum Event {
 
 #[derive(Debug)]
 pub(crate) struct Failure {
-    pub event: TaskEvent,
+    pub event: Box<TaskEvent>,
     /// Whether the restart policy gets a say.
     pub may_pass: bool,
 }
@@ -186,7 +186,7 @@ impl Task {
                 self.linger(run, Then::Restart, rules)
             }
             (Running { run }, Failed(failure)) => {
-                self.note(events::failing(failure.event), now);
+                self.note(events::failing(*failure.event), now);
                 self.linger(run, Then::Fail, rules)
             }
             (Starting { run } | Running { run }, Exited(exit)) => {
@@ -305,7 +305,7 @@ impl Task {
     }
 
     fn after_failure(&mut self, failure: Failure, rules: &Rules<'_>) -> Phase {
-        self.note(failure.event, rules.now);
+        self.note(*failure.event, rules.now);
         if failure.may_pass {
             self.retry(rules)
         } else {

@@ -31,28 +31,32 @@ pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(
     let Some(previous) = assigned.alloc.previous.filter(|_| wanted.sticky || wanted.migrate) else {
         return Ok(());
     };
-    let inherited = match here(&previous) {
+    // The disk is a cache that jobs must be able to lose, so the allocation runs without it.
+    let (dir, short) = (resident.dir.clone(), previous.short());
+    let note = |outcome: &str, why: &dyn std::fmt::Display| {
+        resident
+            .note(None, events::setup(format!("Starting {outcome} the disk of {short}: {why}")));
+    };
+    match here(&previous) {
         // A predecessor that the servers leave running keeps its files.
-        Some(old) if !old.has_ended() && old.orders.borrow().wanted != Wanted::Stopped => Ok(()),
+        Some(old) if !old.has_ended() && old.orders.borrow().wanted != Wanted::Stopped => {}
         Some(old) => {
             old.ended().await;
-            let dir = resident.dir.clone();
-            blocking(move || disk::take_over(&old.dir, &dir, assigned.group()))
-                .await
-                .map_err(|it| it.to_string())
+            // What was moved before a failure is whole, and is the only copy, so it stays.
+            if let Err(error) =
+                blocking(move || disk::take_over(&old.dir, &dir, assigned.group())).await
+            {
+                note("without all of", &error);
+            }
         }
-        None if wanted.migrate => migrate(&node, &resident).await,
-        None => Ok(()),
-    };
-    // The disk is a cache that jobs must be able to lose, so the allocation runs without it.
-    if let Err(why) = inherited {
-        let (dir, short) = (resident.dir.clone(), previous.short());
-        resident.note(
-            None,
-            events::setup(format!("Starting with an empty disk, not that of {short}: {why}")),
-        );
-        let emptied = blocking(move || dir.destroy().and_then(|()| dir.build(id))).await;
-        emptied.map_err(|error| format!("cannot clear a half-copied disk: {error}"))?;
+        None if wanted.migrate => {
+            if let Err(why) = migrate(&node, &resident).await {
+                note("without", &why);
+                let emptied = blocking(move || dir.destroy().and_then(|()| dir.build(id))).await;
+                emptied.map_err(|error| format!("cannot clear a half-copied disk: {error}"))?;
+            }
+        }
+        None => {}
     }
     Ok(())
 }

@@ -269,7 +269,7 @@ impl Runner {
                 Err(error @ StartError::Launch(_)) => (events::driver_failure(error), false),
                 Err(error @ StartError::Supervisor(_)) => (events::driver_failure(error), true),
             };
-            Outcome::Event(task, Event::Failed(Failure { event, may_pass }))
+            Outcome::Event(task, Event::Failed(Failure { event: event.into(), may_pass }))
         };
         self.background.push(start.map(Some).boxed());
     }
@@ -366,7 +366,7 @@ impl Runner {
                 }
                 Ok(Found::Running(handle)) => {
                     if let Err(Failure { event, .. }) = self.set_up(&name).await {
-                        self.step(&name, Event::Note(event));
+                        self.step(&name, Event::Note(*event));
                     }
                     self.attach(name.clone(), handle);
                     // Anything that they read may have changed meanwhile, the node included.

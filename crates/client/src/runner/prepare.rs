@@ -46,12 +46,12 @@ pub(super) struct Prepared {
 
 /// The job asks for what this node never does.
 pub(crate) fn refused(why: impl Display) -> Failure {
-    Failure { event: events::invalid(why), may_pass: false }
+    Failure { event: events::invalid(why).into(), may_pass: false }
 }
 
 /// The node is in trouble, which may pass.
 pub(crate) fn passing(why: impl Display) -> Failure {
-    Failure { event: events::setup_failure(why), may_pass: true }
+    Failure { event: events::setup_failure(why).into(), may_pass: true }
 }
 
 impl Setting {
@@ -199,7 +199,8 @@ impl Setting {
                 staging,
                 progress: &progress,
             };
-            let failure = |why| Failure { event: events::download_failure(why), may_pass: true };
+            let failure =
+                |why| Failure { event: events::download_failure(why).into(), may_pass: true };
             artifacts::fetch(request).await.map_err(failure)?;
         }
         Ok(())

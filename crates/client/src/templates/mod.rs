@@ -61,7 +61,7 @@ impl Renderer {
     fn broken(&self, why: impl std::fmt::Display) -> Failure {
         let event =
             events::template(format!("Template failed: {}: {why}", self.template.destination));
-        Failure { event, may_pass: false }
+        Failure { event: event.into(), may_pass: false }
     }
 
     fn note(&self, event: waggon_model::TaskEvent) {
@@ -216,7 +216,7 @@ impl Renderer {
         let run = async {
             let null = || File::options().read(true).write(true).open("/dev/null").map(Into::into);
             let io = ExecIo { stdin: null()?, stdout: null()?, stderr: null()?, tty: false };
-            task.exec([&[script.command.clone()], &script.args[..]].concat(), io).await
+            task.exec([std::slice::from_ref(&script.command), &script.args[..]].concat(), io).await
         };
         let problem = match tokio::time::timeout(script.timeout.to_std(), run).await {
             Ok(Ok(exit)) if exit.is_success() => None,
