@@ -4,6 +4,7 @@
 //! ended is never run again, whatever a server remembers.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -59,6 +60,8 @@ pub(crate) struct Resident {
     pub commands: mpsc::Sender<Command>,
     /// The servers know of its end, or no longer know it at all.
     settled: AtomicBool,
+    /// It was running when the servers forgot it, so its files go only when an operator asks.
+    orphaned: AtomicBool,
 }
 
 impl Resident {
@@ -81,6 +84,20 @@ impl Resident {
 
     pub(crate) fn set_settled(&self, settled: bool) {
         self.settled.store(settled, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_orphaned(&self) -> bool {
+        self.orphaned.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_orphaned(&self, node: &Node, orphaned: bool) {
+        if self.orphaned.swap(orphaned, Ordering::Relaxed) != orphaned {
+            let mark = node.store.orphan_mark(self.id);
+            let stored = if orphaned { fs::write(&mark, "") } else { fs::remove_file(&mark) };
+            if let Err(error) = stored {
+                tracing::warn!("cannot change {}: {error}", mark.display());
+            }
+        }
     }
 
     pub(crate) fn is_collectable(&self) -> bool {
@@ -147,6 +164,9 @@ impl Allocs {
             table.collected.remove(&id);
             if let Some(resident) = table.residents.get(&id) {
                 if !resident.has_ended() {
+                    if assignment.whole {
+                        resident.set_orphaned(node, true);
+                    }
                     tracing::warn!(alloc = %id, "stopping an allocation that the servers do not know; its files stay");
                 }
                 resident.want(Wanted::Stopped);
@@ -167,6 +187,7 @@ impl Table {
         let wanted = if alloc.is_live() { Wanted::Running } else { Wanted::Stopped };
         if let Some(resident) = self.residents.get(&alloc.id) {
             resident.orders.send_replace(Orders { assigned, wanted });
+            resident.set_orphaned(node, false);
             if is_whole {
                 // Held across the post, so that a newer report cannot be overtaken by this one.
                 let report = resident.report.borrow();
@@ -196,6 +217,7 @@ impl Table {
             report: watch::Sender::new(Arc::new(lifecycle.report())),
             commands,
             settled: AtomicBool::new(false),
+            orphaned: AtomicBool::new(is_restored && node.store.orphan_mark(id).exists()),
         });
         self.residents.insert(id, resident.clone());
         node.spawn(runner::run(node.clone(), resident, lifecycle, inbox, is_restored));

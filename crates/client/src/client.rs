@@ -84,8 +84,10 @@ impl Client {
             config,
         });
         node.publish_meta();
-        node.change_info(|info| info.attributes.extend(identity.dns_label.map(|it| (DNS_LABEL.into(), it))));
-        cloud::start(&node).await;
+        node.change_info(|info| {
+            info.attributes.extend(identity.dns_label.map(|it| (DNS_LABEL.into(), it)))
+        });
+        crate::cloud::start(&node).await;
         node.allocs.restore(&node, stored);
         detect_drivers(&node).await;
         let hang_up = CancellationToken::new();

@@ -8,9 +8,9 @@ use std::time::Duration;
 use smol_str::SmolStr;
 use waggon_drivers::{ExecOptions, RawExecOptions};
 use waggon_model::job::Wait;
-use waggon_model::{NetworkRule, 
-    Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NodeNetworks, PortSet,
-    Region,
+use waggon_model::{
+    Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NetworkRule,
+    NodeNetworks, PortSet, Region,
 };
 
 use crate::CloudConfig;

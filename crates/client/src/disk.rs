@@ -49,7 +49,7 @@ pub(crate) async fn fetch(node: &Node, resident: &Resident) -> Result<(), Error>
     let request =
         FetchPreviousDisk { node: node.id, secret: node.secret.clone(), alloc: resident.id };
     let ((), chunks) = node.servers.open(request, Options::default()).await?;
-    let archive = SyncIoBridge::new(StreamReader::new(chunks.map_err(io::Error::other)));
+    let mut archive = SyncIoBridge::new(StreamReader::new(chunks.map_err(io::Error::other)));
     let (dir, assigned, cancel) =
         (resident.dir.clone(), resident.assigned(), CancellationToken::new());
     let _guard = cancel.clone().drop_guard();
@@ -69,8 +69,11 @@ pub(crate) async fn fetch(node: &Node, resident: &Resident) -> Result<(), Error>
             files_left: u64::MAX,
             cancel,
             written: 0,
+            modified: None,
         };
-        unpacker.tar(archive)
+        unpacker.tar(&mut archive)?;
+        // A sender that fails still ends its archive, and says why after that.
+        io::copy(&mut archive, &mut io::sink()).map(drop)
     };
     blocking(unpack).await.map_err(Error::interrupted)
 }

@@ -24,12 +24,12 @@ pub(crate) async fn keep_collecting(node: Arc<Node>) {
     let _ = node.connected.subscribe().wait_for(|&connected| connected).await;
     loop {
         tokio::time::sleep(SHORTEST_PAUSE).await;
-        let mut count = node.allocs.all().len();
+        let mut count = node.allocs.all().iter().filter(|it| !it.is_orphaned()).count();
         let is_needed = |count| count > node.config.gc.max_allocs || is_disk_filling(&node);
         if is_needed(count) {
             collect_strays(&node).await;
             for resident in collectable(&node) {
-                if is_needed(count) {
+                if !resident.is_orphaned() && is_needed(count) {
                     count -= usize::from(collect_or_warn(&node, &resident).await);
                 }
             }
@@ -78,6 +78,7 @@ pub(crate) async fn collect(node: &Arc<Node>, resident: &Arc<Resident>) -> io::R
     blocking(move || {
         resident.dir.destroy()?;
         node.store.journal(resident.id).remove()?;
+        resident.set_orphaned(&node, false);
         node.allocs.remove(&resident);
         Ok(())
     })

@@ -40,10 +40,10 @@ mod unpack;
 mod watcher;
 
 pub use client::Client;
-pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
 pub use cloud::{CloudConfig, cloud_in_firmware};
-pub use fingerprint::network::host_networks;
+pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
 pub use error::StartError;
+pub use fingerprint::network::host_networks;
 pub use waggon_drivers::{
     DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,
 };

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use tokio::time::{Instant, sleep};
 use smol_str::SmolStr;
+use tokio::time::{Instant, sleep};
 use waggon_model::{ClusterId, DNS_LABEL, NodeInfo};
 use waggon_protocol::node_link::{
     Assignment, Heartbeat, Lease, RegisterNode, Registered, ReportAllocs, Stamp, WatchAssignment,
@@ -172,7 +172,8 @@ async fn register(node: &Node, info: Arc<NodeInfo>) -> Result<Registered, Break>
 /// Takes the leader's word for the cluster, the epoch and the node's DNS label. Returns the least
 /// stamp to accept.
 async fn adopt(node: &Arc<Node>, leaders: Stamp, label: Option<SmolStr>) -> Result<Stamp, Break> {
-    let is_same_history = |ours: &Stamp| (ours.cluster, ours.epoch) == (leaders.cluster, leaders.epoch);
+    let is_same_history =
+        |ours: &Stamp| (ours.cluster, ours.epoch) == (leaders.cluster, leaders.epoch);
     let ours = node.store.stamp().filter(is_same_history);
     ours.map_or(Ok(()), |ours| check(ours, leaders))?;
     node.change_info(|info| info.attributes.extend(label.clone().map(|it| (DNS_LABEL.into(), it))));

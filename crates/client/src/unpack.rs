@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use rustix::fs::{AtFlags, Gid, Uid};
@@ -42,6 +43,8 @@ pub(crate) struct Unpacker {
     pub files_left: u64,
     pub cancel: CancellationToken,
     pub written: u64,
+    /// The time of the entry in hand, where its archive gives one.
+    pub modified: Option<SystemTime>,
 }
 
 pub(crate) enum Entry<'a> {
@@ -73,6 +76,8 @@ impl Unpacker {
             };
             let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok());
             let owner = Owner { uid: id(header.uid()), gid: id(header.gid()) };
+            let seconds = header.mtime().ok().map(Duration::from_secs);
+            self.modified = seconds.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
             self.add(&path, content, header.mode()?, owner)?;
         }
         Ok(())
@@ -188,6 +193,7 @@ impl Unpacker {
                     .open_with(name, options.write(true).create_new(true).mode(0o600))?
                     .into_std();
                 self.copy(content, &mut file)?;
+                self.modified.map_or(Ok(()), |time| file.set_modified(time))?;
                 file.set_permissions(fs::Permissions::from_mode(mode))?;
             }
             Entry::Symlink(target) => rustix::fs::symlinkat(target, &dir, name)?,
@@ -261,6 +267,7 @@ mod tests {
             files_left: 3,
             cancel: CancellationToken::new(),
             written: 0,
+            modified: None,
         };
         let add = |entry: &&str| match (entry.split_once("->"), entry.split_once('=')) {
             (Some((name, target)), _) => {

@@ -269,8 +269,8 @@ impl Cluster {
         self.gossip.join(seeds).await
     }
 
-    /// Tries `seeds` until all have answered, or one has and there is a leader. Gives up, with the
-    /// last failures, if no other server has answered within `patience`.
+    /// Tries `seeds` until all have answered, since a missing one may be all that is known of another
+    /// region. Gives up after `patience`: with the last failures, if no other server has answered.
     pub async fn retry_join(
         &self,
         seeds: &[Seed],
@@ -284,11 +284,11 @@ impl Cluster {
             met |= others > 0;
             let led = self.view().leader.is_some();
             // A name may come to stand for more servers than this one.
-            if (failures.is_empty() && (met || led)) || (met && led) {
+            if failures.is_empty() && (met || led) {
                 return Ok(());
             }
-            if !met && patience.is_some_and(|patience| began.elapsed() >= patience) {
-                return Err(failures.join("; "));
+            if patience.is_some_and(|patience| began.elapsed() >= patience) {
+                return if met { Ok(()) } else { Err(failures.join("; ")) };
             }
             for failure in failures.iter().filter(|it| !logged.contains(*it)) {
                 tracing::warn!("cannot join {failure}; trying again");

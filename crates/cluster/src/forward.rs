@@ -102,9 +102,16 @@ impl Cluster {
             let _ =
                 views.wait_for(|it| it.leader.as_ref().is_none_or(|it| it.id != leader.id)).await;
         });
+        let reached = async {
+            // A write sent to a dead leader cannot be sent again, so wait for a sign of life.
+            while self.consensus.is_leader_overdue() {
+                sleep(RETRY_PAUSE).await;
+            }
+            self.reach(leader).await
+        };
         let remote = tokio::select! {
             biased;
-            remote = self.reach(leader) => remote?,
+            remote = reached => remote?,
             () = &mut deposed => return Err(no_leader()),
         };
         let is_read = call.served == Served::Reader;

@@ -18,7 +18,9 @@ fn sanitise(text: &str, room: usize) -> String {
 
 /// Valid labels for a node, the plainest first. The last holds the whole id, so no other has it.
 pub fn dns_labels(name: &str, id: NodeId) -> impl Iterator<Item = SmolStr> {
-    let with_suffix = |suffix: String| sanitise(&format!("{}-{suffix}", sanitise(name, LONGEST - 1 - suffix.len())), LONGEST);
+    let with_suffix = |suffix: String| {
+        sanitise(&format!("{}-{suffix}", sanitise(name, LONGEST - 1 - suffix.len())), LONGEST)
+    };
     let labels = [sanitise(name, LONGEST), with_suffix(id.short()), with_suffix(id.to_string())];
     labels.into_iter().filter(|label| !label.is_empty()).map(SmolStr::from)
 }
@@ -33,7 +35,9 @@ mod tests {
         assert_eq!(labels("Web.1")[..2], ["web-1", "web-1-ffffffff"]);
         assert_eq!(labels("ノード")[0], "ffffffff");
         let valid = regex::Regex::new("^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$").unwrap();
-        for name in ["", "-", "lol/what?This is weird. Ümlauts rule!", &"x".repeat(80), &"x-".repeat(40)] {
+        for name in
+            ["", "-", "lol/what?This is weird. Ümlauts rule!", &"x".repeat(80), &"x-".repeat(40)]
+        {
             assert!(labels(name).iter().all(|label| valid.is_match(label)), "{name}");
         }
     }

@@ -39,8 +39,12 @@ pub enum Rejection {
     // The scheduler does not even look at such nodes, so only an explanation gives these four.
     NotReady,
     Ineligible,
-    Pool { name: SmolStr },
-    Datacenter { name: SmolStr },
+    Pool {
+        name: SmolStr,
+    },
+    Datacenter {
+        name: SmolStr,
+    },
     /// The job needs something that waggon lacks.
     AbsentFeature {
         feature: SmolStr,
@@ -91,7 +95,9 @@ impl fmt::Display for Rejection {
             Self::NotReady => f.write_str("it is down"),
             Self::Ineligible => f.write_str("it is ineligible or draining"),
             Self::Pool { name } => write!(f, "its node pool {name:?} is not the job's"),
-            Self::Datacenter { name } => write!(f, "its datacenter {name:?} is not among the job's"),
+            Self::Datacenter { name } => {
+                write!(f, "its datacenter {name:?} is not among the job's")
+            }
             Self::AbsentFeature { feature } => write!(f, "waggon does not support {feature}"),
             Self::Driver { name } => write!(f, "missing drivers: {name}"),
             Self::Constraint { text } => f.write_str(text),

@@ -95,8 +95,12 @@ impl fmt::Display for UnmatchedRule {
         match (self.mismatch, self.rule.cidr) {
             (Mismatch::NoSuchInterface, _) => write!(f, "there is no interface {place}"),
             (Mismatch::InterfaceDown, _) => write!(f, "the interface {place} is down"),
-            (Mismatch::NoAddress, Some(cidr)) => write!(f, "{place} has no address in {}", cidr.trunc()),
-            (Mismatch::NoAddress, None) => write!(f, "{place} has no address, or only link-local ones"),
+            (Mismatch::NoAddress, Some(cidr)) => {
+                write!(f, "{place} has no address in {}", cidr.trunc())
+            }
+            (Mismatch::NoAddress, None) => {
+                write!(f, "{place} has no address, or only link-local ones")
+            }
         }
     }
 }
@@ -112,10 +116,16 @@ pub fn is_routable(ip: &IpAddr) -> bool {
 impl NetworkRule {
     fn find(&self, links: &[Link]) -> Result<Vec<HostAddress>, Mismatch> {
         let is_named = |link: &&Link| self.interface.as_ref().is_none_or(|name| *name == link.name);
-        let fits = |ip: &&IpAddr| is_routable(ip) && self.cidr.is_none_or(|cidr| cidr.contains(*ip));
+        let fits =
+            |ip: &&IpAddr| is_routable(ip) && self.cidr.is_none_or(|cidr| cidr.contains(*ip));
         let named: Vec<_> = links.iter().filter(is_named).collect();
         let on = |link: &&Link| {
-            let address = |ip: &IpAddr| HostAddress { ip: *ip, interface: link.name.clone(), mac: link.mac.clone(), rule: self.clone() };
+            let address = |ip: &IpAddr| HostAddress {
+                ip: *ip,
+                interface: link.name.clone(),
+                mac: link.mac.clone(),
+                rule: self.clone(),
+            };
             link.ips.iter().filter(fits).map(address).collect::<Vec<_>>()
         };
         let found: Vec<_> = named.iter().filter(|link| link.is_up).flat_map(on).collect();
@@ -135,7 +145,9 @@ impl NodeNetworks {
         for rule in rules {
             match rule.find(links) {
                 Ok(found) => self.addresses.extend(found),
-                Err(mismatch) => self.unmatched.push(UnmatchedRule { rule: rule.clone(), mismatch }),
+                Err(mismatch) => {
+                    self.unmatched.push(UnmatchedRule { rule: rule.clone(), mismatch })
+                }
             }
         }
         self.addresses.sort_by_key(|address| address.ip.is_ipv6() != prefer_ipv6);
@@ -178,9 +190,16 @@ mod tests {
         ];
         let interface = Some(interface.into()).filter(|name: &SmolStr| !name.is_empty());
         let mut networks = NodeNetworks::default();
-        networks.resolve(&[NetworkRule { cidr: cidr.parse().ok(), interface, ..NetworkRule::default() }], &links, false);
+        networks.resolve(
+            &[NetworkRule { cidr: cidr.parse().ok(), interface, ..NetworkRule::default() }],
+            &links,
+            false,
+        );
         let found = networks.addresses.iter().map(|it| it.ip.to_string());
-        found.chain(networks.unmatched.iter().map(ToString::to_string)).collect::<Vec<_>>().join(" ")
+        found
+            .chain(networks.unmatched.iter().map(ToString::to_string))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]

@@ -10,8 +10,8 @@ mod address;
 mod alloc;
 mod capacity;
 mod deployment;
-pub mod duration;
 mod dns_label;
+pub mod duration;
 mod eval;
 mod failure;
 mod host_network;
@@ -35,13 +35,14 @@ pub use address::{HttpAddr, PeerAddr, RpcAddr};
 pub use alloc::*;
 pub use capacity::*;
 pub use deployment::*;
-pub use duration::Duration;
 pub use dns_label::*;
+pub use duration::Duration;
 pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, RunningClientId, ServerId,
+    AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, RunningClientId,
+    ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};

@@ -108,7 +108,11 @@ fn describe(link: LinkMessage) -> Interface {
 
 fn own_address(message: &AddressMessage) -> Option<IpNet> {
     // Nothing can listen on an address until it is known that no other host has it.
-    if message.header.flags.intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed) {
+    if message
+        .header
+        .flags
+        .intersects(AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed)
+    {
         return None;
     }
     let mut own = None;

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
 use waggon_model::{
-    Alloc, AllocId, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr, RunningClientId, Secret,
+    Alloc, AllocId, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr,
+    RunningClientId, Secret,
 };
 
 use crate::{Need, Served, Streaming, request};

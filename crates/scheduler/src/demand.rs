@@ -50,8 +50,11 @@ pub(crate) struct Demand<'a> {
 
 impl<'a> Demand<'a> {
     pub(crate) fn of(group: &'a Group) -> Self {
-        let with_network =
-            |(task, port): (_, &'a Port)| PortAsk { task, port, network: Operand::new(&port.host_network) };
+        let with_network = |(task, port): (_, &'a Port)| PortAsk {
+            task,
+            port,
+            network: Operand::new(&port.host_network),
+        };
         let mut ports: Vec<_> = ports_of(group).map(with_network).collect();
         ports.sort_by_key(|ask| ask.port.fixed().is_none());
         let wants_cores = group.tasks.iter().any(|task| task.resources.cores > 0);
@@ -102,11 +105,16 @@ impl<'a> Demand<'a> {
     /// Every way in which a node falls short, where `meet` gives the first.
     pub(crate) fn shortfalls(&self, node: &NodeInfo, usage: &Usage) -> Vec<Rejection> {
         let excess = self.capacity_on(node).excess(node.usable() - usage.used());
-        let mut reasons: Vec<_> = excess.map(|dimension| Rejection::Exhausted { dimension }).collect();
+        let mut reasons: Vec<_> =
+            excess.map(|dimension| Rejection::Exhausted { dimension }).collect();
         reasons.extend(self.choose_cores(node, usage).err());
         let mut bound = Vec::new();
         // A missing network is a reason of its own.
-        for ask in self.ports.iter().filter(|ask| node.networks.addresses_of(&ask.network_on(node)).next().is_some()) {
+        for ask in self
+            .ports
+            .iter()
+            .filter(|ask| node.networks.addresses_of(&ask.network_on(node)).next().is_some())
+        {
             match ask.bind(node, usage, &bound, 0) {
                 Ok(binding) => bound.push(binding),
                 Err(reason) => reasons.push(reason),
@@ -115,7 +123,12 @@ impl<'a> Demand<'a> {
         reasons
     }
 
-    fn bind_ports(&self, node: &NodeInfo, usage: &Usage, luck: u64) -> Result<Vec<Binding>, Rejection> {
+    fn bind_ports(
+        &self,
+        node: &NodeInfo,
+        usage: &Usage,
+        luck: u64,
+    ) -> Result<Vec<Binding>, Rejection> {
         let mut bound = Vec::with_capacity(self.ports.len());
         for ask in &self.ports {
             bound.push(ask.bind(node, usage, &bound, luck)?);
@@ -136,14 +149,23 @@ impl PortAsk<'_> {
     }
 
     /// `bound` are the allocation's earlier ports.
-    fn bind(&self, node: &NodeInfo, usage: &Usage, bound: &[Binding], luck: u64) -> Result<Binding, Rejection> {
+    fn bind(
+        &self,
+        node: &NodeInfo,
+        usage: &Usage,
+        bound: &[Binding],
+        luck: u64,
+    ) -> Result<Binding, Rejection> {
         let (port, network) = (self.port, self.network_on(node));
         let is_free = |ip: IpAddr, number: u16| {
-            !usage.holds_port(ip, number) && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))
+            !usage.holds_port(ip, number)
+                && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))
         };
         let may_take = |ip, number| !node.networks.is_reserved(ip, number) && is_free(ip, number);
         let number_on = |ip| match port.fixed() {
-            Some(number) if port.ignore_collision => (!node.networks.is_reserved(ip, number)).then_some(number),
+            Some(number) if port.ignore_collision => {
+                (!node.networks.is_reserved(ip, number)).then_some(number)
+            }
             Some(number) => may_take(ip, number).then_some(number),
             None => {
                 let range = &node.networks.dynamic_ports;
@@ -151,7 +173,8 @@ impl PortAsk<'_> {
                 (first..=*range.end()).chain(*range.start()..first).find(|it| may_take(ip, *it))
             }
         };
-        let found = node.networks.addresses_of(&network).find_map(|it| Some((it.ip, number_on(it.ip)?)));
+        let found =
+            node.networks.addresses_of(&network).find_map(|it| Some((it.ip, number_on(it.ip)?)));
         let label = port.label.as_str().into();
         match (found, port.fixed()) {
             (Some((host_ip, host_port)), fixed) => Ok(Binding {

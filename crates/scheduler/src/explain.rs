@@ -19,7 +19,8 @@ pub fn explain(state: &State, key: &JobKey, group: &Group) -> Vec<(NodeId, Vec<R
         taken.extend((alloc.group == group.name).then_some(alloc.index));
     }
     let index = (0..).find(|index| !taken.contains(index)).unwrap_or(0);
-    let spec = Spec { revision: record.current.revision, version: record.current.number, job, group };
+    let spec =
+        Spec { revision: record.current.revision, version: record.current.number, job, group };
     let (placer, unused) = (Placer::new(state, spec, &presence), Default::default());
     let reasons = |node: &Node| {
         let info = &node.info;
@@ -27,10 +28,15 @@ pub fn explain(state: &State, key: &JobKey, group: &Group) -> Vec<(NodeId, Vec<R
             (node.status != NodeStatus::Ready, Rejection::NotReady),
             (node.eligibility == waggon_model::Eligibility::Ineligible, Rejection::Ineligible),
             (!uses_pool(job, &info.pool), Rejection::Pool { name: info.pool.clone() }),
-            (!uses_datacenter(job, &info.datacenter), Rejection::Datacenter { name: info.datacenter.clone() }),
+            (
+                !uses_datacenter(job, &info.datacenter),
+                Rejection::Datacenter { name: info.datacenter.clone() },
+            ),
         ];
         let closed = closed.into_iter().filter_map(|(applies, reason)| applies.then_some(reason));
-        closed.chain(placer.every_reason(info, state.usage(info.id).unwrap_or(&unused), index)).collect()
+        closed
+            .chain(placer.every_reason(info, state.usage(info.id).unwrap_or(&unused), index))
+            .collect()
     };
     state.nodes(&IdPrefix::default()).map(|node| (node.info.id, reasons(node))).collect()
 }

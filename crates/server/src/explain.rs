@@ -18,11 +18,15 @@ const MOST_ALLOCS: usize = 100;
 pub(crate) fn route(router: &mut Router<Server>) {
     router.read(
         |it: &ExplainNode| Subject::Node(it.0),
-        |state, it| Ok(of_facts(node(&state.node(it.0).ok_or_else(|| Error::not_found("node"))?.info))),
+        |state, it| {
+            Ok(of_facts(node(&state.node(it.0).ok_or_else(|| Error::not_found("node"))?.info)))
+        },
     );
     router.read(
         |it: &ExplainAlloc| Subject::Alloc(it.0),
-        |state, it| Ok(of_facts(alloc(state, state.alloc(it.0).ok_or_else(|| Error::not_found("alloc"))?))),
+        |state, it| {
+            Ok(of_facts(alloc(state, state.alloc(it.0).ok_or_else(|| Error::not_found("alloc"))?)))
+        },
     );
     router.read(|_| Subject::Everything, job);
 }
@@ -49,21 +53,36 @@ fn node(info: &NodeInfo) -> Vec<Fact> {
         fact("node pool", &info.pool, info.origin_of("node_pool")),
     ];
     let label = info.attributes.get(DNS_LABEL);
-    facts.extend(label.map(|it| fact("DNS label", it, "derived from its name when it first registered")));
+    facts.extend(
+        label.map(|it| fact("DNS label", it, "derived from its name when it first registered")),
+    );
     facts.extend(info.http.map(|http| fact("HTTP address", http, info.origin_of("http"))));
     for address in &networks.addresses {
         let (network, rule) = (&address.rule.network, &address.rule);
         facts.push(fact(format!("host network {network}"), address.ip, found_by(address)));
         let reserved = Some(&rule.reserved_ports).filter(|ports| !ports.is_empty());
-        facts.extend(reserved.map(|ports| fact(format!("reserved on {}", address.ip), ports, &rule.origin)));
+        facts.extend(
+            reserved.map(|ports| fact(format!("reserved on {}", address.ip), ports, &rule.origin)),
+        );
     }
     for it in &networks.unmatched {
-        facts.push(fact(format!("host network {}", it.rule.network), "not offered", format!("{it}; {}", it.rule.origin)));
+        facts.push(fact(
+            format!("host network {}", it.rule.network),
+            "not offered",
+            format!("{it}; {}", it.rule.origin),
+        ));
     }
     let everywhere = Some(&networks.reserved_ports).filter(|ports| !ports.is_empty());
-    facts.extend(everywhere.map(|ports| fact("reserved on every address", ports, info.origin_of("reserved_ports"))));
+    facts.extend(
+        everywhere.map(|ports| {
+            fact("reserved on every address", ports, info.origin_of("reserved_ports"))
+        }),
+    );
     facts.push(fact("dynamic ports", dynamic_range(info), info.origin_of("dynamic_ports")));
-    let of_cloud = info.attributes.iter().filter(|(key, _)| key.trim_start_matches("unique.").starts_with("platform."));
+    let of_cloud = info
+        .attributes
+        .iter()
+        .filter(|(key, _)| key.trim_start_matches("unique.").starts_with("platform."));
     facts.extend(of_cloud.map(|(key, value)| fact(key, value, info.origin_of("platform"))));
     facts
 }
@@ -74,7 +93,11 @@ fn dynamic_range(info: &NodeInfo) -> String {
 
 fn alloc(state: &State, alloc: &Alloc) -> Vec<Fact> {
     let node = state.node(alloc.node).map(|node| &*node.info);
-    let chosen = format!("the best of {} nodes that evaluation {} scored", alloc.search.evaluated, alloc.eval.short());
+    let chosen = format!(
+        "the best of {} nodes that evaluation {} scored",
+        alloc.search.evaluated,
+        alloc.eval.short()
+    );
     let name = node.map_or("no longer known", |node| &node.name);
     let mut facts = vec![
         fact("name", alloc.name(), "its job, its group and its index"),
@@ -90,24 +113,43 @@ fn ports(state: &State, alloc: &Alloc, prefix: &str) -> Vec<Fact> {
     alloc.held.ports.iter().flat_map(|binding| port(binding, group, node, prefix)).collect()
 }
 
-fn port(binding: &Binding, group: Option<&Group>, node: Option<&NodeInfo>, prefix: &str) -> [Fact; 3] {
+fn port(
+    binding: &Binding,
+    group: Option<&Group>,
+    node: Option<&NodeInfo>,
+    prefix: &str,
+) -> [Fact; 3] {
     let Binding { label, network, host_ip, host_port, .. } = binding;
     let task = group.zip(binding.task.as_ref()).and_then(|(group, name)| group.task(name.as_str()));
     let networks = task.map(|task| &task.resources.networks).or(group.map(|group| &group.networks));
-    let asked = networks.into_iter().flatten().flat_map(|it| it.ports()).find(|it| it.label == label.as_str());
+    let asked = networks
+        .into_iter()
+        .flatten()
+        .flat_map(|it| it.ports())
+        .find(|it| it.label == label.as_str());
     let owner = task.map_or_else(|| "the group".to_owned(), |task| format!("task {:?}", task.name));
     let written = asked.map(|port| port.host_network.as_str()).filter(|written| written != network);
     let written = written.map(|written| format!(", which {written} gave")).unwrap_or_default();
-    let address = node.and_then(|node| node.networks.addresses_of(network).find(|it| it.ip == *host_ip));
+    let address =
+        node.and_then(|node| node.networks.addresses_of(network).find(|it| it.ip == *host_ip));
     let found = address.map_or_else(|| "the node no longer has it".to_owned(), found_by);
     let number = match (asked.and_then(|port| port.fixed()), node) {
         (Some(_), _) => format!("`static` in the port block of {owner}"),
-        (None, Some(node)) => format!("a free one of {}; {}", dynamic_range(node), node.origin_of("dynamic_ports")),
+        (None, Some(node)) => {
+            format!("a free one of {}; {}", dynamic_range(node), node.origin_of("dynamic_ports"))
+        }
         (None, None) => "a free dynamic port".to_owned(),
     };
-    let inside = binding.to.map_or_else(|| "the same as on the host".to_owned(), |_| format!("`to` in the port block of {owner}"));
+    let inside = binding.to.map_or_else(
+        || "the same as on the host".to_owned(),
+        |_| format!("`to` in the port block of {owner}"),
+    );
     [
-        fact(format!("{prefix}port {label}: address"), host_ip, format!("host network {network}{written}: {found}")),
+        fact(
+            format!("{prefix}port {label}: address"),
+            host_ip,
+            format!("host network {network}{written}: {found}"),
+        ),
         fact(format!("{prefix}port {label}: on the host"), host_port, number),
         fact(format!("{prefix}port {label}: in the task"), binding.task_port(), inside),
     ]
@@ -117,8 +159,16 @@ fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error
     let (_, job) = state.current_job(key).ok_or_else(|| Error::not_found("job"))?;
     let mut live: Vec<_> = state.allocs_of(key).filter(|alloc| alloc.is_live()).collect();
     live.sort_by_key(|alloc| (&alloc.group, alloc.index));
-    let mut facts = vec![fact("allocations", live.len(), format!("those that are wanted; the ports of up to {MOST_ALLOCS} follow"))];
-    facts.extend(live.iter().take(MOST_ALLOCS).flat_map(|it| ports(state, it, &format!("{} {} ", it.id.short(), it.name()))));
+    let mut facts = vec![fact(
+        "allocations",
+        live.len(),
+        format!("those that are wanted; the ports of up to {MOST_ALLOCS} follow"),
+    )];
+    facts.extend(
+        live.iter()
+            .take(MOST_ALLOCS)
+            .flat_map(|it| ports(state, it, &format!("{} {} ", it.id.short(), it.name()))),
+    );
     let blocked = state.open_evals_of(key).filter(|eval| eval.status == EvalStatus::Blocked);
     let unplaced = blocked.flat_map(|eval| &eval.failures).filter_map(|(name, failure)| {
         let verdicts = waggon_scheduler::explain(state, key, job.group(name.as_str())?).into_iter();
@@ -136,13 +186,17 @@ fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error
 fn in_full(reason: &Rejection, node: &NodeInfo) -> String {
     match reason {
         Rejection::Constraint { text } => {
-            let here = resolve(text, &|name| Some(node.lookup(name).map_or_else(|| "<unset>".into(), |it| format!("{it:?}"))));
+            let here = resolve(text, &|name| {
+                Some(node.lookup(name).map_or_else(|| "<unset>".into(), |it| format!("{it:?}")))
+            });
             format!("the constraint {text} fails, as {here}")
         }
-        Rejection::HostNetwork { network, .. } => match node.networks.unmatched.iter().find(|it| it.rule.network == *network) {
-            Some(unmatched) => format!("{reason}: {unmatched}; {}", unmatched.rule.origin),
-            None => format!("{reason}: its config has no such host_network"),
-        },
+        Rejection::HostNetwork { network, .. } => {
+            match node.networks.unmatched.iter().find(|it| it.rule.network == *network) {
+                Some(unmatched) => format!("{reason}: {unmatched}; {}", unmatched.rule.origin),
+                None => format!("{reason}: its config has no such host_network"),
+            }
+        }
         Rejection::Driver { name } => match node.drivers.get(name) {
             Some(status) => format!("{reason}: {}", status.health_description),
             None => reason.to_string(),

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures::StreamExt;
 use waggon_model::{ALL_POOLS, DNS_LABEL, NodeId, NodeInfo, NodeStatus};
 use waggon_protocol::node_link::{
-    Assignment, Heartbeat, IdentifyClient, Lease, RegisterNode, Registered, ReportAllocs, WatchAssignment,
+    Assignment, Heartbeat, IdentifyClient, Lease, RegisterNode, Registered, ReportAllocs,
+    WatchAssignment,
 };
 use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router, Service};
 use waggon_state::{Command, State};
@@ -63,7 +64,9 @@ async fn register(
 /// A node that has restarted or moved looks just like a copy of its data directory, but for one
 /// thing: beside a copy, the original still answers.
 async fn refuse_copy(server: &Server, state: &State, claimant: &NodeInfo) -> Result<(), Error> {
-    let holder = state.node(claimant.id).filter(|it| it.status == NodeStatus::Ready && it.info.run != claimant.run);
+    let holder = state
+        .node(claimant.id)
+        .filter(|it| it.status == NodeStatus::Ready && it.info.run != claimant.run);
     let Some(holder) = holder.map(|node| &node.info) else { return Ok(()) };
     let asked = (server as &dyn Service).ask(IdentifyClient(claimant.id));
     match tokio::time::timeout(ORIGINAL_ANSWERS, asked).await {

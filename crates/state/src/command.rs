@@ -175,6 +175,8 @@ pub enum Refusal {
         "node pool {0:?} does not exist; it appears with its first node or by `node pool apply`"
     )]
     NoSuchPool(SmolStr),
+    #[error("the job is in nonexistent namespace {0:?}; waggon has only \"default\"")]
+    NoSuchNamespace(SmolStr),
     #[error("node pool {0:?} is built in and cannot be changed")]
     BuiltInPool(SmolStr),
     #[error("node pool {0:?} has nodes")]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use smol_str::SmolStr;
-use waggon_model::{DNS_LABEL, dns_labels, 
-    Absence, Alloc, AllocId, Eligibility, JobKey, Node, NodeEvent, NodeId, NodeInfo, NodeStatus,
-    Secret, StopReason, Trigger,
+use waggon_model::{
+    Absence, Alloc, AllocId, DNS_LABEL, Eligibility, JobKey, Node, NodeEvent, NodeId, NodeInfo,
+    NodeStatus, Secret, StopReason, Trigger, dns_labels,
 };
 
 use crate::txn::Txn;
@@ -49,7 +49,9 @@ impl Txn<'_> {
                 modify_index: self.index,
             },
         };
-        for message in old.iter().flat_map(|old| address_news(&old.info, &node.info)).collect::<Vec<_>>() {
+        for message in
+            old.iter().flat_map(|old| address_news(&old.info, &node.info)).collect::<Vec<_>>()
+        {
             self.add_event(&mut node, "Network", &message);
         }
         match old.map(|old| old.status) {
@@ -206,6 +208,8 @@ fn address_news(old: &NodeInfo, new: &NodeInfo) -> Vec<String> {
         node.networks.addresses.iter().map(|it| (it.ip, it.interface.clone())).collect()
     };
     let (old, new) = (all(old), all(new));
-    let gone = old.difference(&new).map(|(ip, link)| format!("Address {ip} on {link} was withdrawn"));
-    gone.chain(new.difference(&old).map(|(ip, link)| format!("Address {ip} on {link} was found"))).collect()
+    let gone =
+        old.difference(&new).map(|(ip, link)| format!("Address {ip} on {link} was withdrawn"));
+    gone.chain(new.difference(&old).map(|(ip, link)| format!("Address {ip} on {link} was found")))
+        .collect()
 }

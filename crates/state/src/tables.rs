@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
 use waggon_model::{
-    Alloc, AllocId, ClusterId, DNS_LABEL, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey, JobRecord,
-    JobSummary, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret, Timestamp,
+    Alloc, AllocId, ClusterId, DNS_LABEL, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey,
+    JobRecord, JobSummary, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret, Timestamp,
 };
 
 use crate::timers::{Timed, Timer};

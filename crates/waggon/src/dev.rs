@@ -1,11 +1,14 @@
 //! `waggon dev FILE...`: runs jobs on a throwaway agent, and shows their addresses and output.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use futures::StreamExt;
 use futures::future::try_join_all;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use waggon_model::job::Job;
 use waggon_model::{AllocId, EvalId, EvalStatus, IdPrefix, TaskName, Timestamp};
@@ -24,6 +27,17 @@ use crate::cli::monitor::describe_failures;
 
 /// A longer line of output is shown in pieces, so that a task cannot fill this program's memory.
 const LONGEST_LINE: usize = 64 << 10;
+
+static OUTPUT_FAILED: Notify = Notify::const_new();
+
+/// `say!` ends the program at a closed pipe, which would leave the tasks running.
+macro_rules! show {
+    ($($format:tt)*) => {
+        if writeln!(std::io::stdout(), $($format)*).is_err() {
+            OUTPUT_FAILED.notify_one();
+        }
+    };
+}
 
 #[derive(clap::Args)]
 pub(crate) struct DevCommand {
@@ -46,14 +60,22 @@ impl DevCommand {
         let files = files.collect::<Result<Vec<_>>>()?;
         files.iter().try_for_each(|file| file.validate().map(drop))?;
         on_runtime(async {
-            let signals = Signals::new()?;
+            let (signals, mut hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
             let flags = vec![setting("-log-level", "log_level", self.log_level)];
             let agent = start(Settings::load(true, &self.config, flags).await?).await?;
-            say!(
+            show!(
                 "==> The API is at http://{}. Ctrl-C stops everything.",
                 agent.settings().addresses.http
             );
-            let errand = run_jobs(&agent, files);
+            let jobs = run_jobs(&agent, files);
+            let errand = async {
+                tokio::select! {
+                    outcome = jobs => outcome,
+                    // The terminal has gone.
+                    _ = hang_up.recv() => Ok(()),
+                    () = OUTPUT_FAILED.notified() => Ok(()),
+                }
+            };
             run_until_stopped(agent, signals, errand).await
         })
     }
@@ -107,7 +129,7 @@ async fn report_placement(service: &dyn Service, id: EvalId) -> Result<()> {
         let eval = read_past(service, GetEval(id), &mut index).await?;
         if eval.status != EvalStatus::Pending {
             if !eval.failures.is_empty() {
-                say!(
+                show!(
                     "==> Job {:?} waits for room:\n{}",
                     eval.job_id,
                     describe_failures(&eval.failures, "    ")
@@ -161,7 +183,7 @@ async fn show_allocations(service: Arc<dyn Service>) -> Result<()> {
 
 fn show_addresses(alloc: &AllocStub) {
     for port in alloc.allocated_resources.iter().flat_map(|resources| resources.ports()) {
-        say!("==> {}: port {:?} is at {}", alloc.name, port.label, port.host());
+        show!("==> {}: port {:?} is at {}", alloc.name, port.label, port.host());
     }
 }
 
@@ -170,7 +192,7 @@ fn show_events(alloc: &AllocStub, shown: &mut BTreeMap<TaskName, Timestamp>) {
         let last = shown.entry(task.clone()).or_default();
         for event in state.events.iter().filter(|event| event.time > *last) {
             if !matches!(event.kind.as_str(), "Received" | "Task Setup") {
-                say!("==> {} {task}: {}: {}", alloc.name, event.kind, event.display_message);
+                show!("==> {} {task}: {}: {}", alloc.name, event.kind, event.display_message);
             }
         }
         *last = state.events.last().map_or(*last, |event| event.time);
@@ -181,7 +203,7 @@ async fn follow(service: Arc<dyn Service>, label: String, request: ReadLogs) {
     // A task with its logs switched off has none to show.
     let Ok(((), mut chunks)) = service.open(request, Options::default()).await else { return };
     let show = |line: &[u8]| {
-        say!("{label} | {}", String::from_utf8_lossy(line).trim_end_matches(['\r', '\n']))
+        show!("{label} | {}", String::from_utf8_lossy(line).trim_end_matches(['\r', '\n']))
     };
     let mut unfinished = Vec::new();
     while let Some(Ok(chunk)) = chunks.next().await {

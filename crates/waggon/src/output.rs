@@ -16,6 +16,14 @@ macro_rules! say {
     ($($format:tt)*) => { $crate::output::print(format_args!("{}\n", format_args!($($format)*))) };
 }
 
+/// `eprintln!`, which would panic on a closed pipe.
+macro_rules! complain {
+    ($($format:tt)*) => {{
+        use std::io::Write as _;
+        let _ = writeln!(std::io::stderr(), $($format)*);
+    }};
+}
+
 /// A row of a table, or a name and its value, from values of any types.
 macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
@@ -37,7 +45,7 @@ pub(crate) fn print_bytes(bytes: &[u8]) {
             std::process::exit(CLOSED_PIPE)
         }
         Err(error) => {
-            eprintln!("Error: cannot write the output: {error}");
+            complain!("Error: cannot write the output: {error}");
             std::process::exit(1);
         }
     }

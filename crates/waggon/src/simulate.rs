@@ -17,8 +17,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use waggon_cluster::{Link, LinkConfig, Platform, Seed};
 use waggon_model::{
-    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION, NetworkRule, NodeId,
-    NodeInfo, Region, Report, Secret, VERSION,
+    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION,
+    NetworkRule, NodeId, NodeInfo, Region, Report, Secret, VERSION,
 };
 use waggon_protocol::node_link::{Heartbeat, RegisterNode, ReportAllocs, WatchAssignment};
 use waggon_protocol::{Error, Options, Service};
@@ -89,7 +89,11 @@ impl Description {
             ip,
             interface: "eth0".into(),
             mac: Default::default(),
-            rule: NetworkRule { network: DEFAULT_HOST_NETWORK.into(), origin: "the file of simulated nodes".into(), ..NetworkRule::default() },
+            rule: NetworkRule {
+                network: DEFAULT_HOST_NETWORK.into(),
+                origin: "the file of simulated nodes".into(),
+                ..NetworkRule::default()
+            },
         }));
         node
     }
@@ -171,7 +175,7 @@ impl Crowd {
             if let Err(error) = ended
                 && (self.failures.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two()
             {
-                eprintln!("Node {:?} will try again: {error}", info.name);
+                complain!("Node {:?} will try again: {error}", info.name);
             }
             tokio::time::sleep(self.platform.jitter(RETRY)).await;
         }

@@ -1,7 +1,7 @@
 //! Routes for allocations.
 
-use waggon_protocol::explain::ExplainAlloc;
 use waggon_protocol::allocs::{GetAlloc, ListAllocs, StopAlloc};
+use waggon_protocol::explain::ExplainAlloc;
 use waggon_protocol::usage::{GetAllocChecks, GetAllocStats};
 
 use crate::table::Table;

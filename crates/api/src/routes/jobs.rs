@@ -2,8 +2,8 @@
 
 use waggon_model::job::{Job, JobDraft};
 use waggon_model::{Namespace, Region};
-use waggon_protocol::explain::ExplainJob;
 use waggon_protocol::Error;
+use waggon_protocol::explain::ExplainJob;
 use waggon_protocol::jobs::*;
 
 use crate::exchange::Exchange;

@@ -3,8 +3,8 @@
 use serde::Deserialize;
 use smol_str::SmolStr;
 use waggon_model::Duration;
-use waggon_protocol::explain::ExplainNode;
 use waggon_protocol::Error;
+use waggon_protocol::explain::ExplainNode;
 use waggon_protocol::nodes::{GetNode, ListNodeAllocs, ListNodes, NodeAction, UpdateNode};
 use waggon_protocol::usage::GetHostStats;
 

@@ -62,6 +62,7 @@ pub(crate) async fn fetch(request: Request<'_>) -> Result<(), String> {
         files_left: u64::MAX,
         cancel,
         written: 0,
+        modified: None,
     };
     let (limit, key) = match source.protocol {
         Protocol::Http => (config.http_read_timeout, "http_read_timeout"),
@@ -212,7 +213,17 @@ fn unpack(unpacker: &mut Unpacker, file: File, packing: Packing, name: &str) -> 
     let file = BufReader::new(file);
     match packing {
         Packing::Zip => unpacker.zip(file),
-        Packing::Tar(compression) => unpacker.tar(decompress(file, compression)?),
+        Packing::Tar(compression) => {
+            /// tar pads to a record, by default of 10 KiB.
+            const MAX_PADDING_BYTES: u64 = 1 << 20;
+            let mut content = decompress(file, compression)?;
+            unpacker.tar(&mut content)?;
+            // The checksum follows tar's padding. bsdtar pads the gzip stream too, which is harmless.
+            match io::copy(&mut content.take(MAX_PADDING_BYTES), &mut io::sink()) {
+                Err(error) if error.to_string().contains("checksum") => Err(error),
+                _ => Ok(()),
+            }
+        }
         Packing::File(compression) => {
             let content = Entry::File(&mut decompress(file, compression)?);
             unpacker.add(name.as_ref(), content, 0o644, Owner::default())
@@ -231,15 +242,25 @@ fn decompress(
         Some(Compression::Xz) => {
             Box::new(lzma_rust2::XzReader::new_mem_limit(file, true, MAX_XZ_KB))
         }
-        Some(Compression::Zstd) => Box::new(ZstdFrames(Some(zstd_frame(file)?))),
+        Some(Compression::Zstd) => Box::new(ZstdFrames(zstd_frame(file)?)),
     })
 }
 
 type ZstdFrame =
     ruzstd::decoding::StreamingDecoder<BufReader<File>, ruzstd::decoding::FrameDecoder>;
 
-fn zstd_frame(file: BufReader<File>) -> io::Result<ZstdFrame> {
-    ZstdFrame::new(file).map_err(io::Error::other)
+/// The next frame that holds data. `pzstd` and seekable files put others between them.
+fn zstd_frame(mut file: BufReader<File>) -> io::Result<Option<ZstdFrame>> {
+    while !file.fill_buf()?.is_empty() {
+        let mut header = [0; 8];
+        file.read_exact(&mut header)?;
+        let [0x50..=0x5f, 0x2a, 0x4d, 0x18, length @ ..] = header else {
+            file.seek_relative(-8)?;
+            return ZstdFrame::new(file).map(Some).map_err(io::Error::other);
+        };
+        file.seek_relative(u32::from_le_bytes(length).into())?;
+    }
+    Ok(None)
 }
 
 /// The decoder stops after one frame, which would cut a file of several short without a word.
@@ -249,10 +270,14 @@ impl Read for ZstdFrames {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(frame) = &mut self.0 {
             let count = frame.read(buffer)?;
-            if count > 0 || buffer.is_empty() || frame.get_mut().fill_buf()?.is_empty() {
+            if count > 0 || buffer.is_empty() {
                 return Ok(count);
             }
-            self.0 = self.0.take().map(|frame| zstd_frame(frame.into_inner())).transpose()?;
+            let stated = frame.decoder.get_checksum_from_data();
+            if stated.is_some() && stated != frame.decoder.get_calculated_checksum() {
+                return Err(io::Error::other("its zstd checksum does not match"));
+            }
+            self.0 = self.0.take().map_or(Ok(None), |frame| zstd_frame(frame.into_inner()))?;
         }
         Ok(0)
     }

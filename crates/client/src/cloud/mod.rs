@@ -43,15 +43,20 @@ pub(crate) struct Known {
 
 /// The cloud that the firmware's strings show, if any. This reads only local files.
 pub fn cloud_in_firmware() -> Option<CloudProvider> {
-    let read = |name| std::fs::read_to_string(format!("/sys/class/dmi/id/{name}")).unwrap_or_default();
-    providers::recognise(&["sys_vendor", "product_name", "bios_version", "chassis_asset_tag"].map(read).concat())
+    let read =
+        |name| std::fs::read_to_string(format!("/sys/class/dmi/id/{name}")).unwrap_or_default();
+    providers::recognise(
+        &["sys_vendor", "product_name", "bios_version", "chassis_asset_tag"].map(read).concat(),
+    )
 }
 
 /// Returns once the node has its best values for now, and goes on trying in the background.
 pub(crate) async fn start(node: &Arc<Node>) {
     let Some(config) = node.config.cloud.clone() else {
         if let Some(provider) = cloud_in_firmware() {
-            tracing::info!("this host seems to be on {provider}; for its attributes add client {{ cloud {{ provider = \"{provider}\" }} }}");
+            tracing::info!(
+                "this host seems to be on {provider}; for its attributes add client {{ cloud {{ provider = \"{provider}\" }} }}"
+            );
         }
         return;
     };
@@ -69,7 +74,9 @@ async fn refresh(node: Arc<Node>, config: CloudConfig, tried: tokio::sync::onesh
     let attributes = loop {
         match providers::read(config.provider, &source).await {
             Ok(attributes) => break attributes,
-            Err(why) => tracing::warn!("cannot read the cloud's metadata at {source}, so the last known values stay: {why}"),
+            Err(why) => tracing::warn!(
+                "cannot read the cloud's metadata at {source}, so the last known values stay: {why}"
+            ),
         }
         drop(tried.take());
         tokio::time::sleep(pause).await;
@@ -79,7 +86,8 @@ async fn refresh(node: Arc<Node>, config: CloudConfig, tried: tokio::sync::onesh
     publish(&node, &config, &known);
     drop(tried);
     if node.store.node().cloud.as_ref() != Some(&known)
-        && let Err(error) = blocking(move || node.store.change_node(|file| file.cloud = Some(known))).await
+        && let Err(error) =
+            blocking(move || node.store.change_node(|file| file.cloud = Some(known))).await
     {
         tracing::warn!("cannot store the cloud's metadata: {error}");
     }
@@ -88,7 +96,8 @@ async fn refresh(node: Arc<Node>, config: CloudConfig, tried: tokio::sync::onesh
 fn publish(node: &Node, config: &CloudConfig, known: &Known) {
     let origin = format!("{} metadata at {}", known.provider, known.source);
     node.change_info(|info| {
-        info.attributes.retain(|key, _| !key.trim_start_matches("unique.").starts_with("platform."));
+        info.attributes
+            .retain(|key, _| !key.trim_start_matches("unique.").starts_with("platform."));
         info.attributes.extend(known.attributes.clone());
         info.origins.insert("platform".into(), origin.as_str().into());
         let host_name = known.attributes.get(providers::host_name_attribute(known.provider));

@@ -55,12 +55,18 @@ impl Found {
 
 pub(super) async fn read(provider: CloudProvider, source: &Source) -> Result<Attributes, String> {
     let document = async |path: &str, header| {
-        let text = source.fetch(Method::GET, path, header).await?.ok_or_else(|| format!("{path} is not there"))?;
-        serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}')).map_err(|why| format!("{path} is not JSON: {why}"))
+        let text = source
+            .fetch(Method::GET, path, header)
+            .await?
+            .ok_or_else(|| format!("{path} is not there"))?;
+        serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}'))
+            .map_err(|why| format!("{path} is not JSON: {why}"))
     };
     let mut found = Found { provider, attributes: Attributes::new() };
     let id = match provider {
-        CloudProvider::Openstack => openstack(&mut found, &document("openstack/latest/meta_data.json", None).await?),
+        CloudProvider::Openstack => {
+            openstack(&mut found, &document("openstack/latest/meta_data.json", None).await?)
+        }
         CloudProvider::Aws => aws(&mut found, source).await?,
         CloudProvider::Gce => {
             let header = Some(("Metadata-Flavor", "Google"));
@@ -79,7 +85,12 @@ pub(super) async fn read(provider: CloudProvider, source: &Source) -> Result<Att
 
 /// Each of these returns the item that any true answer has.
 fn openstack(found: &mut Found, instance: &Value) -> &'static str {
-    let rows = [("unique.uuid", "/uuid"), ("unique.name", "/name"), ("unique.hostname", "/hostname"), ("availability-zone", "/availability_zone")];
+    let rows = [
+        ("unique.uuid", "/uuid"),
+        ("unique.name", "/name"),
+        ("unique.hostname", "/hostname"),
+        ("availability-zone", "/availability_zone"),
+    ];
     found.pick(instance, &rows);
     "uuid"
 }
@@ -89,15 +100,30 @@ async fn aws(found: &mut Found, source: &Source) -> Result<&'static str, String>
     // A service of the first version has no tokens, and needs none.
     let token = source.fetch(Method::PUT, "latest/api/token", lifetime).await.ok().flatten();
     let header = token.as_deref().map(|token| ("X-aws-ec2-metadata-token", token.trim()));
-    let item = async |path: &str| source.fetch(Method::GET, &format!("latest/meta-data/{path}"), header).await;
+    let item = async |path: &str| {
+        source.fetch(Method::GET, &format!("latest/meta-data/{path}"), header).await
+    };
     let shared = ["ami-id", "instance-life-cycle", "instance-type", "placement/availability-zone"];
-    let own = ["hostname", "instance-id", "local-hostname", "local-ipv4", "mac", "public-hostname", "public-ipv4"];
-    for (unique, path) in shared.map(|it| ("", it)).into_iter().chain(own.map(|it| ("unique.", it))) {
+    let own = [
+        "hostname",
+        "instance-id",
+        "local-hostname",
+        "local-ipv4",
+        "mac",
+        "public-hostname",
+        "public-ipv4",
+    ];
+    for (unique, path) in shared.map(|it| ("", it)).into_iter().chain(own.map(|it| ("unique.", it)))
+    {
         found.set("", &format!("{unique}{}", path.replace('/', ".")), &item(path).await?.into());
     }
     if let Some(mac) = found.attributes.get("unique.platform.aws.mac").cloned() {
         let listed = item(&format!("network/interfaces/macs/{mac}/ipv6s")).await?;
-        found.set("", "unique.public-ipv6", &listed.as_deref().and_then(|it| it.lines().next()).into());
+        found.set(
+            "",
+            "unique.public-ipv6",
+            &listed.as_deref().and_then(|it| it.lines().next()).into(),
+        );
     }
     Ok("instance-id")
 }
@@ -107,15 +133,20 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn gce(found: &mut Found, instance: &Value) -> &'static str {
-    let last_part = |path: &Value| path.as_str().and_then(|it| it.rsplit('/').next()).unwrap_or_default().to_owned();
-    found.pick(instance, &[
-        ("unique.hostname", "/hostname"),
-        ("unique.id", "/id"),
-        ("cpu-platform", "/cpuPlatform"),
-        ("scheduling.automatic-restart", "/scheduling/automaticRestart"),
-        ("scheduling.on-host-maintenance", "/scheduling/onHostMaintenance"),
-        ("scheduling.preemptible", "/scheduling/preemptible"),
-    ]);
+    let last_part = |path: &Value| {
+        path.as_str().and_then(|it| it.rsplit('/').next()).unwrap_or_default().to_owned()
+    };
+    found.pick(
+        instance,
+        &[
+            ("unique.hostname", "/hostname"),
+            ("unique.id", "/id"),
+            ("cpu-platform", "/cpuPlatform"),
+            ("scheduling.automatic-restart", "/scheduling/automaticRestart"),
+            ("scheduling.on-host-maintenance", "/scheduling/onHostMaintenance"),
+            ("scheduling.preemptible", "/scheduling/preemptible"),
+        ],
+    );
     found.set("", "machine-type", &last_part(&instance["machineType"]).into());
     found.set("", "zone", &last_part(&instance["zone"]).into());
     for interface in items(&instance["networkInterfaces"]) {
@@ -123,29 +154,42 @@ fn gce(found: &mut Found, instance: &Value) -> &'static str {
         found.set("network.", &network, &true.into());
         found.set("network.", &format!("unique.{network}.ip"), &interface["ip"]);
         for (number, access) in items(&interface["accessConfigs"]).enumerate() {
-            found.set("network.", &format!("unique.{network}.external-ip.{number}"), &access["externalIp"]);
+            found.set(
+                "network.",
+                &format!("unique.{network}.external-ip.{number}"),
+                &access["externalIp"],
+            );
         }
     }
-    items(&instance["tags"]).filter_map(Value::as_str).for_each(|tag| found.set("tag.", tag, &true.into()));
-    instance["attributes"].as_object().into_iter().flatten().for_each(|(key, value)| found.set("attr.", key, value));
+    items(&instance["tags"])
+        .filter_map(Value::as_str)
+        .for_each(|tag| found.set("tag.", tag, &true.into()));
+    instance["attributes"]
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| found.set("attr.", key, value));
     "id"
 }
 
 fn azure(found: &mut Found, instance: &Value) -> &'static str {
-    found.pick(instance, &[
-        ("unique.id", "/compute/vmId"),
-        ("unique.name", "/compute/name"),
-        ("location", "/compute/location"),
-        ("resource-group", "/compute/resourceGroupName"),
-        ("scale-set", "/compute/vmScaleSetName"),
-        ("vm-size", "/compute/vmSize"),
-        ("zone", "/compute/zone"),
-        ("unique.mac", "/network/interface/0/macAddress"),
-        ("unique.local-ipv4", "/network/interface/0/ipv4/ipAddress/0/privateIpAddress"),
-        ("unique.public-ipv4", "/network/interface/0/ipv4/ipAddress/0/publicIpAddress"),
-        ("unique.local-ipv6", "/network/interface/0/ipv6/ipAddress/0/privateIpAddress"),
-        ("unique.public-ipv6", "/network/interface/0/ipv6/ipAddress/0/publicIpAddress"),
-    ]);
+    found.pick(
+        instance,
+        &[
+            ("unique.id", "/compute/vmId"),
+            ("unique.name", "/compute/name"),
+            ("location", "/compute/location"),
+            ("resource-group", "/compute/resourceGroupName"),
+            ("scale-set", "/compute/vmScaleSetName"),
+            ("vm-size", "/compute/vmSize"),
+            ("zone", "/compute/zone"),
+            ("unique.mac", "/network/interface/0/macAddress"),
+            ("unique.local-ipv4", "/network/interface/0/ipv4/ipAddress/0/privateIpAddress"),
+            ("unique.public-ipv4", "/network/interface/0/ipv4/ipAddress/0/publicIpAddress"),
+            ("unique.local-ipv6", "/network/interface/0/ipv6/ipAddress/0/privateIpAddress"),
+            ("unique.public-ipv6", "/network/interface/0/ipv6/ipAddress/0/publicIpAddress"),
+        ],
+    );
     for tag in items(&instance["compute"]["tagsList"]) {
         tag["name"].as_str().into_iter().for_each(|name| found.set("tag.", name, &tag["value"]));
     }

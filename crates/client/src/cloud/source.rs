@@ -35,24 +35,40 @@ impl Source {
         match (&config.config_drive, &config.metadata_url) {
             (Some(dir), _) => Self::Drive(dir.clone()),
             (None, Some(url)) => Self::Service(url.as_str().trim_end_matches('/').to_owned()),
-            (None, None) if config.provider == CloudProvider::Gce => Self::Service("http://metadata.google.internal".into()),
+            (None, None) if config.provider == CloudProvider::Gce => {
+                Self::Service("http://metadata.google.internal".into())
+            }
             (None, None) => Self::Service("http://169.254.169.254".into()),
         }
     }
 
     /// None if the source has no such item.
-    pub(super) async fn fetch(&self, method: Method, path: &str, header: Option<(&str, &str)>) -> Result<Option<String>, String> {
+    pub(super) async fn fetch(
+        &self,
+        method: Method,
+        path: &str,
+        header: Option<(&str, &str)>,
+    ) -> Result<Option<String>, String> {
         let fetch = async {
             match self {
-                Self::Drive(dir) => read_file(dir.join(path)).await.map(Some).map_err(|it| it.to_string()),
-                Self::Service(base) => request(method, format!("{base}/{path}"), header).await.map_err(|error| {
-                    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
-                    causes.last().map(ToString::to_string).unwrap_or_default()
-                }),
+                Self::Drive(dir) => {
+                    read_file(dir.join(path)).await.map(Some).map_err(|it| it.to_string())
+                }
+                Self::Service(base) => {
+                    request(method, format!("{base}/{path}"), header).await.map_err(|error| {
+                        let causes =
+                            std::iter::successors(Some(&error as &dyn std::error::Error), |it| {
+                                it.source()
+                            });
+                        causes.last().map(ToString::to_string).unwrap_or_default()
+                    })
+                }
             }
         };
         let text = match tokio::time::timeout(TIMEOUT, fetch).await {
-            Ok(Ok(Some(bytes))) if bytes.len() > MOST_BYTES => Err(format!("it has over {MOST_BYTES} bytes")),
+            Ok(Ok(Some(bytes))) if bytes.len() > MOST_BYTES => {
+                Err(format!("it has over {MOST_BYTES} bytes"))
+            }
             Ok(Ok(bytes)) => bytes.map(String::from_utf8).transpose().map_err(|it| it.to_string()),
             Ok(Err(why)) => Err(why),
             Err(_) => Err(format!("no answer within {TIMEOUT:?}")),
@@ -67,11 +83,18 @@ async fn read_file(path: PathBuf) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-async fn request(method: Method, url: String, header: Option<(&str, &str)>) -> reqwest::Result<Option<Vec<u8>>> {
+async fn request(
+    method: Method,
+    url: String,
+    header: Option<(&str, &str)>,
+) -> reqwest::Result<Option<Vec<u8>>> {
     // A proxy would describe its own machine, and a redirect would lead to an address not configured.
     let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-    let client = if url.starts_with("http:") { builder.tls_certs_only([]) } else { builder }.build()?;
-    let request = header.into_iter().fold(client.request(method, url), |it, (name, value)| it.header(name, value));
+    let client =
+        if url.starts_with("http:") { builder.tls_certs_only([]) } else { builder }.build()?;
+    let request = header
+        .into_iter()
+        .fold(client.request(method, url), |it, (name, value)| it.header(name, value));
     let response = request.send().await?;
     if response.status() == StatusCode::NOT_FOUND || response.status().is_redirection() {
         return Ok(None);

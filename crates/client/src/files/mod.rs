@@ -93,6 +93,9 @@ fn explain(path: &str, error: &io::Error) -> Error {
         (InvalidFilename | InvalidInput | IsADirectory | NotADirectory, _) => {
             Error::invalid(format!("{path}: {error}"))
         }
+        (_, Some(code)) if code == rustix::io::Errno::LOOP.raw_os_error() => {
+            Error::invalid(format!("{path}: {error}"))
+        }
         _ => Error::internal(format!("{path}: {error}")),
     }
 }

@@ -10,7 +10,9 @@ use std::fs;
 
 use smol_str::{SmolStr, ToSmolStr};
 use waggon_drivers::{CgroupVersion, Cgroups, Signal};
-use waggon_model::{Attributes, Capacity, DriverStatus, Id, NOMAD_VERSION, NodeId, NodeInfo, VERSION};
+use waggon_model::{
+    Attributes, Capacity, DriverStatus, Id, NOMAD_VERSION, NodeId, NodeInfo, VERSION,
+};
 
 use crate::{Config, StartError, host_stats};
 
@@ -30,7 +32,9 @@ pub(crate) async fn fingerprint(
         })?;
     }
     let interfaces = waggon_network::interfaces().await.map_err(StartError::Interfaces)?;
-    if let Some(name) = config.network_interface.clone().filter(|name| interfaces.iter().all(|it| it.name != *name)) {
+    if let Some(name) =
+        config.network_interface.clone().filter(|name| interfaces.iter().all(|it| it.name != *name))
+    {
         let present: Vec<_> = interfaces.iter().map(|it| it.name.as_str()).collect();
         return Err(StartError::NoSuchInterface { name, present: present.join(", ") });
     }

@@ -15,13 +15,27 @@ const RETRY: Duration = Duration::from_secs(2);
 
 /// The rule for `default`, where no `host_network` block has that name.
 fn default_rule(config: &Config, interfaces: &[Interface]) -> NetworkRule {
-    let usable = interfaces.iter().filter(|it| it.is_up && it.addresses.iter().any(|net| is_routable(&net.addr())));
-    let (interface, origin) = match (&config.network_interface, usable.min_by_key(|it| (!it.is_default, it.is_loopback))) {
-        (Some(name), _) => (Some(name), config.origin_of("network_interface")),
-        (None, Some(best)) if best.is_default => (Some(&best.name), "the interface with the default route".into()),
-        (None, best) => (best.map(|it| &it.name), "the first usable interface, as none has a default route".into()),
-    };
-    NetworkRule { network: DEFAULT_HOST_NETWORK.into(), interface: interface.map(Into::into), origin, ..NetworkRule::default() }
+    let usable = interfaces
+        .iter()
+        .filter(|it| it.is_up && it.addresses.iter().any(|net| is_routable(&net.addr())));
+    let (interface, origin) =
+        match (&config.network_interface, usable.min_by_key(|it| (!it.is_default, it.is_loopback)))
+        {
+            (Some(name), _) => (Some(name), config.origin_of("network_interface")),
+            (None, Some(best)) if best.is_default => {
+                (Some(&best.name), "the interface with the default route".into())
+            }
+            (None, best) => (
+                best.map(|it| &it.name),
+                "the first usable interface, as none has a default route".into(),
+            ),
+        };
+    NetworkRule {
+        network: DEFAULT_HOST_NETWORK.into(),
+        interface: interface.map(Into::into),
+        origin,
+        ..NetworkRule::default()
+    }
 }
 
 /// The one place where a client's rules meet its interfaces.
@@ -52,7 +66,8 @@ pub(super) fn set_networks(info: &mut NodeInfo, config: &Config, interfaces: &[I
     }
     info.attributes.remove(MAIN_ADDRESS);
     let main = found.addresses_of(DEFAULT_HOST_NETWORK).next();
-    info.attributes.extend(main.map(|address| (MAIN_ADDRESS.into(), address.ip.to_string().into())));
+    info.attributes
+        .extend(main.map(|address| (MAIN_ADDRESS.into(), address.ip.to_string().into())));
     info.networks = NodeNetworks { modes: std::mem::take(&mut info.networks.modes), ..found };
 }
 
@@ -87,11 +102,18 @@ mod tests {
             addresses: addresses.iter().map(|address| address.parse().unwrap()).collect(),
             ..Interface::default()
         };
-        let interfaces = [interface("eth0", &["10.0.0.1/24"]), interface("eth1", &["fe80::1/64", "fd00::2/64", "10.0.1.2/24"])];
+        let interfaces = [
+            interface("eth0", &["10.0.0.1/24"]),
+            interface("eth1", &["fe80::1/64", "fd00::2/64", "10.0.1.2/24"]),
+        ];
         let mut config = Config::new("/data".as_ref());
         change(&mut config);
         let found = host_networks(&config, &interfaces);
-        found.addresses_of(DEFAULT_HOST_NETWORK).map(|it| it.ip.to_string()).collect::<Vec<_>>().join(" ")
+        found
+            .addresses_of(DEFAULT_HOST_NETWORK)
+            .map(|it| it.ip.to_string())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     #[test]
@@ -99,7 +121,11 @@ mod tests {
         assert_eq!(chosen(|_| ()), "10.0.1.2 fd00::2");
         assert_eq!(chosen(|it| it.prefer_ipv6 = true), "fd00::2 10.0.1.2");
         assert_eq!(chosen(|it| it.network_interface = Some("eth0".into())), "10.0.0.1");
-        let rule = NetworkRule { network: DEFAULT_HOST_NETWORK.into(), cidr: "fd00::/8".parse().ok(), ..NetworkRule::default() };
+        let rule = NetworkRule {
+            network: DEFAULT_HOST_NETWORK.into(),
+            cidr: "fd00::/8".parse().ok(),
+            ..NetworkRule::default()
+        };
         assert_eq!(chosen(|it| it.host_networks = vec![rule.clone()]), "fd00::2");
     }
 }

@@ -113,7 +113,12 @@ impl Store {
     }
 
     /// Blocks until the change is on disk.
-    pub(crate) fn join(&self, cluster: ClusterId, epoch: Epoch, label: Option<smol_str::SmolStr>) -> io::Result<()> {
+    pub(crate) fn join(
+        &self,
+        cluster: ClusterId,
+        epoch: Epoch,
+        label: Option<smol_str::SmolStr>,
+    ) -> io::Result<()> {
         // The old epoch's index must never be read as one of the new.
         if self.stamp().is_some_and(|old| (old.cluster, old.epoch) != (cluster, epoch)) {
             self.set_index(0)?;
@@ -129,6 +134,11 @@ impl Store {
 
     pub(crate) fn journal(&self, alloc: AllocId) -> Journal {
         Journal::new(self.dir.join(ALLOCS).join(format!("{alloc}.jsonl")))
+    }
+
+    /// The file that is there for as long as the servers have forgotten an allocation that ran.
+    pub(crate) fn orphan_mark(&self, alloc: AllocId) -> PathBuf {
+        self.dir.join(ALLOCS).join(format!("{alloc}.orphan"))
     }
 
     pub(crate) fn allocs(&self) -> Result<Vec<Stored>, StartError> {
@@ -159,8 +169,15 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let [id, secret] = rand::random::<[u128; 2]>().map(NodeId::from_u128);
             let secret = Secret::new(secret.to_string());
-            let node =
-                NodeFile { format: FORMAT, id, secret, cluster: None, meta: BTreeMap::new(), dns_label: None, cloud: None };
+            let node = NodeFile {
+                format: FORMAT,
+                id,
+                secret,
+                cluster: None,
+                meta: BTreeMap::new(),
+                dns_label: None,
+                cloud: None,
+            };
             let write = || replace(path, &serde_json::to_vec(&node)?);
             write().map_err(StartError::at(path))?;
             Ok(node)

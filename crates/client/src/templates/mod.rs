@@ -128,9 +128,13 @@ impl Renderer {
         let mode = mode.ok_or_else(|| {
             self.broken(format!("perms {perms:?} is not an octal mode without setuid or setgid"))
         })?;
-        let id = |id: &Option<i64>| id.and_then(|id| id.try_into().ok());
+        // -1 is Nomad's way to leave the owner alone.
+        let id = |id: &Option<i64>| {
+            let id = id.filter(|&id| id != -1).map(u32::try_from).transpose();
+            id.map_err(|_| self.broken("uid and gid must be from 0 to 4294967295"))
+        };
         let (place, owner, content) =
-            (self.destination()?, Owner { uid: id(uid), gid: id(gid) }, text.to_owned());
+            (self.destination()?, Owner { uid: id(uid)?, gid: id(gid)? }, text.to_owned());
         let written = blocking(move || place.replace(content.as_bytes(), mode, owner)).await;
         written.map_err(|error| Failure {
             may_pass: true,

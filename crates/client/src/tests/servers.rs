@@ -67,7 +67,7 @@ fn link(servers: Arc<Servers>) -> Link {
             state.node = Some(it.info.clone());
             state.registrations += 1;
         });
-        Ok(Registered { stamp: servers.state.borrow().stamp, lease: lease() })
+        Ok(Registered { stamp: servers.state.borrow().stamp, lease: lease(), dns_label: None })
     });
     router.on(move |_, _: Allowed<Heartbeat>| async move { Ok(lease()) });
     router.on(|servers, it: Allowed<ReportAllocs>| async move {

@@ -80,6 +80,10 @@ impl Consensus {
         self.last_contact.lock().map(|(_, at)| at.elapsed())
     }
 
+    pub(crate) fn is_leader_overdue(&self) -> bool {
+        self.last_contact().is_some_and(|silence| silence > self.timing.heartbeat * 2)
+    }
+
     fn refresh_view(&self) {
         let metrics = self.raft.server_metrics().borrow_watched().clone();
         let membership = &metrics.membership_config;
@@ -99,11 +103,14 @@ impl Consensus {
             Some(id) if heard && id != metrics.id => membership.get_node(&id).cloned(),
             _ => None,
         };
+        // A lone server loses its lead only by stopping.
+        let is_stopping = seats.len() == 1;
         let view = View { leader, seats };
         self.view.send_if_modified(|current| {
             if current.leader != view.leader {
                 match &view.leader {
                     Some(leader) => tracing::info!("the leader is {}", leader.profile.full_name()),
+                    None if is_stopping => {}
                     None => tracing::warn!("no leader is known"),
                 }
             }

@@ -93,7 +93,7 @@ impl Launcher<'_> {
         if let Some(user) = &launch.user {
             // Programs open `/dev/stdout` by name, which checks the pipe's owner.
             for pipe in [&stdin, &stdout, &stderr] {
-                give_pipe(pipe, user);
+                give_stream(pipe, user);
             }
         }
         rustix::stdio::dup2_stdin(stdin)?;
@@ -138,10 +138,10 @@ impl Launcher<'_> {
     }
 }
 
-fn give_pipe(fd: &OwnedFd, user: &User) {
+fn give_stream(fd: &OwnedFd, user: &User) {
     let is_pipe =
         |stat: rustix::fs::Stat| rustix::fs::FileType::from_raw_mode(stat.st_mode).is_fifo();
-    if rustix::fs::fstat(fd).is_ok_and(is_pipe) {
+    if rustix::fs::fstat(fd).is_ok_and(is_pipe) || rustix::termios::isatty(fd) {
         let _ = std::os::unix::fs::fchown(fd, Some(user.uid), None);
     }
 }

@@ -336,7 +336,8 @@ fn node_networks(info: &NodeInfo) -> Vec<NodeNetwork> {
 
 fn host_networks(info: &NodeInfo) -> BTreeMap<SmolStr, HostNetworkView> {
     let view = |name: &SmolStr| {
-        let (mut addresses, mut interfaces, mut cidrs) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+        let (mut addresses, mut interfaces, mut cidrs) =
+            (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for address in info.networks.addresses_of(name) {
             addresses.extend((!addresses.contains(&address.ip)).then_some(address.ip));
             interfaces.insert(address.interface.as_str());

@@ -169,9 +169,20 @@ impl<'a> Placer<'a> {
     }
 
     /// The same checks as `Requirements::admit` and `fit`, with none left out.
-    pub(crate) fn every_reason(&self, node: &NodeInfo, usage: &Usage, index: u32) -> Vec<Rejection> {
-        let unsuited = self.requirements.rejections(node).chain(self.requirements.missing_volumes(node, Some(index)));
-        unsuited.chain(self.neighbours.objections(node)).chain(self.demand.shortfalls(node, usage)).collect()
+    pub(crate) fn every_reason(
+        &self,
+        node: &NodeInfo,
+        usage: &Usage,
+        index: u32,
+    ) -> Vec<Rejection> {
+        let unsuited = self
+            .requirements
+            .rejections(node)
+            .chain(self.requirements.missing_volumes(node, Some(index)));
+        unsuited
+            .chain(self.neighbours.objections(node))
+            .chain(self.demand.shortfalls(node, usage))
+            .collect()
     }
 
     /// From -0.5 to 1: how well the node would be filled, and less if it has the group already.

@@ -144,8 +144,13 @@ impl<'a> Neighbours<'a> {
         let rivals = self.rivals.as_ref().and_then(|rivals| rivals.get(&node.id));
         let limited = self.tallies.iter().filter(|tally| matches!(tally.rule, Rule::AtMost(_)));
         let full = limited.filter(|it| it.is_full(it.attribute.on(node).map(Into::into).as_ref()));
-        let properties = full.map(|it| Rejection::DistinctProperty { attribute: it.attribute.text().into() });
-        rivals.filter(|count| **count > 0).map(|_| Rejection::DistinctHosts).into_iter().chain(properties)
+        let properties =
+            full.map(|it| Rejection::DistinctProperty { attribute: it.attribute.text().into() });
+        rivals
+            .filter(|count| **count > 0)
+            .map(|_| Rejection::DistinctHosts)
+            .into_iter()
+            .chain(properties)
     }
 
     /// Whether all nodes have one profile.

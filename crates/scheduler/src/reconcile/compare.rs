@@ -47,7 +47,6 @@ fn task_essence(job: &Job, group: &Group, task: &Task) -> Task {
         affinities: blank.affinities,
         restart: blank.restart,
         kill_timeout: blank.kill_timeout,
-        kill_signal: blank.kill_signal,
         shutdown_delay: blank.shutdown_delay,
         scaling_policies: blank.scaling_policies,
         actions: blank.actions,

@@ -12,7 +12,7 @@ use waggon_model::{Alloc, StopReason};
 
 use super::reschedule::{Verdict, verdict};
 use super::rollout::Pace;
-use super::standing::{Age, Leave, Member, Standing, classify, must_leave};
+use super::standing::{Age, Leave, Member, Standing, classify, is_about_to_report, must_leave};
 use super::{GroupWanted, Scene, Slot, Spec};
 
 pub(super) fn reconcile<'a>(scene: Scene<'a>, allocs: &[&'a Alloc]) -> GroupWanted<'a> {
@@ -177,6 +177,9 @@ impl<'a> Counted<'a> {
             let must_wait =
                 if tier.is_canary { self.pace.is_halted() } else { self.pace.is_holding() };
             match previous {
+                Some(previous) if is_about_to_report(self.scene, previous) => {
+                    self.wanted.deferred += 1
+                }
                 Some(previous) if is_loss(previous) || !must_wait => {
                     let stop = (!previous.is_holding()).then_some(StopReason::Updated);
                     let slot = Slot::replacing(previous, self.successor_of(previous), stop);

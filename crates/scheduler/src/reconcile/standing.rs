@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use waggon_model::job::JobType;
-use waggon_model::{Alloc, ClientStatus, DrainPhase, StopReason};
+use waggon_model::{Alloc, ClientStatus, DrainPhase, NodeStatus, StopReason};
 
 use super::{Scene, needs_new_tasks};
 use crate::feasibility::Requirements;
@@ -90,6 +90,14 @@ fn standing_of(scene: Scene<'_>, alloc: &Alloc, age_of: impl FnOnce(&Alloc) -> A
         (Some(_), Is::Pending | Is::Running) => Standing::Vacated,
         (Some(_), _) => Standing::History,
     }
+}
+
+/// A node that returns is ready a moment before it says what still runs on it. A replacement made
+/// in that moment could land beside the original.
+pub(super) fn is_about_to_report(scene: Scene<'_>, alloc: &Alloc) -> bool {
+    alloc.stop.is_none()
+        && alloc.status() == ClientStatus::Unknown
+        && scene.state.node(alloc.node).is_some_and(|node| node.status == NodeStatus::Ready)
 }
 
 /// When a running allocation has to leave its node.

@@ -78,6 +78,19 @@ fn after_a_reconnect_one_copy_stays_as_the_job_chooses() {
 }
 
 #[test]
+fn a_returning_node_gets_no_replacement_for_what_still_runs_on_it() {
+    let mut world = World::new(1, 1);
+    world.submit(job("edge", NONE, json!({"Disconnect": {"LostAfter": 60 * SECOND}}), NONE));
+    world.run(true);
+    world.apply(Command::MarkNodesDown(vec![World::node_id(0)])).unwrap();
+    world.run(true);
+    world.add_node(0, |_| {});
+    world.run(true);
+    assert_eq!(world.state.allocs_of(&key("edge")).count(), 1);
+    assert_eq!(world.nodes_of("edge"), "a");
+}
+
+#[test]
 fn a_drain_moves_services_in_turn_then_batch_work_at_the_deadline_then_system_jobs() {
     let mut world = World::new(1, 1);
     world.submit(job("web", NONE, json!({"Count": 2}), NONE));

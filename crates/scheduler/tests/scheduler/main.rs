@@ -1,5 +1,6 @@
 //! The scheduler with the real state, and clients that do as they are told.
 
+mod host_networks;
 mod lifecycle;
 mod model;
 mod placement;

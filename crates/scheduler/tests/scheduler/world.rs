@@ -247,5 +247,10 @@ impl World {
 
 pub(crate) fn address(network: &str, last: u8) -> HostAddress {
     let rule = NetworkRule { network: network.into(), ..NetworkRule::default() };
-    HostAddress { ip: [10, 0, 0, last].into(), interface: "eth0".into(), mac: Default::default(), rule }
+    HostAddress {
+        ip: [10, 0, 0, last].into(),
+        interface: "eth0".into(),
+        mac: Default::default(),
+        rule,
+    }
 }

@@ -68,6 +68,18 @@ fn bad_network(text: &str) -> Option<String> {
     (!is_sound).then(|| format!("{text:?} is not a network such as 10.0.0.0/16"))
 }
 
+fn bad_size(text: &str) -> Option<String> {
+    text.parse::<bytesize::ByteSize>()
+        .err()
+        .map(|_| format!("{text:?} is not a size such as 100MB"))
+}
+
+fn bad_pool(name: &str) -> Option<String> {
+    let is_plain =
+        name.len() <= 128 && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    (!is_plain).then(|| "must be up to 128 letters, digits, hyphens and underscores".into())
+}
+
 fn bad_ranges(text: &str) -> Option<String> {
     text.parse::<PortSet>().err().map(|error| error.to_string())
 }
@@ -79,15 +91,27 @@ fn check_agent(config: &AgentConfig, dev: bool, found: &mut Findings) {
         let is_url = ["http://", "https://"].iter().any(|it| cloud.metadata_url.starts_with(it));
         let mistakes = [
             (cloud.provider.is_none(), "needs a provider"),
-            (is_drive && !cloud.metadata_url.is_empty(), "takes config_drive or metadata_url, not both"),
-            (is_drive && cloud.provider != Some(CloudProvider::Openstack), "has a config_drive only for openstack"),
-            (!is_url && !cloud.metadata_url.is_empty(), "needs a metadata_url that starts with http:// or https://"),
+            (
+                is_drive && !cloud.metadata_url.is_empty(),
+                "takes config_drive or metadata_url, not both",
+            ),
+            (
+                is_drive && cloud.provider != Some(CloudProvider::Openstack),
+                "has a config_drive only for openstack",
+            ),
+            (
+                !is_url && !cloud.metadata_url.is_empty(),
+                "needs a metadata_url that starts with http:// or https://",
+            ),
         ];
         let made = mistakes.into_iter().filter(|(is_made, _)| *is_made);
         found.extend(made.map(|(_, why)| (vec![AgentConfig::CLIENT, Client::CLOUD], why.into())));
     }
     if dev && server.bootstrap_expect > 1 {
-        found.push((vec![AgentConfig::SERVER, Server::BOOTSTRAP_EXPECT], "must be 1 with -dev".into()));
+        found.push((
+            vec![AgentConfig::SERVER, Server::BOOTSTRAP_EXPECT],
+            "must be 1 with -dev".into(),
+        ));
     }
     let lacks_directory = (server.enabled && server.data_dir.is_empty())
         || (client.enabled && (client.state_dir.is_empty() || client.alloc_dir.is_empty()));
@@ -133,6 +157,9 @@ fn check_server(server: &Server, found: &mut Findings) {
     if !(50..=server.job_max_priority).contains(&server.job_default_priority) {
         refuse(Server::JOB_DEFAULT_PRIORITY, "must be from 50 to job_max_priority");
     }
+    if let Some(why) = bad_size(&server.job_max_source_size) {
+        refuse(Server::JOB_MAX_SOURCE_SIZE, &why);
+    }
     if server.raft_multiplier > 10 {
         refuse(Server::RAFT_MULTIPLIER, "must be from 1 to 10");
     }
@@ -143,6 +170,15 @@ fn check_client(client: &Client, found: &mut Findings) {
         (
             vec![Client::RESERVED, Reserved::RESERVED_PORTS],
             bad_ranges(&client.reserved.reserved_ports),
+        ),
+        (vec![Client::NODE_POOL], bad_pool(&client.node_pool)),
+        (
+            vec![Client::ARTIFACT, ArtifactSettings::HTTP_MAX_SIZE],
+            bad_size(&client.artifact.http_max_size),
+        ),
+        (
+            vec![Client::ARTIFACT, ArtifactSettings::DECOMPRESSION_SIZE_LIMIT],
+            bad_size(&client.artifact.decompression_size_limit),
         ),
         (vec![Client::BRIDGE_NETWORK_SUBNET], bad_network(&client.bridge_network_subnet)),
         (vec![Client::BRIDGE_NETWORK_SUBNET_IPV6], bad_network(&client.bridge_network_subnet_ipv6)),

@@ -76,6 +76,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.raft_snapshot_interval", OWN_DESIGN),
     ("server.deploy_query_rate_limit", OWN_DESIGN),
     ("server.start_timeout", OWN_DESIGN),
+    ("server.search", "waggon has no fuzzy search"),
     ("server.csi_", "waggon has no CSI"),
     ("server.acl_token_gc_threshold", "waggon has no access control yet"),
     ("server.root_key_", "waggon has no keyring yet"),

@@ -17,6 +17,7 @@ pub(crate) struct Inputs<'a> {
     pub environment: &'a [(String, String)],
     pub files: &'a [Source],
     pub flags: &'a [(String, String)],
+    pub allow_undeclared: bool,
 }
 
 struct Variable<'a> {
@@ -111,10 +112,13 @@ impl Evaluator<'_> {
             }
         }
         for file in inputs.files {
-            let outcome = self.assign_file(variables, file);
+            let outcome = self.assign_file(variables, file, inputs.allow_undeclared);
             self.faults.extend(outcome.err());
         }
         for (name, text) in inputs.flags {
+            if inputs.allow_undeclared && !variables.contains_key(name.as_str()) {
+                continue;
+            }
             let outcome = self.assign_text(variables, &format!("-var {name}"), name, text);
             self.faults.extend(outcome.err());
         }
@@ -138,7 +142,12 @@ impl Evaluator<'_> {
         variable.set(&self.evaluate(&hcl2::parse_expression(cursor)?)?, span)
     }
 
-    fn assign_file(&mut self, variables: &mut Variables<'_>, file: &Source) -> Result<(), Fault> {
+    fn assign_file(
+        &mut self,
+        variables: &mut Variables<'_>,
+        file: &Source,
+        allow_undeclared: bool,
+    ) -> Result<(), Fault> {
         let cursor = self.sources.open(file)?;
         if file.is_json() {
             let span = cursor.here();
@@ -147,10 +156,17 @@ impl Evaluator<'_> {
             let json = serde_json::from_str(file.text()).map_err(|error| error.to_string());
             let values = json.and_then(|json| Value::from_json(&json)).at(span)?;
             let mut values = values.entries().at(span)?.iter();
-            return values
-                .try_for_each(|(name, value)| find(variables, name, span)?.set(value, span));
+            return values.try_for_each(|(name, value)| {
+                match allow_undeclared && !variables.contains_key(name.as_str()) {
+                    true => Ok(()),
+                    false => find(variables, name, span)?.set(value, span),
+                }
+            });
         }
         for (name, value) in attributes(&hcl2::parse(cursor)?.body)? {
+            if allow_undeclared && !variables.contains_key(name.text.as_str()) {
+                continue;
+            }
             let variable = find(variables, &name.text, name.span);
             let outcome =
                 variable.and_then(|variable| variable.set(&self.evaluate(value)?, value.span));

@@ -32,6 +32,8 @@ pub struct Options<'a> {
     pub entropy: Option<[u8; 32]>,
     /// Read the file as HCL1 even if it could be HCL2.
     pub force_hcl1: bool,
+    /// Skip the values of variables that the file does not declare.
+    pub allow_undeclared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -212,8 +214,12 @@ fn decode_hcl2(
     sources: &mut Sources,
     options: &Options<'_>,
 ) -> Result<Reading, Vec<Fault>> {
-    let inputs =
-        Inputs { environment: &options.env_vars, files: &options.var_files, flags: &options.vars };
+    let inputs = Inputs {
+        environment: &options.env_vars,
+        files: &options.var_files,
+        flags: &options.vars,
+        allow_undeclared: options.allow_undeclared,
+    };
     let mut evaluator = Evaluator::new(sources, Host::new(options.files, options.entropy));
     let items = evaluator.declare(file, inputs)?;
     let (entries, faults) = evaluator.document(items);

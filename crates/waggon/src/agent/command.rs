@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
+use futures::FutureExt;
 use serde_json::{Value, json};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use waggon_model::VERSION;
@@ -206,7 +207,6 @@ fn announce(agent: &Agent) {
 pub(crate) struct Signals {
     interrupt: Signal,
     terminate: Signal,
-    hang_up: Signal,
 }
 
 impl Signals {
@@ -214,7 +214,6 @@ impl Signals {
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
-            hang_up: signal(SignalKind::hangup())?,
         })
     }
 
@@ -226,29 +225,26 @@ impl Signals {
     }
 }
 
-/// Also stops when `errand` ends.
+/// Also stops when `errand` ends. Otherwise the errand goes on while the agent stops.
 pub(crate) async fn run_until_stopped(
     agent: Agent,
     mut signals: Signals,
     errand: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let Signals { interrupt, terminate, hang_up } = &mut signals;
-    let (config, mut leaves) = (&agent.settings().config, false);
-    let outcome = tokio::select! {
-        _ = interrupt.recv() => {
-            leaves = config.leave_on_interrupt;
-            Ok(())
-        }
-        _ = terminate.recv() => {
-            leaves = config.leave_on_terminate;
-            Ok(())
-        }
-        // The terminal has gone.
-        _ = hang_up.recv(), if agent.settings().is_dev => Ok(()),
-        why = agent.failed() => Err(anyhow!("the agent cannot go on: {why}")),
-        outcome = errand => outcome,
+    let mut errand = std::pin::pin!(errand.fuse());
+    let config = &agent.settings().config;
+    let (outcome, leaves) = tokio::select! {
+        _ = signals.interrupt.recv() => (Ok(()), config.leave_on_interrupt),
+        _ = signals.terminate.recv() => (Ok(()), config.leave_on_terminate),
+        why = agent.failed() => (Err(anyhow!("the agent cannot go on: {why}")), false),
+        outcome = &mut errand => (outcome, false),
     };
-    tracing::info!("the agent is stopping");
+    // No later agent would take back the tasks of a throwaway one, so it cannot be hurried.
+    let is_throwaway = agent.settings().is_dev;
+    match is_throwaway {
+        true => complain!("==> Stopping the tasks, each within its kill_timeout"),
+        false => tracing::info!("the agent is stopping"),
+    }
     let stopping = async {
         if leaves {
             agent.leave().await;
@@ -257,6 +253,7 @@ pub(crate) async fn run_until_stopped(
     };
     tokio::select! {
         stopped = stopping => outcome.and(stopped),
-        () = signals.stop_requested() => Err(anyhow!("stopped at once by a second signal")),
+        () = signals.stop_requested(), if !is_throwaway => Err(anyhow!("stopped at once by a second signal")),
+        never = errand.then(|_| std::future::pending()) => never,
     }
 }

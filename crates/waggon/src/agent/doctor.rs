@@ -49,7 +49,8 @@ impl Doctor {
     pub(crate) fn run(self) -> Result<()> {
         on_runtime(async {
             let settings = Settings::load(false, &self.config, Vec::new()).await?;
-            let (interfaces, mut found) = (waggon_network::interfaces().await?, Findings::default());
+            let (interfaces, mut found) =
+                (waggon_network::interfaces().await?, Findings::default());
             for warning in &settings.loaded.warnings {
                 found.note(warning.one_line(), "Remove it, unless Nomad reads this file too.");
             }
@@ -69,14 +70,22 @@ impl Doctor {
 
 fn advertised(settings: &Settings, interfaces: &[Interface], found: &mut Findings) {
     let addresses = &settings.addresses;
-    let (rpc, peer) = (addresses.rpc.map(|it| it.1.socket()), addresses.peer.map(|it| it.1.socket()));
-    for (key, addr) in [(Endpoints::HTTP, Some(addresses.http.socket())), (Endpoints::RPC, rpc), (Endpoints::SERF, peer)] {
+    let (rpc, peer) =
+        (addresses.rpc.map(|it| it.1.socket()), addresses.peer.map(|it| it.1.socket()));
+    for (key, addr) in [
+        (Endpoints::HTTP, Some(addresses.http.socket())),
+        (Endpoints::RPC, rpc),
+        (Endpoints::SERF, peer),
+    ] {
         let mut own = interfaces.iter().filter(|it| it.is_up).flat_map(|it| &it.addresses);
         let Some(ip) = addr.map(|addr| addr.ip()).filter(|ip| !ip.is_loopback()) else { continue };
         if !own.any(|net| net.addr() == ip) {
             let origin = settings.origin(&[AgentConfig::ADVERTISE, key]).unwrap_or_default();
             found.problem(
-                format!("advertise.{} is {ip} ({origin}), and this host has no such address", key.hcl),
+                format!(
+                    "advertise.{} is {ip} ({origin}), and this host has no such address",
+                    key.hcl
+                ),
                 "Advertise one that it has, unless this one is forwarded here by NAT.",
             );
         }
@@ -86,8 +95,15 @@ fn advertised(settings: &Settings, interfaces: &[Interface], found: &mut Finding
 /// Whether an agent holds the lock on one of this configuration's directories.
 fn is_running(settings: &Settings) -> bool {
     let (config, below) = (&settings.config, |name| settings.data_dir().join(name));
-    let dirs = [below("client"), below("server"), (&config.client.state_dir).into(), (&config.server.data_dir).into()];
-    dirs.iter().filter_map(|dir| std::fs::File::open(dir).ok()).any(|dir| dir.try_lock_shared().is_err())
+    let dirs = [
+        below("client"),
+        below("server"),
+        (&config.client.state_dir).into(),
+        (&config.server.data_dir).into(),
+    ];
+    dirs.iter()
+        .filter_map(|dir| std::fs::File::open(dir).ok())
+        .any(|dir| dir.try_lock_shared().is_err())
 }
 
 fn ports(settings: &Settings, found: &mut Findings) {
@@ -103,7 +119,10 @@ fn ports(settings: &Settings, found: &mut Findings) {
             ),
             Err(_) if !is_running => found.problem(
                 format!("{addr} (ports.{name}) is in use by another program"),
-                &format!("`ss -ltnp sport = {}` shows which. Stop it, or change the port.", addr.port()),
+                &format!(
+                    "`ss -ltnp sport = {}` shows which. Stop it, or change the port.",
+                    addr.port()
+                ),
             ),
             Err(_) | Ok(_) => {}
         }
@@ -114,15 +133,27 @@ async fn servers(settings: &Settings, found: &mut Findings) -> Result<()> {
     let join = &settings.config.server.server_join;
     let (seeds, port) = if settings.config.server.enabled {
         let of = |key, list| settings.seeds(&[AgentConfig::SERVER, Server::SERVER_JOIN, key], list);
-        ([of(ServerJoin::RETRY_JOIN, &join.retry_join)?, of(ServerJoin::START_JOIN, &join.start_join)?].concat(), 4648)
+        (
+            [
+                of(ServerJoin::RETRY_JOIN, &join.retry_join)?,
+                of(ServerJoin::START_JOIN, &join.start_join)?,
+            ]
+            .concat(),
+            4648,
+        )
     } else {
         (roles::link(settings, None)?.seeds, 4647)
     };
     if seeds.is_empty() && !settings.config.server.enabled && settings.config.consul.is_none() {
-        found.note("this client is told of no server", "Set client.servers, unless Consul is to find them.");
+        found.note(
+            "this client is told of no server",
+            "Set client.servers, unless Consul is to find them.",
+        );
     }
     let own = settings.addresses.peer.map(|(_, peer)| peer.socket());
-    for (seed, outcome) in seeds.iter().zip(join_all(seeds.iter().map(|seed| dial(seed, port, own))).await) {
+    for (seed, outcome) in
+        seeds.iter().zip(join_all(seeds.iter().map(|seed| dial(seed, port, own))).await)
+    {
         if let Err(error) = outcome {
             let cure = "Check that a server runs there, and that no firewall is in the way.";
             found.problem(format!("cannot reach the server {seed}: {error}"), cure);
@@ -150,15 +181,24 @@ fn networks(client: &waggon_client::Config, interfaces: &[Interface], found: &mu
 }
 
 fn host(client: &waggon_client::Config, found: &mut Findings) {
-    for (name, volume) in client.host_volumes.iter().filter(|(_, it)| !Path::new(&it.path).exists()) {
-        found.problem(format!("the host volume {name:?} has no {}", volume.path), "Make it, or correct the path.");
+    for (name, volume) in client.host_volumes.iter().filter(|(_, it)| !Path::new(&it.path).exists())
+    {
+        found.problem(
+            format!("the host volume {name:?} has no {}", volume.path),
+            "Make it, or correct the path.",
+        );
     }
     if !rustix::process::geteuid().is_root() {
-        found.note("this is not root, so an agent started alike has no limits and no exec driver", "Run the agent as root.");
+        found.note(
+            "this is not root, so an agent started alike has no limits and no exec driver",
+            "Run the agent as root.",
+        );
     }
     let v2 = std::fs::read_to_string("/sys/fs/cgroup/cgroup.controllers").unwrap_or_default();
     for controller in ["cpu", "cpuset", "memory"] {
-        if !v2.split_whitespace().any(|it| it == controller) && !Path::new("/sys/fs/cgroup").join(controller).is_dir() {
+        if !v2.split_whitespace().any(|it| it == controller)
+            && !Path::new("/sys/fs/cgroup").join(controller).is_dir()
+        {
             found.problem(
                 format!("the {controller} controller of cgroups is missing, so its limits cannot be enforced"),
                 &format!("Mount cgroups at /sys/fs/cgroup, and boot with cgroup_enable={controller}."),
@@ -168,16 +208,23 @@ fn host(client: &waggon_client::Config, found: &mut Findings) {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL_FOR_EXEC {
-        found.problem(format!("the kernel {release} is too old for the exec and java drivers"), "Boot Linux 5.12 or later.");
+        found.problem(
+            format!("the kernel {release} is too old for the exec and java drivers"),
+            "Boot Linux 5.12 or later.",
+        );
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
     for (program, feature) in [("git", "artifacts from git"), ("java", "the java driver")] {
         if !std::env::split_paths(&path).any(|dir| dir.join(program).is_file()) {
-            found.note(format!("`{program}` is not on PATH"), &format!("Install it if jobs need {feature}."));
+            found.note(
+                format!("`{program}` is not on PATH"),
+                &format!("Install it if jobs need {feature}."),
+            );
         }
     }
     if let Some(provider) = cloud_in_firmware().filter(|_| client.cloud.is_none()) {
-        let cure = format!("For its attributes, add client {{ cloud {{ provider = \"{provider}\" }} }}.");
+        let cure =
+            format!("For its attributes, add client {{ cloud {{ provider = \"{provider}\" }} }}.");
         found.note(format!("this host seems to be on {provider}"), &cure);
     }
 }

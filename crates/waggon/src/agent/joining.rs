@@ -61,6 +61,7 @@ impl Joining {
             "cannot join {}",
             joined.failures.join("; ")
         );
+        joined.failures.iter().for_each(|failure| tracing::warn!("cannot join {failure}"));
         if !self.retried.is_empty() {
             let (cluster, seeds, gave_up) =
                 (cluster.clone(), self.retried.clone(), self.gave_up.clone());

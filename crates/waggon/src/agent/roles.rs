@@ -6,15 +6,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use waggon_client::CloudConfig;
 use waggon_client::GcConfig;
 use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tls, Tuning};
 use waggon_model::schema::Key;
-use waggon_client::CloudConfig;
-use waggon_model::{Attributes, NetworkRule, Capacity, HostVolume, Preemption, SchedulerConfig, VERSION};
+use waggon_model::{
+    Attributes, Capacity, HostVolume, NetworkRule, Preemption, SchedulerConfig, VERSION,
+};
 use waggon_server::{FEATURE_LEVEL, GcThresholds};
 use waggon_spec::Diagnostics;
-use waggon_spec::agent::{Cloud, Endpoints, HostNetwork, NameSource, 
-    AddressFamily, AgentConfig, Client, Reserved, SchedulerDefaults, Server, ServerJoin,
+use waggon_spec::agent::{
+    AddressFamily, AgentConfig, Client, Cloud, Endpoints, HostNetwork, NameSource, Reserved,
+    SchedulerDefaults, Server, ServerJoin,
 };
 
 use super::{Settings, plugins};
@@ -235,10 +238,14 @@ fn host_networks(settings: &Settings) -> Result<Vec<NetworkRule>> {
         let keys = [AgentConfig::CLIENT, Client::HOST_NETWORKS];
         Ok(NetworkRule {
             network: block.name.as_str().into(),
-            cidr: settings.at(&keys, unless_default(block.cidr.as_str()).map(str::parse).transpose())?,
+            cidr: settings
+                .at(&keys, unless_default(block.cidr.as_str()).map(str::parse).transpose())?,
             interface: unless_default(block.interface.as_str()).map(Into::into),
             reserved_ports: settings.at(&keys, block.reserved_ports.parse())?,
-            origin: place.map(|it| format!("host_network at {}:{}", it.file, it.line)).unwrap_or_default().into(),
+            origin: place
+                .map(|it| format!("host_network at {}:{}", it.file, it.line))
+                .unwrap_or_default()
+                .into(),
         })
     };
     settings.config.client.host_networks.iter().enumerate().map(rule).collect()
@@ -247,7 +254,8 @@ fn host_networks(settings: &Settings) -> Result<Vec<NetworkRule>> {
 fn cloud(settings: &Settings) -> Result<Option<CloudConfig>> {
     let Some(block) = &settings.config.client.cloud else { return Ok(None) };
     let url = unless_default(block.metadata_url.as_str()).map(str::parse).transpose();
-    let metadata_url = settings.at(&[AgentConfig::CLIENT, Client::CLOUD, Cloud::METADATA_URL], url)?;
+    let metadata_url =
+        settings.at(&[AgentConfig::CLIENT, Client::CLOUD, Cloud::METADATA_URL], url)?;
     Ok(block.provider.map(|provider| CloudConfig {
         provider,
         config_drive: unless_default(block.config_drive.as_str()).map(PathBuf::from),
@@ -271,7 +279,10 @@ fn origins(settings: &Settings) -> Attributes {
         ("http", Some(http)),
         ("node_pool", of_client(Client::NODE_POOL)),
         ("network_interface", of_client(Client::NETWORK_INTERFACE)),
-        ("dynamic_ports", of_client(Client::MIN_DYNAMIC_PORT).or(of_client(Client::MAX_DYNAMIC_PORT))),
+        (
+            "dynamic_ports",
+            of_client(Client::MIN_DYNAMIC_PORT).or(of_client(Client::MAX_DYNAMIC_PORT)),
+        ),
         ("reserved_ports", at(&[Agent::CLIENT, Client::RESERVED, Reserved::RESERVED_PORTS])),
     ];
     origins.into_iter().filter_map(|(key, origin)| Some((key.into(), origin?.into()))).collect()

@@ -62,8 +62,10 @@ impl Settings {
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let name =
             Some(config.name.clone()).filter(|name| !name.is_empty()).unwrap_or_else(host_name);
-        let scratch =
-            is_dev.then(scratch_dir).transpose().context("cannot make a temporary directory")?;
+        let scratch = is_dev
+            .then(|| scratch_dir(&config.data_dir))
+            .transpose()
+            .context("cannot make a temporary directory")?;
         Ok(Self { loaded, config, addresses, name, is_dev, scratch })
     }
 
@@ -74,11 +76,13 @@ impl Settings {
     }
 }
 
-/// Tasks that run as other users must be able to pass through it.
-fn scratch_dir() -> std::io::Result<TempDir> {
+/// Inside `data_dir`, if that is set. Tasks that run as other users must be able to pass through it.
+fn scratch_dir(data_dir: &str) -> std::io::Result<TempDir> {
     use std::os::unix::fs::PermissionsExt;
+    let parent = if data_dir.is_empty() { std::env::temp_dir() } else { data_dir.into() };
+    std::fs::create_dir_all(&parent)?;
     tempfile::Builder::new()
         .prefix("waggon-dev-")
         .permissions(std::fs::Permissions::from_mode(0o711))
-        .tempdir()
+        .tempdir_in(parent)
 }

@@ -30,7 +30,7 @@ impl ConfigCommand {
         loaded.check(false)?;
         let can_start = loaded.refusals.is_empty();
         for found in loaded.warnings.into_iter().chain(loaded.refusals) {
-            eprintln!("{}", Diagnostic { severity: Severity::Warning, ..found });
+            complain!("{}", Diagnostic { severity: Severity::Warning, ..found });
         }
         if can_start {
             say!("Configuration is valid!");

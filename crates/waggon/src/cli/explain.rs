@@ -30,16 +30,24 @@ impl Command for ExplainCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let explanation: Explanation = match &self {
             Self::Node(it) => agent.get(format!("node/{}/explain", agent.find_node(&it.id)?.id))?,
-            Self::Alloc(it) => agent.get(format!("allocation/{}/explain", agent.find_alloc(&it.id)?.id))?,
+            Self::Alloc(it) => {
+                agent.get(format!("allocation/{}/explain", agent.find_alloc(&it.id)?.id))?
+            }
             Self::Job(it) => agent.find_job(&it.id)?.get("/explain")?,
         };
         let (Self::Node(subject) | Self::Alloc(subject) | Self::Job(subject)) = self;
         if subject.json {
             return output::json(&explanation).map(|()| Exit::OK);
         }
-        output::table("What|Value|Origin", explanation.facts.iter().map(|it| row![it.subject, it.value, it.origin]));
+        output::table(
+            "What|Value|Origin",
+            explanation.facts.iter().map(|it| row![it.subject, it.value, it.origin]),
+        );
         for group in &explanation.unplaced {
-            output::heading(format_args!("Group {:?} has {} that cannot be placed", group.group, group.count));
+            output::heading(format_args!(
+                "Group {:?} has {} that cannot be placed",
+                group.group, group.count
+            ));
             let could = ["it has room for one more".to_owned()];
             let rows = group.nodes.iter().flat_map(|node| {
                 let reasons = if node.reasons.is_empty() { &could[..] } else { &node.reasons };

@@ -80,6 +80,7 @@ mod tests {
         assert_eq!(check("job stop -address x -purge web"), "job stop --address=x --purge web");
         assert_eq!(check("logs -tail -n 2 --f abcd"), "logs --tail -n=2 -f abcd");
         assert_eq!(check("-version"), "--version");
+        assert_eq!(check("fmt -write=false -list=false a"), "fmt --write=false --list=false a");
     }
 
     #[test]

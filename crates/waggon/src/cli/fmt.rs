@@ -23,10 +23,10 @@ pub(super) struct Fmt {
     #[arg(long)]
     check: bool,
     /// Name the files that change
-    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
+    #[arg(long, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
     list: bool,
     /// Replace the files. With -list=false too, print them instead
-    #[arg(long, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
+    #[arg(long, action = clap::ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true")]
     write: bool,
     /// Go into the directories inside directories
     #[arg(long)]

@@ -201,8 +201,8 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
 
 fn report(error: &anyhow::Error, exit: Exit) -> Exit {
     match error.downcast_ref::<waggon_spec::Diagnostics>() {
-        Some(diagnostics) => eprintln!("{diagnostics}"),
-        None => eprintln!("Error: {error:#}"),
+        Some(diagnostics) => complain!("{diagnostics}"),
+        None => complain!("Error: {error:#}"),
     }
     exit
 }

@@ -100,7 +100,7 @@ fn list(agent: &Connection, members: &[Member], verbose: bool) -> Exit {
     for (region, cause) in
         leaders.iter().filter_map(|(region, it)| Some((region, it.as_ref().err()?)))
     {
-        eprintln!("Error: cannot learn the leader of region {region}: {cause:#}");
+        complain!("Error: cannot learn the leader of region {region}: {cause:#}");
         exit = Exit::FAILED;
     }
     exit

@@ -165,7 +165,7 @@ impl CreateCert {
         let pair = request.issue(&authority, SystemTime::now())?;
         write(&format!("{region}-{role}-{domain}"), &pair, &format!("The {role} certificate"))?;
         if self.server {
-            eprintln!(
+            complain!(
                 "Warning: whoever holds a server's key can read and change all of the cluster's state."
             );
         }

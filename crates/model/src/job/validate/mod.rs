@@ -88,6 +88,11 @@ pub(super) fn job(job: &Job, problems: &mut Problems) {
         job.id.as_str().contains([' ', '\0']),
         "must not hold a space or a null character",
     );
+    at.refuse_key(
+        Job::ID,
+        matches!(job.id.as_str(), "." | ".."),
+        "must not be . or .., which a URL cannot name",
+    );
     at.refuse_key(Job::NAME, job.name.contains('\0'), "must not hold a null character");
     at.refuse_key(
         Job::PRIORITY,

@@ -58,7 +58,7 @@ impl Command for Status {
         let stats = (alloc.stub.client_status == ClientStatus::Running).then(|| {
             let stats =
                 agent.get::<AllocStats>(format!("client/allocation/{}/stats", alloc.stub.id));
-            stats.inspect_err(|error| eprintln!("\nCouldn't retrieve stats: {error:#}")).ok()
+            stats.inspect_err(|error| complain!("\nCouldn't retrieve stats: {error:#}")).ok()
         });
         for (name, task) in tasks {
             output::heading(format_args!("Task {name:?} is {:?}", task.state.as_str()));

@@ -40,7 +40,7 @@ fn each_piece(request: Request<'_>, mut take: impl FnMut(&[u8])) -> Result<()> {
     {
         let Frame { data, file_event } = frame.context("the stream broke off")?;
         take(&BASE64_STANDARD.decode(data.unwrap_or_default())?);
-        file_event.iter().for_each(|event| eprintln!("waggon: {event}"));
+        file_event.iter().for_each(|event| complain!("waggon: {event}"));
     }
     Ok(())
 }

@@ -21,6 +21,9 @@ pub(crate) struct Variables {
     /// Set variables from a file
     #[arg(long, value_name = "PATH")]
     var_file: Vec<String>,
+    /// Refuse a value for a variable that the job does not declare [default: true]
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    hcl2_strict: Option<bool>,
     /// Read the file as HCL1, even if it could be HCL2
     #[arg(long)]
     hcl1: bool,
@@ -57,7 +60,7 @@ fn variables_from_environment() -> Vec<(String, String)> {
 }
 
 fn warn(warnings: &[Diagnostic]) {
-    warnings.iter().for_each(|warning| eprintln!("{warning}"));
+    warnings.iter().for_each(|warning| complain!("{warning}"));
 }
 
 impl JobFile {
@@ -77,6 +80,7 @@ impl JobFile {
             files: Some(&LocalFiles),
             entropy: Some(entropy),
             force_hcl1: variables.hcl1,
+            allow_undeclared: variables.hcl2_strict == Some(false),
         };
         let parsed = parse(&source, &options)?;
         warn(&parsed.warnings);
@@ -102,5 +106,5 @@ pub(super) fn warn_of_the_rest(from_server: &str, shown: &[String]) {
     let warnings = from_server.lines().filter_map(|line| line.strip_prefix("* "));
     warnings
         .filter(|warning| !shown.iter().any(|it| it == warning))
-        .for_each(|warning| eprintln!("warning: {warning}"));
+        .for_each(|warning| complain!("warning: {warning}"));
 }

@@ -29,7 +29,7 @@ impl Command for Validate {
                 warn_of_the_rest(&validated.warnings, &shown);
             }
             Err(error) if error.is::<Refused>() => return Err(error),
-            Err(_) => eprintln!("No agent answered, so the servers' own limits were not checked."),
+            Err(_) => complain!("No agent answered, so the servers' own limits were not checked."),
         }
         say!("Job validation successful");
         Ok(Exit::OK)

@@ -114,7 +114,7 @@ impl Status {
         if stub.status == NodeStatus::Ready {
             match agent.query("client/stats").with("node_id", id).read() {
                 Ok(host) => self.show_host(&node, &host),
-                Err(error) => eprintln!("\nCouldn't retrieve stats: {error:#}"),
+                Err(error) => complain!("\nCouldn't retrieve stats: {error:#}"),
             }
         }
         output::heading("Allocations");
@@ -171,7 +171,10 @@ fn show_setup(node: &NodeView) {
     output::table("Name|CIDR|Interface|Addresses|ReservedPorts", found);
     if !node.unmatched_host_networks.is_empty() {
         output::heading("Unmatched Host Networks");
-        output::table("Name|Reason|Origin", node.unmatched_host_networks.iter().map(|it| row![it.name, it.reason, it.origin]));
+        output::table(
+            "Name|Reason|Origin",
+            node.unmatched_host_networks.iter().map(|it| row![it.name, it.reason, it.origin]),
+        );
     }
     output::heading("Drivers");
     let drivers = node

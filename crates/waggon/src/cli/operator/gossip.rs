@@ -55,8 +55,8 @@ fn list(agent: &Connection) -> Result<Exit> {
     let GossipKeys { keys, messages, num_nodes } = agent.get("agent/keyring/list")?;
     output::table("Key", keys.keys().map(|key| row![key]));
     for (place, holders) in (1..).zip(keys.values()).filter(|(_, holders)| **holders < num_nodes) {
-        eprintln!("Warning: key number {place} is on {holders} of {num_nodes} servers");
+        complain!("Warning: key number {place} is on {holders} of {num_nodes} servers");
     }
-    messages.iter().for_each(|(server, cause)| eprintln!("Error: {server}: {cause}"));
+    messages.iter().for_each(|(server, cause)| complain!("Error: {server}: {cause}"));
     Ok(if messages.is_empty() { Exit::OK } else { Exit::FAILED })
 }
