@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 
+from jobs import stays
 from lab import BINARY, until
 from test_cluster import Authority, jobs, members, split, voters, write
 
@@ -138,3 +139,14 @@ def test_a_hang_up_reloads_the_log_level_and_the_certificates(lab):
     os.kill(agent.pid, signal.SIGHUP)
     until(lambda: works(new), "the new certificate")
     until(lambda: "INFO" in agent.log(), "the new level")
+
+
+def test_retry_join_finds_a_region_that_starts_late(lab):
+    hosts = [lab.host(name) for name in ("a", "b", "late")]
+    seeds = json.dumps([host.ip for host in hosts])
+    config = f'server {{\nserver_join {{\nretry_join = {seeds}\nretry_interval = "1s"\n}}\n}}'
+    first, second = [host.agent(config, server=True, expect=2) for host in hosts[:2]]
+    assert write(first.wait_ready(), "a") and write(second.wait_ready(), "b")
+    stays(lambda: first.get("/v1/regions") == ["global"], "one region", 3)
+    hosts[2].agent('region = "west"', server=True)
+    until(lambda: first.get("/v1/regions") == ["global", "west"], "both regions")
