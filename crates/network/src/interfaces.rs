@@ -59,7 +59,10 @@ pub async fn interfaces() -> io::Result<Vec<Interface>> {
 async fn list(handle: &Handle) -> Result<Vec<Interface>, rtnetlink::Error> {
     let links = handle.link().get().execute().map_ok(|link| (link.header.index, describe(link)));
     let mut found: BTreeMap<u32, Interface> = links.try_collect().await?;
-    let addresses: Vec<_> = handle.address().get().execute().try_collect().await?;
+    let mut addresses: Vec<_> = handle.address().get().execute().try_collect().await?;
+    // Those that will soon go come last. For IPv6, `Secondary` means temporary.
+    let fleeting = AddressHeaderFlags::Deprecated | AddressHeaderFlags::Secondary;
+    addresses.sort_by_key(|it| it.header.flags.intersects(fleeting));
     for message in addresses {
         if let Some(interface) = found.get_mut(&message.header.index) {
             interface.addresses.extend(own_address(&message));

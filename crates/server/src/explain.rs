@@ -1,9 +1,10 @@
 //! Says where each address, port and name came from, and why work is not placed.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use waggon_model::interpolation::resolve;
-use waggon_model::job::Group;
+use waggon_model::job::{Group, JobType};
 use waggon_model::{Alloc, Binding, DNS_LABEL, EvalStatus, HostAddress, NodeInfo, Rejection};
 use waggon_protocol::explain::*;
 use waggon_protocol::{Error, Router};
@@ -132,7 +133,7 @@ fn port(
     let written = written.map(|written| format!(", which {written} gave")).unwrap_or_default();
     let address =
         node.and_then(|node| node.networks.addresses_of(network).find(|it| it.ip == *host_ip));
-    let found = address.map_or_else(|| "the node no longer has it".to_owned(), found_by);
+    let found = address.map_or_else(|| "the network no longer has it".to_owned(), found_by);
     let number = match (asked.and_then(|port| port.fixed()), node) {
         (Some(_), _) => format!("`static` in the port block of {owner}"),
         (None, Some(node)) => {
@@ -156,7 +157,7 @@ fn port(
 }
 
 fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error> {
-    let (_, job) = state.current_job(key).ok_or_else(|| Error::not_found("job"))?;
+    let (record, job) = state.current_job(key).ok_or_else(|| Error::not_found("job"))?;
     let mut live: Vec<_> = state.allocs_of(key).filter(|alloc| alloc.is_live()).collect();
     live.sort_by_key(|alloc| (&alloc.group, alloc.index));
     let mut facts = vec![fact(
@@ -170,20 +171,50 @@ fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error
             .flat_map(|it| ports(state, it, &format!("{} {} ", it.id.short(), it.name()))),
     );
     let blocked = state.open_evals_of(key).filter(|eval| eval.status == EvalStatus::Blocked);
-    let unplaced = blocked.flat_map(|eval| &eval.failures).filter_map(|(name, failure)| {
-        let verdicts = waggon_scheduler::explain(state, key, job.group(name.as_str())?).into_iter();
-        let nodes = verdicts.filter_map(|(id, reasons)| {
-            let node = &state.node(id)?.info;
-            let reasons = reasons.iter().map(|reason| in_full(reason, node)).collect();
-            Some(NodeVerdict { id, name: node.name.clone(), reasons })
-        });
-        Some(Unplaced { group: name.clone(), count: failure.unplaced, nodes: nodes.collect() })
-    });
+    let failures: BTreeMap<_, _> = blocked.flat_map(|eval| &eval.failures).collect();
+    // A system job is wanted on every node, so each node without it needs a reason.
+    let is_everywhere = job.kind == JobType::System && !record.current.stop;
+    let unplaced =
+        job.groups.iter().filter(|it| is_everywhere || failures.contains_key(&it.name)).filter_map(
+            |group| {
+                let copies = live.iter().filter(|it| is_everywhere && it.group == group.name);
+                let served: BTreeSet<_> = copies.map(|it| it.node).collect();
+                let verdicts = waggon_scheduler::explain(state, key, group).into_iter();
+                let nodes =
+                    verdicts.filter(|(id, _)| !served.contains(id)).filter_map(|(id, reasons)| {
+                        let node = &state.node(id)?.info;
+                        let reasons =
+                            reasons.iter().map(|reason| in_full(state, reason, node)).collect();
+                        Some(NodeVerdict { id, name: node.name.clone(), reasons })
+                    });
+                let nodes: Vec<_> = nodes.collect();
+                let count =
+                    if is_everywhere { nodes.len() as u32 } else { failures[&group.name].unplaced };
+                (count > 0).then(|| Unplaced { group: group.name.clone(), count, nodes })
+            },
+        );
     Ok(Explanation { facts, unplaced: unplaced.collect() })
 }
 
+/// Who reserves a port on a node, and who holds it.
+fn claims_on(state: &State, node: &NodeInfo, port: u16) -> BTreeSet<String> {
+    let rules =
+        node.networks.addresses.iter().map(|it| (&it.rule.reserved_ports, it.rule.origin.as_str()));
+    let reservations =
+        rules.chain([(&node.networks.reserved_ports, node.origin_of("reserved_ports"))]);
+    let reserved = reservations
+        .filter(|(ports, _)| ports.contains(port))
+        .map(|(_, origin)| format!("reserved by {origin}"));
+    let held = state.allocs_on(node.id).filter(|it| it.is_holding()).flat_map(|alloc| {
+        let bindings = alloc.held.ports.iter().filter(move |it| it.host_port == port);
+        bindings
+            .map(|it| format!("{} {} holds it on {}", alloc.id.short(), alloc.name(), it.host_ip))
+    });
+    reserved.chain(held).collect()
+}
+
 /// A reason, with what this node has instead.
-fn in_full(reason: &Rejection, node: &NodeInfo) -> String {
+fn in_full(state: &State, reason: &Rejection, node: &NodeInfo) -> String {
     match reason {
         Rejection::Constraint { text } => {
             let here = resolve(text, &|name| {
@@ -201,6 +232,9 @@ fn in_full(reason: &Rejection, node: &NodeInfo) -> String {
             Some(status) => format!("{reason}: {}", status.health_description),
             None => reason.to_string(),
         },
+        Rejection::PortTaken { port, .. } => claims_on(state, node, *port)
+            .iter()
+            .fold(reason.to_string(), |text, claim| format!("{text}; {claim}")),
         Rejection::Exhausted { dimension } => format!("too little {} is free", dimension.name()),
         _ => reason.to_string(),
     }

@@ -55,6 +55,12 @@ impl Doctor {
                 found.note(warning.one_line(), "Remove it, unless Nomad reads this file too.");
             }
             advertised(&settings, &interfaces, &mut found);
+            if let Err(error) = super::tls::Certificates::load(&settings) {
+                found.problem(
+                    format!("{error:#}"),
+                    "Correct the tls block, or put the files there.",
+                );
+            }
             ports(&settings, &mut found);
             servers(&settings, &mut found).await?;
             if let Some(client) = roles::client(&settings)? {
@@ -80,7 +86,11 @@ fn advertised(settings: &Settings, interfaces: &[Interface], found: &mut Finding
         let mut own = interfaces.iter().filter(|it| it.is_up).flat_map(|it| &it.addresses);
         let Some(ip) = addr.map(|addr| addr.ip()).filter(|ip| !ip.is_loopback()) else { continue };
         if !own.any(|net| net.addr() == ip) {
-            let origin = settings.origin(&[AgentConfig::ADVERTISE, key]).unwrap_or_default();
+            let origin = settings
+                .origin(&[AgentConfig::ADVERTISE, key])
+                .or_else(|| settings.origin(&[AgentConfig::ADDRESSES, key]))
+                .or_else(|| settings.origin(&[AgentConfig::BIND_ADDR]))
+                .unwrap_or_default();
             found.problem(
                 format!(
                     "advertise.{} is {ip} ({origin}), and this host has no such address",
@@ -110,7 +120,7 @@ fn ports(settings: &Settings, found: &mut Findings) {
     let addresses = &settings.addresses;
     let http = addresses.http_bind.iter().map(|addr| ("http", *addr));
     let others = [addresses.rpc.map(|it| ("rpc", it.0)), addresses.peer.map(|it| ("serf", it.0))];
-    let is_running = is_running(settings);
+    let (is_running, mut held) = (is_running(settings), Vec::new());
     for (name, addr) in http.chain(others.into_iter().flatten()) {
         match TcpListener::bind(addr) {
             Err(error) if error.kind() != ErrorKind::AddrInUse => found.problem(
@@ -118,13 +128,16 @@ fn ports(settings: &Settings, found: &mut Findings) {
                 &format!("Set bind_addr or addresses.{name} to an address of this host."),
             ),
             Err(_) if !is_running => found.problem(
-                format!("{addr} (ports.{name}) is in use by another program"),
+                format!(
+                    "{addr} (ports.{name}) is in use by another program, or another of these ports"
+                ),
                 &format!(
                     "`ss -ltnp sport = {}` shows which. Stop it, or change the port.",
                     addr.port()
                 ),
             ),
-            Err(_) | Ok(_) => {}
+            Ok(listener) => held.push(listener),
+            Err(_) => {}
         }
     }
 }
@@ -181,6 +194,14 @@ fn networks(client: &waggon_client::Config, interfaces: &[Interface], found: &mu
 }
 
 fn host(client: &waggon_client::Config, found: &mut Findings) {
+    let drive = client.cloud.as_ref().and_then(|it| it.config_drive.as_ref());
+    let metadata = drive.map(|dir| dir.join("openstack/latest/meta_data.json"));
+    if let Some(file) = metadata.filter(|it| !it.is_file()) {
+        found.problem(
+            format!("there is no {}", file.display()),
+            "Mount the config drive, or correct config_drive.",
+        );
+    }
     for (name, volume) in client.host_volumes.iter().filter(|(_, it)| !Path::new(&it.path).exists())
     {
         found.problem(
