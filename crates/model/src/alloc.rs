@@ -47,6 +47,9 @@ pub struct Alloc {
     /// by the group's `migrate` block.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub migrated: bool,
+    /// Its deployment is paused, so it has no deadline to become healthy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
     /// Kept from its client until the allocation that it replaces has exited on another node.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub held_back: bool,
@@ -191,6 +194,9 @@ pub struct Report {
     pub health: Option<Health>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkStatus>,
+    /// Its client stopped it: it did not end by itself.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_stopped: bool,
 }
 
 /// A client's verdict on an allocation for one deployment. It counts for no other.

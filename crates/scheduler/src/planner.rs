@@ -223,6 +223,7 @@ impl<'a> Planner<'a> {
             deployment,
             canary: slot.canary,
             migrated: slot.migrated,
+            paused: false,
             held_back: false,
             no_shutdown_delay: false,
             previous: slot.previous.map(|previous| previous.id),

@@ -60,7 +60,12 @@ impl Txn<'_> {
                 let mut new = Alloc { report: Some(report), absence: None, ..(*old).clone() };
                 // One that is back from a disconnected node stands for itself again.
                 new.next = new.next.filter(|_| !new.is_live());
-                let trigger = trigger_of(&old, &new, self.runs_to_completion(&old));
+                let mut trigger = trigger_of(&old, &new, self.runs_to_completion(&old));
+                // Its client stopped it for want of servers, so its work is still to be done.
+                let was_stopped = new.report.as_ref().is_some_and(|it| it.was_stopped);
+                if was_stopped && new.stop.is_none() && new.status() == ClientStatus::Complete {
+                    (new.stop, trigger) = (Some(StopReason::NodeLost), Some(Trigger::NodeUpdate));
+                }
                 self.put_alloc(new);
                 trigger.into_iter().for_each(|trigger| self.reconsider(&old.job, trigger, None));
             }

@@ -67,6 +67,14 @@ impl Txn<'_> {
             return Err(Refusal::DeploymentOver(deployment.status));
         }
         let job = deployment.job.clone();
+        if matches!(action, DeploymentAction::Pause | DeploymentAction::Resume) {
+            let paused = matches!(action, DeploymentAction::Pause);
+            let members = self.state.allocs_of(&job).filter(|it| it.deployment == Some(id));
+            let unjudged = members.filter(|it| it.is_live() && it.health().is_none());
+            for alloc in unjudged.map(|it| it.id).collect::<Vec<_>>() {
+                self.assign(alloc, |alloc| alloc.paused = paused);
+            }
+        }
         match action {
             DeploymentAction::Pause => {
                 self.set_status(id, DeploymentStatus::Paused, "Deployment is paused");

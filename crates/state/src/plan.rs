@@ -152,7 +152,15 @@ impl Txn<'_> {
         if !is_whole || plan.conclusion == Conclusion::Unfinished {
             return;
         }
-        self.conclude(Eval { deployment, reach: plan.reach, ..(*eval).clone() }, plan.conclusion);
+        // Submitting a version whose rollout has failed must not look like a success.
+        let failed = plan.deployment.filter(|(_, status)| {
+            *status == DeploymentStatus::Failed && eval.trigger == Trigger::JobRegister
+        });
+        let named = deployment.or(failed.map(|(id, _)| id));
+        self.conclude(
+            Eval { deployment: named, reach: plan.reach, ..(*eval).clone() },
+            plan.conclusion,
+        );
         if eval.modify_index > plan.seen {
             self.reconsider(&eval.job, eval.trigger, eval.node);
         }
@@ -181,7 +189,7 @@ impl Txn<'_> {
                 self.assign(alloc, |alloc| {
                     (alloc.revision, alloc.job_version) = (version.revision, version.number);
                     (alloc.eval, alloc.deployment) = (eval.id, deployment);
-                    (alloc.canary, alloc.migrated) = (false, false);
+                    (alloc.canary, alloc.migrated, alloc.paused) = (false, false, false);
                 });
             }
             Step::Delay { allocs, until } => {

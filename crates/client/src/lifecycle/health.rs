@@ -18,6 +18,9 @@ pub(super) struct HealthWatch {
     since: Timestamp,
     #[serde(default)]
     verdict: Option<Health>,
+    /// When the pause began. The deadline moves on by its length.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    paused_at: Option<Timestamp>,
 }
 
 impl HealthWatch {
@@ -52,14 +55,22 @@ impl Lifecycle {
         // The clock starts once what it replaces has made way.
         let is_new = self.health.as_ref().is_none_or(|watch| watch.deployment != deployment);
         if is_new && (self.arrived || self.has_ended()) {
-            self.health = Some(HealthWatch { deployment, since: now, verdict: None });
+            self.health =
+                Some(HealthWatch { deployment, since: now, verdict: None, paused_at: None });
+        }
+        if let Some(watch) = &mut self.health {
+            if context.alloc.paused {
+                watch.paused_at.get_or_insert(now);
+            } else if let Some(start) = watch.paused_at.take() {
+                watch.since = watch.since + now.since(start);
+            }
         }
         let Some(since) = self.open_watch().map(|watch| watch.since) else { return };
         let healthy = if self.is_ending() {
             false
         } else if self.healthy_at(since, &standard, context).is_some_and(|at| now >= at) {
             true
-        } else if now >= since + standard.deadline {
+        } else if !context.alloc.paused && now >= since + standard.deadline {
             self.note_for_all(
                 &events::unhealthy(standard.min_healthy_time, standard.deadline),
                 now,
@@ -69,14 +80,14 @@ impl Lifecycle {
             return;
         };
         let verdict = Some(Health { deployment, healthy, time: now });
-        self.health = Some(HealthWatch { deployment, since, verdict });
+        self.health = Some(HealthWatch { deployment, since, verdict, paused_at: None });
     }
 
     pub(super) fn health_deadline(&self, context: &Context<'_>) -> Option<Timestamp> {
         let (since, standard) = (self.open_watch()?.since, standard(context)?);
         self.healthy_at(since, &standard, context)
             .into_iter()
-            .chain([since + standard.deadline])
+            .chain((!context.alloc.paused).then(|| since + standard.deadline))
             .min()
     }
 

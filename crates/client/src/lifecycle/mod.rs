@@ -313,6 +313,7 @@ impl Lifecycle {
                 .map(|(name, task)| (name.clone(), task.state.clone()))
                 .collect(),
             health: self.health.as_ref().and_then(HealthWatch::verdict),
+            was_stopped: self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped),
             ..Report::default()
         }
     }

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use waggon_model::job::Reconcile;
-use waggon_model::{Alloc, StopReason};
+use waggon_model::{Alloc, ClientStatus, StopReason};
 
 use super::reschedule::{Verdict, verdict};
 use super::rollout::Pace;
@@ -180,6 +180,7 @@ impl<'a> Counted<'a> {
                 Some(previous) if is_about_to_report(self.scene, previous) => {
                     self.wanted.deferred += 1
                 }
+                Some(previous) if self.waits_for_its_client(previous) => self.wanted.deferred += 1,
                 Some(previous) if is_loss(previous) || !must_wait => {
                     let stop = (!previous.is_holding()).then_some(StopReason::Updated);
                     let slot = Slot::replacing(previous, self.successor_of(previous), stop);
@@ -190,6 +191,21 @@ impl<'a> Counted<'a> {
                 _ => self.wanted.slots.push(Slot::new(self.scene.spec, index)),
             }
         }
+    }
+
+    /// A lost allocation may run on until `stop_on_client_after`, so its successor waits as long.
+    fn waits_for_its_client(&mut self, alloc: &Alloc) -> bool {
+        let scene = self.scene;
+        let own = scene.spec_of(alloc).filter(|_| alloc.status() == ClientStatus::Lost);
+        let limit = own.and_then(|it| it.group.disconnect_policy().stop_on_client_after);
+        let Some(limit) = limit else { return false };
+        let followup = alloc.followup.and_then(|id| scene.state.eval(id));
+        let due =
+            followup.and_then(|it| it.wait_until).unwrap_or(alloc.modify_time + limit.to_std());
+        if due > scene.now && followup.is_none_or(|it| !it.status.is_open()) {
+            self.wanted.delays.entry(due).or_default().push(alloc.id);
+        }
+        due > scene.now
     }
 
     /// `empty` places are already without a running occupant.

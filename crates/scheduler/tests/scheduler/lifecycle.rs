@@ -1,7 +1,7 @@
 //! Failures, lost nodes, drains, and what is left to collect.
 
 use serde_json::json;
-use waggon_model::{ClientStatus, DrainPhase, Duration, JobStatus, NodeStatus};
+use waggon_model::{ClientStatus, DrainPhase, Duration, JobStatus, NodeStatus, Report};
 use waggon_state::{Command, Cutoffs, DrainOrder};
 
 use crate::world::{NONE, World, job, key};
@@ -88,6 +88,40 @@ fn a_returning_node_gets_no_replacement_for_what_still_runs_on_it() {
     world.run(true);
     assert_eq!(world.state.allocs_of(&key("edge")).count(), 1);
     assert_eq!(world.nodes_of("edge"), "a");
+}
+
+#[test]
+fn a_replacement_waits_until_a_lost_client_has_stopped_the_original() {
+    let mut world = World::new(1, 2);
+    world.submit(job("db", NONE, json!({"Disconnect": {"StopOnClientAfter": 40 * SECOND}}), NONE));
+    world.run(true);
+    world.apply(Command::MarkNodesDown(vec![World::node_id(0)])).unwrap();
+    for (seconds, nodes) in [(0, ""), (39, ""), (2, "b")] {
+        world.pass(seconds);
+        world.run(true);
+        assert_eq!(world.nodes_of("db"), nodes);
+    }
+}
+
+#[test]
+fn work_that_its_client_stopped_unbidden_is_done_again() {
+    for kind in ["batch", "system", "service"] {
+        let mut world = World::new(1, 1);
+        world.submit(job("work", json!({"Type": kind}), NONE, NONE));
+        world.run(true);
+        let first = world.live("work")[0].clone();
+        let report =
+            Report { status: ClientStatus::Complete, was_stopped: true, ..Report::default() };
+        world
+            .apply(Command::ReportAllocs {
+                node: first.node,
+                reports: vec![(first.id, report.into())],
+            })
+            .unwrap();
+        world.run(true);
+        assert_eq!(world.nodes_of("work"), "a", "{kind}");
+        assert_ne!(world.live("work")[0].id, first.id, "{kind}");
+    }
 }
 
 #[test]

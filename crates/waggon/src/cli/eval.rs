@@ -21,6 +21,9 @@ pub(super) enum EvalCommand {
     Delete {
         #[arg(required = true, value_name = "ID")]
         ids: Vec<EvalId>,
+        /// Do not ask. Nothing is asked about IDs
+        #[arg(long)]
+        yes: bool,
     },
 }
 
@@ -29,7 +32,7 @@ impl Command for EvalCommand {
         match self {
             Self::Status(command) => command.run(agent),
             Self::List(command) => command.run(agent),
-            Self::Delete { ids } => {
+            Self::Delete { ids, .. } => {
                 agent
                     .request(Method::DELETE, "evaluations")
                     .json(&json!({"EvalIDs": ids}))?

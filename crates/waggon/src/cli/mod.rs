@@ -14,6 +14,7 @@ mod lookup;
 pub(crate) mod monitor;
 mod node;
 mod operator;
+mod scaling;
 mod scheduler;
 mod server;
 mod status;
@@ -51,6 +52,8 @@ enum Cli {
     Eval(Family<eval::EvalCommand>),
     /// Follow and steer rollouts
     Deployment(Family<deployment::DeploymentCommand>),
+    /// Inspect scaling policies
+    Scaling(Family<scaling::ScalingCommand>),
     /// List, join and remove servers
     Server(Family<server::ServerCommand>),
     /// Maintain the cluster: Raft, autopilot, snapshots and keys
@@ -154,6 +157,7 @@ impl Cli {
             Self::Node(command) => command.run(),
             Self::Eval(command) => command.run(),
             Self::Deployment(command) => command.run(),
+            Self::Scaling(command) => command.run(),
             Self::Server(command) => command.run(),
             Self::Operator(command) => command.run(),
             Self::Tls(command) => command.run().map(|()| Exit::OK),

@@ -1,0 +1,100 @@
+//! `scaling policy list` and `scaling policy info`.
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+
+use super::connection::{Connection, segment};
+use super::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(super) enum ScalingCommand {
+    /// Show the policies of `scaling` blocks
+    #[command(subcommand)]
+    Policy(PolicyCommand),
+}
+
+#[derive(clap::Subcommand)]
+pub(super) enum PolicyCommand {
+    /// List the policies
+    List {
+        /// Only those of this job
+        #[arg(long)]
+        job: Option<String>,
+        /// Only those of this type
+        #[arg(long = "type")]
+        kind: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Show a policy
+    Info {
+        /// The start of its ID
+        policy: String,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+fn text<'a>(policy: &'a Value, key: &str) -> &'a str {
+    policy[key].as_str().unwrap_or_default()
+}
+
+fn target(policy: &Value) -> String {
+    let keys = ["Namespace", "Job", "Group"];
+    keys.map(|key| format!("{key}:{}", text(&policy["Target"], key))).join(",")
+}
+
+impl Command for ScalingCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let Self::Policy(command) = self;
+        match command {
+            PolicyCommand::List { job, kind, json, detail } => {
+                let query = agent.query("scaling/policies").with_some("job", job);
+                list(&query.with_some("type", kind).read::<Vec<Value>>()?, json, detail)
+            }
+            PolicyCommand::Info { policy, json } => info(agent, &policy, json),
+        }
+        .map(|()| Exit::OK)
+    }
+}
+
+fn list(policies: &[Value], json: bool, detail: Detail) -> Result<()> {
+    let row = |it: &Value| {
+        let id: String =
+            text(it, "ID").chars().take(if detail.verbose { usize::MAX } else { 8 }).collect();
+        row![id, it["Enabled"], text(it, "Type"), target(it)]
+    };
+    match policies {
+        _ if json => output::json(&policies)?,
+        [] => say!("No policies found"),
+        _ => output::table("ID|Enabled|Type|Target", policies.iter().map(row)),
+    }
+    Ok(())
+}
+
+fn info(agent: &Connection, prefix: &str, json: bool) -> Result<()> {
+    let all: Vec<Value> = agent.get("scaling/policies")?;
+    let ids: Vec<_> =
+        all.iter().map(|it| text(it, "ID")).filter(|id| id.starts_with(prefix)).collect();
+    let [id] = ids[..] else {
+        bail!("{} policies have an ID that starts with {prefix:?}", ids.len())
+    };
+    let policy: Value = agent.get(format!("scaling/policy/{}", segment(id)))?;
+    if json {
+        return output::json(&policy);
+    }
+    output::facts([
+        row!["ID", id],
+        row!["Enabled", policy["Enabled"]],
+        row!["Target", target(&policy)],
+        row!["Min", policy["Min"]],
+        row!["Max", policy["Max"]],
+    ]);
+    output::heading("Policy:");
+    output::json(&policy["Policy"])
+}
