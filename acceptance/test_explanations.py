@@ -28,7 +28,7 @@ def test_a_system_job_gives_a_reason_for_each_node_without_it(lab):
 
 def test_the_default_network_follows_the_default_route(lab):
     host = lab.host("one")
-    agent = host.agent(server=True, client=True).wait_ready()
+    agent = host.agent(block("client", network_interface=""), server=True, client=True).wait_ready()
     host.run("ip", "link", "add", "wan", "up", "type", "veth", "peer", "name", "far")
     host.run("ip", "link", "set", "far", "up")
     host.run("ip", "address", "add", "10.77.0.2/24", "dev", "wan")
