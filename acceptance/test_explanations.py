@@ -2,7 +2,7 @@
 
 import pytest
 from jobs import block, constraint, failures, group, job, port, start, stays, task
-from lab import BINARY, until
+from lab import BINARY, Agent, until
 
 pytestmark = pytest.mark.beyond("there is no explain or doctor command")
 
@@ -28,7 +28,11 @@ def test_a_system_job_gives_a_reason_for_each_node_without_it(lab):
 
 def test_the_default_network_follows_the_default_route(lab):
     host = lab.host("one")
-    agent = host.agent(block("client", network_interface=""), server=True, client=True).wait_ready()
+    agent = Agent(host, "", server=True, client=True)
+    # The lab names an interface, and no later file can unset a key.
+    agent._layers[0] = agent._layers[0].replace('network_interface = "eth0"', "")
+    host.agents.append(agent)
+    agent.start().wait_ready()
     host.run("ip", "link", "add", "wan", "up", "type", "veth", "peer", "name", "far")
     host.run("ip", "link", "set", "far", "up")
     host.run("ip", "address", "add", "10.77.0.2/24", "dev", "wan")

@@ -46,7 +46,7 @@ fn a_harmless_change_is_made_in_place_and_no_change_makes_no_version() {
     world.submit(app("v0", 2, json!({})));
     assert_eq!(world.versions("app"), "00");
     let mut changed = app("v0", 2, json!({}));
-    changed.groups[0].tasks[0].kill_signal = "SIGUSR1".into();
+    changed.groups[0].tasks[0].kill_timeout = waggon_model::Duration::from_secs(9);
     world.submit(changed);
     assert_eq!((world.versions("app"), ids(&world)), ("11".into(), before));
 }
