@@ -5,7 +5,7 @@ import io
 import tarfile
 
 import pytest
-from jobs import batch, block, group, job, start, story, task
+from jobs import batch, block, group, job, start, story, task, wait_output
 from lab import until
 from probes import serve
 
@@ -55,3 +55,33 @@ def test_a_job_in_a_namespace_that_does_not_exist_is_refused(lab):
     done = server.submit(job("lost", group(task()), namespace="nope"), check=False)
     assert 'nonexistent namespace "nope"' in done.stderr
     assert server.get("/v1/jobs?namespace=*") == []
+
+
+def test_zstd_may_have_frames_to_skip_and_entries_keep_their_times(lab):
+    agent = lab.host("one").agent(server=True, client=True).wait_ready()
+    with tarfile.open(fileobj=(plain := io.BytesIO()), mode="w") as archive:
+        (entry := tarfile.TarInfo("app")).mtime = 1_600_000_000
+        archive.addfile(entry)
+    content = plain.getvalue()
+    # RFC 8878: a skippable frame, then a frame with a window of 128 KiB and one raw block.
+    frames = bytes.fromhex("502a4d18 04000000 00000000 28b52ffd 0038")
+    frames += (len(content) << 3 | 1).to_bytes(3, "little") + content
+    (serve(agent.host, "127.0.0.1:8000", {"up": "up"}) / "app.tar.zst").write_bytes(frames)
+    artifact = block("artifact", source="http://127.0.0.1:8000/app.tar.zst")
+    alloc = batch(agent, "dated", task("stat -c %Y $NOMAD_TASK_DIR/app", artifact))
+    assert agent.stdout(alloc, "main") == "1600000000\n"
+
+
+def test_a_disk_that_arrives_in_part_is_reported(lab):
+    (server,), _ = lab.cluster(1, 2)
+    too_deep = "/".join("d" * 260)
+    script = f"mkdir -p $NOMAD_TASK_DIR/{too_deep}; echo made; exec sleep 600"
+    (old,) = start(server, "db", block("ephemeral_disk", sticky=True, migrate=True), task(script))
+    wait_output(server, old, "made")
+    server.cli("node", "eligibility", "-disable", old["NodeID"])
+    server.cli("alloc", "stop", "-detach", old["ID"])
+
+    def said():
+        return "".join(story(server, a) for a in server.allocs("db") if a["ID"] != old["ID"])
+
+    until(lambda: "deep" in said(), "an event about the disk", 90)
