@@ -6,6 +6,7 @@
 // Lets `#[block]` name this crate in one way, here and elsewhere.
 extern crate self as waggon_model;
 
+pub mod acl;
 mod address;
 mod alloc;
 mod capacity;
@@ -41,8 +42,8 @@ pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId, RunningClientId,
-    ServerId,
+    AccessorId, AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId,
+    RunningClientId, ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};

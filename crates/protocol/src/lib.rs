@@ -36,6 +36,7 @@ pub mod views;
 pub use call::{Answer, Call, Caller, Meta, Options, Served, Service};
 pub use error::{Error, ErrorKind};
 pub use payload::{Frames, Items, Message, Payload, frames, items};
-pub use permission::{Access, Allowed, Capability, Guard, Need, Scope};
+pub use permission::{Allowed, Guard, Need, Scope};
 pub use request::{Request, Streaming, Written};
 pub use router::Router;
+pub use waggon_model::acl::{Access, Capability, Grants, PoolAccess, VariableAccess};

@@ -1,51 +1,84 @@
 //! What a caller must hold for a request, and the proof that it was checked.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
+use waggon_model::acl::{Access, Area, Capability, Grants, Holder, PoolAccess, VariableAccess};
 use waggon_model::{AllocId, DeploymentId, EvalId, Namespace, NodeId, Secret};
 
 use crate::{Caller, Error, Frames, Options};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Need<'a> {
+    /// The token is not even looked at, and the handler is given no grants.
     Nothing,
+    /// Any valid token, or a running task's identity.
+    Identity,
+    /// No token or a valid one. The handler shows only what the caller's grants cover.
+    Filtered,
     Namespace(&'a Namespace, Capability),
-    /// A listing. It shows only the namespaces where the caller has the capability.
+    /// Anything at all in this namespace.
+    Knowing(&'a Namespace),
+    /// A listing. Its handler keeps the rows for which [`Scope::shows`] holds.
     Listing(&'a Scope, Capability),
+    /// `read-job`, or to be a task there. A listing keeps what [`Grants::reads_services`] allows.
+    Services(&'a Scope),
+    /// A variable, by its path.
+    Variable(&'a Namespace, &'a str, VariableAccess),
+    /// A listing of variables. It keeps what [`Grants::allows_variable`] allows to be listed.
+    Variables(&'a Scope),
     /// The capability in the namespace of this allocation.
     Alloc(AllocId, Capability),
     Eval(EvalId, Capability),
     Deployment(DeploymentId, Capability),
+    Pool(&'a str, PoolAccess),
     Nodes(Access),
     Agent(Access),
     Operator(Access),
+    Quotas(Access),
     Management,
-    /// The caller is this node, and proves it by its secret.
+    /// The caller is this node, and proves it by its secret. The handler is given no grants.
     BeNode(NodeId, &'a Secret),
-    /// The caller is a server.
+    /// The caller is a server. The handler is given no grants.
     BeServer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
+impl Need<'_> {
+    /// Whether a token decides it.
+    pub fn takes_token(&self) -> bool {
+        !matches!(self, Self::Nothing | Self::BeNode(..) | Self::BeServer)
+    }
 
-/// What a policy can grant in a namespace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Capability {
-    ListJobs,
-    ParseJob,
-    ReadJob,
-    SubmitJob,
-    DispatchJob,
-    ScaleJob,
-    ReadLogs,
-    ReadFs,
-    AllocExec,
-    AllocLifecycle,
+    /// `owner` is the namespace of the allocation, evaluation or deployment that is named. If there
+    /// is no such thing, only a caller who could hold it somewhere may learn that.
+    pub fn is_met_by(&self, grants: &Grants, owner: Option<&Namespace>) -> bool {
+        let within = |namespace: Option<&Namespace>, capability| match namespace {
+            Some(namespace) => grants.allows(namespace, capability),
+            None => grants.allows_somewhere(capability),
+        };
+        match *self {
+            Self::Nothing | Self::Filtered => true,
+            Self::Identity => grants.is_management || grants.holder != Holder::Anonymous,
+            Self::Namespace(namespace, capability) => grants.allows(namespace, capability),
+            Self::Knowing(namespace) => grants.knows(namespace),
+            Self::Listing(scope, capability) => within(scope.only(), capability),
+            Self::Services(scope) => grants.reads_services(scope.only()),
+            Self::Variable(space, path, access) => grants.allows_variable(space, path, access),
+            Self::Variables(scope) => grants.lists_variables(scope.only()),
+            Self::Alloc(_, capability)
+            | Self::Eval(_, capability)
+            | Self::Deployment(_, capability) => within(owner, capability),
+            Self::Pool(pool, access) => grants.allows_pool(pool, access),
+            Self::Nodes(access) => grants.allows_area(Area::Node, access),
+            Self::Agent(access) => grants.allows_area(Area::Agent, access),
+            Self::Operator(access) => grants.allows_area(Area::Operator, access),
+            Self::Quotas(access) => grants.allows_area(Area::Quota, access),
+            Self::Management => grants.is_management,
+            Self::BeNode(..) | Self::BeServer => false,
+        }
+    }
 }
 
 /// The namespaces that a listing covers.
@@ -56,17 +89,32 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn covers(&self, namespace: &Namespace) -> bool {
+    pub fn only(&self) -> Option<&Namespace> {
         match self {
-            Self::One(only) => only == namespace,
-            Self::All => true,
+            Self::One(only) => Some(only),
+            Self::All => None,
         }
+    }
+
+    /// Whether the caller asked for this namespace. It says nothing of what the caller may see.
+    pub fn covers(&self, namespace: &Namespace) -> bool {
+        self.only().is_none_or(|only| only == namespace)
+    }
+
+    /// Whether a row of this namespace belongs in this caller's listing.
+    pub fn shows(&self, grants: &Grants, capability: Capability, namespace: &Namespace) -> bool {
+        self.covers(namespace) && grants.allows(namespace, capability)
     }
 }
 
-/// Decides whether a caller meets a need.
+/// Decides whether a caller meets a need, and finds what else it may do.
 pub trait Guard: Send + Sync + 'static {
-    fn check(&self, need: Need<'_>, options: &Options, caller: &Caller) -> Result<(), Error>;
+    fn check<'a>(
+        &'a self,
+        need: Need<'a>,
+        options: &'a Options,
+        caller: &'a Caller,
+    ) -> BoxFuture<'a, Result<Arc<Grants>, Error>>;
 }
 
 /// A request that has passed its guard. Only a router can make one, so no handler runs unchecked.
@@ -75,6 +123,7 @@ pub struct Allowed<R> {
     pub request: R,
     pub options: Options,
     pub caller: Caller,
+    pub grants: Arc<Grants>,
     pub input: Option<Frames>,
 }
 

@@ -54,11 +54,15 @@ impl<S: Guard> Router<S> {
         R: Request,
         F: Future<Output = Result<Answer, Error>> + Send + 'static,
     {
+        let handler = Arc::new(handler);
         let checked = move |role: Arc<S>, call: Call| {
-            let Call { options, body, input, caller, .. } = call;
+            let (Call { options, body, input, caller, .. }, handler) = (call, handler.clone());
             let request: R = body.take()?;
-            role.check(request.needs(), &options, &caller)?;
-            Ok(handler(role, Allowed { request, options, caller, input }).boxed())
+            Ok(async move {
+                let grants = role.check(request.needs(), &options, &caller).await?;
+                handler(role, Allowed { request, options, caller, grants, input }).await
+            }
+            .boxed())
         };
         let earlier = self.handlers.insert(R::NAME, Box::new(checked));
         assert!(earlier.is_none(), "{} has two handlers", R::NAME);

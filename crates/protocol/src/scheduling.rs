@@ -8,7 +8,7 @@ use waggon_model::{NodePool, SchedulerConfig};
 
 use crate::Access::{Read, Write};
 use crate::views::JobStub;
-use crate::{Capability, Need, Scope, Served, Written, request};
+use crate::{Need, PoolAccess, Scope, Served, Written, request};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GetSchedulerConfig;
@@ -43,12 +43,12 @@ pub struct ListPools {
     pub prefix: String,
 }
 
-request!(ListPools -> Vec<Arc<NodePool>>, |_| Served::Reader, Need::Nodes(Read));
+request!(ListPools -> Vec<Arc<NodePool>>, |_| Served::Reader, Need::Filtered);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct GetPool(pub SmolStr);
 
-request!(GetPool -> Arc<NodePool>, |_| Served::Reader, Need::Nodes(Read));
+request!(GetPool -> Arc<NodePool>, |it| Served::Reader, Need::Pool(&it.0, PoolAccess::Read));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListPoolJobs {
@@ -56,17 +56,17 @@ pub struct ListPoolJobs {
     pub scope: Scope,
 }
 
-request!(ListPoolJobs -> Vec<JobStub>, |it| Served::Reader, Need::Listing(&it.scope, Capability::ListJobs));
+request!(ListPoolJobs -> Vec<JobStub>, |it| Served::Reader, Need::Pool(&it.pool, PoolAccess::Read));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PutPool(pub NodePool);
 
-request!(PutPool -> Written, |_| Served::Leader, Need::Nodes(Write));
+request!(PutPool -> Written, |it| Served::Leader, Need::Pool(&it.0.name, PoolAccess::Write));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeletePool(pub SmolStr);
 
-request!(DeletePool -> Written, |_| Served::Leader, Need::Nodes(Write));
+request!(DeletePool -> Written, |it| Served::Leader, Need::Pool(&it.0, PoolAccess::Delete));
 
 /// Removes all that is finished, however lately.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capability, Need, Scope, Served, request};
+use crate::{Need, Scope, Served, request};
 
 waggon_model::words!(SearchContext {
     Jobs = "jobs",
@@ -31,4 +31,4 @@ pub struct Matches {
     pub index: u64,
 }
 
-request!(Search -> Matches, |it| Served::Reader, Need::Listing(&it.scope, Capability::ReadJob));
+request!(Search -> Matches, |_| Served::Reader, Need::Filtered);

@@ -179,7 +179,7 @@ pub struct GroupScale {
     pub events: Vec<ScalingEvent>,
 }
 
-request!(GetScaleStatus -> ScaleStatus, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+request!(GetScaleStatus -> ScaleStatus, |it| Served::Reader, Need::Namespace(&it.0.namespace, crate::Capability::ReadJobScaling));
 
 /// The `scaling` blocks of the jobs that are not stopped.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -203,7 +203,7 @@ pub struct ScalingPolicy {
     pub modify_index: u64,
 }
 
-request!(ListScalingPolicies -> Vec<ScalingPolicy>, |it| Served::Reader, Need::Listing(&it.scope, ReadJob));
+request!(ListScalingPolicies -> Vec<ScalingPolicy>, |it| Served::Reader, Need::Listing(&it.scope, crate::Capability::ListScalingPolicies));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DispatchJob {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use waggon_protocol::allocs::{AllocStopped, GetAlloc, ListAllocs, StopAlloc};
 use waggon_protocol::views::AllocStub;
-use waggon_protocol::{Allowed, Error, Router};
+use waggon_protocol::{Allowed, Capability, Error, Grants, Router};
 use waggon_state::{Command, State, Table};
 
 use crate::Server;
@@ -13,7 +13,7 @@ use crate::views::{Detail, alloc_stub, alloc_view, by_age};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(stop);
-    router.read(|_| Subject::Table(Table::Allocs), list);
+    router.list(|_| Subject::Table(Table::Allocs), list);
     router.read(
         |it: &GetAlloc| Subject::Alloc(it.0),
         |state, it| {
@@ -22,10 +22,12 @@ pub(crate) fn route(router: &mut Router<Server>) {
     );
 }
 
-fn list(state: &State, request: &ListAllocs) -> Result<Vec<AllocStub>, Error> {
+fn list(state: &State, request: &ListAllocs, grants: &Grants) -> Result<Vec<AllocStub>, Error> {
     let detail =
         Detail { resources: request.with_resources, task_states: request.with_task_states };
-    let allocs = state.allocs(&request.prefix).filter(|it| request.scope.covers(&it.job.namespace));
+    let allocs = state
+        .allocs(&request.prefix)
+        .filter(|it| request.scope.shows(grants, Capability::ReadJob, &it.job.namespace));
     let allocs = by_age(allocs, |alloc| alloc.create_index, request.reverse);
     Ok(allocs.into_iter().map(|alloc| alloc_stub(state, alloc, detail)).collect())
 }

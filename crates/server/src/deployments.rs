@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use waggon_protocol::deployments::*;
-use waggon_protocol::{Allowed, Error, Router};
+use waggon_protocol::{Allowed, Capability, Error, Router};
 use waggon_state::{Command, Table};
 
 use crate::Server;
@@ -12,11 +12,12 @@ use crate::views::{alloc_stubs, by_age};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(control);
-    router.read(
+    router.list(
         |_| Subject::Table(Table::Deployments),
-        |state, list: &ListDeployments| {
-            let found =
-                state.deployments(&list.prefix).filter(|it| list.scope.covers(&it.job.namespace));
+        |state, list: &ListDeployments, grants| {
+            let found = state
+                .deployments(&list.prefix)
+                .filter(|it| list.scope.shows(grants, Capability::ReadJob, &it.job.namespace));
             Ok(by_age(found.cloned(), |it| it.create_index, list.reverse))
         },
     );

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use waggon_model::Eval;
 use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
 use waggon_protocol::views::EvalView;
-use waggon_protocol::{Allowed, Error, Router, Written};
+use waggon_protocol::{Allowed, Capability, Error, Grants, Router, Written};
 use waggon_state::{Command, State, Table};
 
 use crate::Server;
@@ -14,7 +14,7 @@ use crate::views::{alloc_stubs, by_age, eval_view};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(delete);
-    router.read(|_| Subject::Table(Table::Evals), list);
+    router.list(|_| Subject::Table(Table::Evals), list);
     router.read(
         |it: &GetEval| Subject::Eval(it.0),
         |state, it| Ok(eval_view(state, state.eval(it.0).ok_or_else(|| Error::not_found("eval"))?)),
@@ -28,9 +28,9 @@ pub(crate) fn route(router: &mut Router<Server>) {
     );
 }
 
-fn list(state: &State, request: &ListEvals) -> Result<Vec<EvalView>, Error> {
+fn list(state: &State, request: &ListEvals, grants: &Grants) -> Result<Vec<EvalView>, Error> {
     let is_wanted = |eval: &&Arc<Eval>| {
-        request.scope.covers(&eval.job.namespace)
+        request.scope.shows(grants, Capability::ReadJob, &eval.job.namespace)
             && request.job.as_ref().is_none_or(|job| *job == eval.job.id)
             && request.status.is_none_or(|status| status == eval.status)
     };

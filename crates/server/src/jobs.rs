@@ -6,7 +6,7 @@ use waggon_model::job::{Job, JobDraft, Problem};
 use waggon_model::{JobKey, JobRecord, Namespace};
 use waggon_protocol::jobs::*;
 use waggon_protocol::views::{JobStub, JobView};
-use waggon_protocol::{Allowed, Error, ErrorKind, Router, Scope};
+use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Grants, Router, Scope};
 use waggon_state::{Command, Receipt, Registration, State, Table};
 
 use crate::Server;
@@ -18,7 +18,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.on(register);
     router.on(stop);
     router.on(evaluate);
-    router.read(|_| Subject::Table(Table::Jobs), list);
+    router.list(|_| Subject::Table(Table::Jobs), list);
     router.read(|it: &GetJob| Subject::Job(it.0.clone()), get);
     router.read(|it: &GetJobSubmission| Subject::Job(it.job.clone()), submission);
     router.read(
@@ -76,21 +76,25 @@ pub(crate) fn record<'a>(state: &'a State, job: &JobKey) -> Result<&'a Arc<JobRe
     state.job(job).ok_or_else(|| Error::not_found("job"))
 }
 
+/// The jobs that a caller asked for and may see.
 pub(crate) fn in_scope<'a>(
     state: &'a State,
     scope: &'a Scope,
+    grants: &'a Grants,
+    capability: Capability,
     prefix: &'a str,
-) -> Box<dyn Iterator<Item = &'a Arc<JobRecord>> + 'a> {
-    match scope {
+) -> impl Iterator<Item = &'a Arc<JobRecord>> {
+    let found: Box<dyn Iterator<Item = &'a Arc<JobRecord>> + 'a> = match scope {
         Scope::One(namespace) => Box::new(state.jobs_starting_with(namespace, prefix)),
         Scope::All => {
             Box::new(state.jobs().filter(move |it| it.key.id.as_str().starts_with(prefix)))
         }
-    }
+    };
+    found.filter(move |it| grants.allows(&it.key.namespace, capability))
 }
 
-fn list(state: &State, request: &ListJobs) -> Result<Vec<JobStub>, Error> {
-    let records = in_scope(state, &request.scope, &request.prefix);
+fn list(state: &State, request: &ListJobs, grants: &Grants) -> Result<Vec<JobStub>, Error> {
+    let records = in_scope(state, &request.scope, grants, Capability::ListJobs, &request.prefix);
     Ok(records.filter_map(|record| job_stub(state, record, request.with_meta)).collect())
 }
 

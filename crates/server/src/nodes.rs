@@ -7,7 +7,7 @@ use waggon_protocol::nodes::{
     GetNode, ListNodeAllocs, ListNodes, NodeAction, NodeWritten, UpdateNode,
 };
 use waggon_protocol::views::{NodeStub, NodeView};
-use waggon_protocol::{Allowed, Error, Router};
+use waggon_protocol::{Allowed, Capability, Error, Router};
 use waggon_state::{Command, DrainOrder, State, Table};
 
 use crate::Server;
@@ -21,9 +21,13 @@ pub(crate) fn route(router: &mut Router<Server>) {
         |it: &GetNode| Subject::Node(it.0),
         |state, it| Ok(NodeView::of(state.node(it.0).ok_or_else(|| Error::not_found("node"))?)),
     );
-    router.read(
+    router.list(
         |it: &ListNodeAllocs| Subject::AllocsOn(it.0),
-        |state, it| Ok(state.allocs_on(it.0).map(|alloc| alloc_view(state, alloc)).collect()),
+        |state, it, grants| {
+            let allocs = state.allocs_on(it.0);
+            let shown = allocs.filter(|it| grants.allows(&it.job.namespace, Capability::ReadJob));
+            Ok(shown.map(|alloc| alloc_view(state, alloc)).collect())
+        },
     );
 }
 

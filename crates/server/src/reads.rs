@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use waggon_model::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
-use waggon_protocol::{Allowed, Answer, Error, Options, Request, Router};
+use waggon_protocol::{Allowed, Answer, Error, Grants, Guard, Options, Request, Router};
 use waggon_state::{Change, State, Table};
 
 use crate::Server;
@@ -88,10 +88,19 @@ impl Subject {
 }
 
 pub(crate) trait ReadRoutes {
+    /// For a reply that is the same for every caller who meets the request's need.
     fn read<R: Request>(
         &mut self,
         subject: fn(&R) -> Subject,
         reply: fn(&State, &R) -> Result<R::Reply, Error>,
+    );
+
+    /// For a reply that shows only what the caller may see. The grants are those of the moment at
+    /// which a blocking query returns.
+    fn list<R: Request>(
+        &mut self,
+        subject: fn(&R) -> Subject,
+        reply: fn(&State, &R, &Grants) -> Result<R::Reply, Error>,
     );
 }
 
@@ -101,17 +110,38 @@ impl ReadRoutes for Router<Server> {
         subject: fn(&R) -> Subject,
         reply: fn(&State, &R) -> Result<R::Reply, Error>,
     ) {
-        self.on_answer(move |server: Arc<Server>, allowed: Allowed<R>| async move {
-            let Allowed { request, options, .. } = allowed;
-            let subject = subject(&request);
-            let state = server.state_for(&subject, &options).await?;
-            let meta = Some(server.cluster.meta(subject.index(&state)));
-            match reply(&state, &request) {
-                Ok(reply) => Ok(Answer { meta, ..Answer::new(reply) }),
-                // A caller can go on to wait for what is not there yet.
-                Err(error) => Err(Error { meta, ..error }),
-            }
+        self.on_answer(move |server, allowed| {
+            answer(server, allowed, subject, move |state, request, _| reply(state, request))
         });
+    }
+
+    fn list<R: Request>(
+        &mut self,
+        subject: fn(&R) -> Subject,
+        reply: fn(&State, &R, &Grants) -> Result<R::Reply, Error>,
+    ) {
+        self.on_answer(move |server, allowed| answer(server, allowed, subject, reply));
+    }
+}
+
+async fn answer<R: Request>(
+    server: Arc<Server>,
+    allowed: Allowed<R>,
+    subject: fn(&R) -> Subject,
+    reply: impl FnOnce(&State, &R, &Grants) -> Result<R::Reply, Error>,
+) -> Result<Answer, Error> {
+    let Allowed { request, options, caller, mut grants, .. } = allowed;
+    let subject = subject(&request);
+    let state = server.state_for(&subject, &options).await?;
+    if options.min_index > 0 {
+        // The token may have been revoked while the query waited.
+        grants = server.check(request.needs(), &options, &caller).await?;
+    }
+    let meta = Some(server.cluster.meta(subject.index(&state)));
+    match reply(&state, &request, &grants) {
+        Ok(reply) => Ok(Answer { meta, ..Answer::new(reply) }),
+        // A caller can go on to wait for what is not there yet.
+        Err(error) => Err(Error { meta, ..error }),
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use waggon_model::ALL_POOLS;
 use waggon_protocol::scheduling::*;
 use waggon_protocol::views::JobStub;
-use waggon_protocol::{Allowed, Error, Router, Written};
+use waggon_protocol::{Allowed, Capability, Error, Grants, PoolAccess, Router, Written};
 use waggon_state::{Command, State, Table};
 
 use crate::jobs::in_scope;
@@ -26,10 +26,14 @@ pub(crate) fn route(router: &mut Router<Server>) {
             Ok(SchedulerSettings { scheduler_config, index: scheduler_config.modify_index })
         },
     );
-    router.read(
+    router.list(
         |_| Subject::Table(Table::Pools),
-        |state, it: &ListPools| {
-            Ok(state.pools().filter(|pool| pool.name.starts_with(&it.prefix)).cloned().collect())
+        |state, it: &ListPools, grants| {
+            let found = state.pools().filter(|pool| pool.name.starts_with(&it.prefix));
+            Ok(found
+                .filter(|pool| grants.allows_pool(&pool.name, PoolAccess::Read))
+                .cloned()
+                .collect())
         },
     );
     router.read(
@@ -38,7 +42,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             state.pool(&it.0).cloned().ok_or_else(|| Error::not_found("node pool"))
         },
     );
-    router.read(|_| Subject::Table(Table::Jobs), pool_jobs);
+    router.list(|_| Subject::Table(Table::Jobs), pool_jobs);
     router.on(set_config);
     router.on(put_pool);
     router.on(|server: Arc<Server>, request: Allowed<DeletePool>| async move {
@@ -50,10 +54,14 @@ pub(crate) fn route(router: &mut Router<Server>) {
     });
 }
 
-fn pool_jobs(state: &State, request: &ListPoolJobs) -> Result<Vec<JobStub>, Error> {
+fn pool_jobs(
+    state: &State,
+    request: &ListPoolJobs,
+    grants: &Grants,
+) -> Result<Vec<JobStub>, Error> {
     state.pool(&request.pool).ok_or_else(|| Error::not_found("node pool"))?;
-    let jobs =
-        in_scope(state, &request.scope, "").filter_map(|record| job_stub(state, record, false));
+    let jobs = in_scope(state, &request.scope, grants, Capability::ListJobs, "")
+        .filter_map(|record| job_stub(state, record, false));
     Ok(jobs.filter(|job| request.pool == ALL_POOLS || request.pool == job.node_pool).collect())
 }
 

@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use waggon_model::{ClientStatus, EvalId, JobRecord};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::*;
-use waggon_protocol::{Allowed, Error, ErrorKind, Router};
+use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Grants, Router};
 use waggon_state::{Command, Dispatch, Ids, State, Table};
 
 use crate::Server;
@@ -22,7 +22,7 @@ const MAX_PAYLOAD: usize = 16 << 10;
 pub(crate) fn route(router: &mut Router<Server>) {
     router.read(|it: &ListVersions| Subject::Job(it.job.clone()), history);
     router.read(|_| Subject::Table(Table::Jobs), scale_status);
-    router.read(|_| Subject::Table(Table::Jobs), policies);
+    router.list(|_| Subject::Table(Table::Jobs), policies);
     router.on(scale);
     router.on(dispatch);
     router.on(|server: Arc<Server>, request: Allowed<RevertJob>| async move {
@@ -94,7 +94,11 @@ fn policy_id(record: &JobRecord, group: &str) -> String {
     id.to_string()
 }
 
-fn policies(state: &State, request: &ListScalingPolicies) -> Result<Vec<ScalingPolicy>, Error> {
+fn policies(
+    state: &State,
+    request: &ListScalingPolicies,
+    grants: &Grants,
+) -> Result<Vec<ScalingPolicy>, Error> {
     let is_wanted = |it: &&Arc<JobRecord>| {
         !it.current.stop && request.job.as_ref().is_none_or(|job| *job == it.key.id)
     };
@@ -115,7 +119,8 @@ fn policies(state: &State, request: &ListScalingPolicies) -> Result<Vec<ScalingP
         });
         policies.filter(|policy| policy.id.starts_with(&request.prefix)).collect::<Vec<_>>()
     };
-    Ok(in_scope(state, &request.scope, "").filter(is_wanted).flat_map(of_job).collect())
+    let jobs = in_scope(state, &request.scope, grants, Capability::ListScalingPolicies, "");
+    Ok(jobs.filter(is_wanted).flat_map(of_job).collect())
 }
 
 async fn scale(server: Arc<Server>, request: Allowed<ScaleJob>) -> Result<JobWritten, Error> {

@@ -46,8 +46,13 @@ pub(super) struct Servers {
 }
 
 impl Guard for Servers {
-    fn check(&self, _: Need<'_>, _: &Options, _: &Caller) -> Result<(), Error> {
-        Ok(())
+    fn check<'a>(
+        &'a self,
+        _: Need<'a>,
+        _: &'a Options,
+        _: &'a Caller,
+    ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
+        Box::pin(async move { Ok(Arc::new(Grants::everything())) })
     }
 }
 

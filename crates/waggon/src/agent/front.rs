@@ -8,7 +8,7 @@ use tokio::sync::SetOnce;
 use waggon_client::Client;
 use waggon_protocol::agent::{AgentDescription, DescribeAgent};
 use waggon_protocol::{
-    Allowed, Answer, Call, Caller, Error, Guard, Need, Options, Router, Served, Service,
+    Allowed, Answer, Call, Caller, Error, Grants, Guard, Need, Options, Router, Served, Service,
 };
 use waggon_server::Server;
 
@@ -74,11 +74,18 @@ impl Front {
 }
 
 impl Guard for Front {
-    fn check(&self, need: Need<'_>, _: &Options, _: &Caller) -> Result<(), Error> {
-        match need {
-            Need::BeNode(..) | Need::BeServer => Err(Error::denied()),
-            _ => Ok(()),
-        }
+    fn check<'a>(
+        &'a self,
+        need: Need<'a>,
+        _: &'a Options,
+        _: &'a Caller,
+    ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
+        Box::pin(async move {
+            match need {
+                Need::BeNode(..) | Need::BeServer => Err(Error::denied()),
+                _ => Ok(Arc::new(Grants::everything())),
+            }
+        })
     }
 }
 

@@ -1,0 +1,115 @@
+//! The words of a policy.
+
+use crate::words;
+
+words!(
+    /// What a policy can grant in a namespace.
+    Capability {
+        /// Beats whatever else is granted there.
+        Deny = "deny",
+        ListJobs = "list-jobs",
+        ParseJob = "parse-job",
+        ReadJob = "read-job",
+        SubmitJob = "submit-job",
+        DispatchJob = "dispatch-job",
+        ScaleJob = "scale-job",
+        ReadJobScaling = "read-job-scaling",
+        ListScalingPolicies = "list-scaling-policies",
+        ReadScalingPolicy = "read-scaling-policy",
+        ReadLogs = "read-logs",
+        ReadFs = "read-fs",
+        AllocExec = "alloc-exec",
+        /// Entering a task that has no isolation from its node.
+        AllocNodeExec = "alloc-node-exec",
+        AllocLifecycle = "alloc-lifecycle",
+        // These guard features that waggon lacks. Policies that name them still apply.
+        SentinelOverride = "sentinel-override",
+        SubmitRecommendation = "submit-recommendation",
+        CsiRegisterPlugin = "csi-register-plugin",
+        CsiWriteVolume = "csi-write-volume",
+        CsiReadVolume = "csi-read-volume",
+        CsiListVolume = "csi-list-volume",
+        CsiMountVolume = "csi-mount-volume",
+        HostVolumeCreate = "host-volume-create",
+        HostVolumeRegister = "host-volume-register",
+        HostVolumeRead = "host-volume-read",
+        HostVolumeWrite = "host-volume-write",
+        HostVolumeDelete = "host-volume-delete",
+    }
+);
+
+words!(
+    /// What a policy can grant on a variable's path.
+    VariableAccess { Deny = "deny", List = "list", Read = "read", Write = "write", Destroy = "destroy" }
+);
+
+words!(PoolAccess { Deny = "deny", Read = "read", Write = "write", Delete = "delete" });
+
+words!(VolumeAccess { Deny = "deny", ReadOnly = "mount-readonly", ReadWrite = "mount-readwrite" });
+
+words!(
+    /// What is granted as a whole, and not by name.
+    Area { Node = "node", Agent = "agent", Operator = "operator", Quota = "quota", Plugin = "plugin" }
+);
+
+words!(
+    /// A rule's `policy`. Of two for one area, the later in this list counts.
+    Level { List = "list", Scale = "scale", Read = "read", Write = "write", Deny = "deny" }
+);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+impl Capability {
+    /// What `policy = level` stands for in a namespace. None if it means nothing there.
+    pub fn of_level(level: Level) -> Option<Vec<Self>> {
+        use Capability::*;
+        let scaling = [ListScalingPolicies, ReadScalingPolicy, ReadJobScaling];
+        let read = [&scaling[..], &[ListJobs, ParseJob, ReadJob]].concat();
+        let write = [SubmitJob, DispatchJob, ScaleJob, ReadLogs, ReadFs, AllocExec, AllocLifecycle];
+        match level {
+            Level::Deny => Some(vec![Deny]),
+            Level::Scale => Some([&scaling[..], &[ScaleJob]].concat()),
+            Level::Read => Some(read),
+            Level::Write => Some([&read[..], &write].concat()),
+            Level::List => None,
+        }
+    }
+
+    /// The wider capability that also opens all that this one does.
+    pub(super) fn wider(self) -> Self {
+        match self {
+            Self::ReadLogs => Self::ReadFs,
+            Self::ScaleJob | Self::ParseJob => Self::SubmitJob,
+            Self::ReadJobScaling | Self::ListScalingPolicies | Self::ReadScalingPolicy => {
+                Self::ReadJob
+            }
+            other => other,
+        }
+    }
+}
+
+impl PoolAccess {
+    pub fn of_level(level: Level) -> Option<Vec<Self>> {
+        match level {
+            Level::Deny => Some(vec![Self::Deny]),
+            Level::Read => Some(vec![Self::Read]),
+            Level::Write => Some(vec![Self::Read, Self::Write, Self::Delete]),
+            Level::List | Level::Scale => None,
+        }
+    }
+}
+
+impl VolumeAccess {
+    pub fn of_level(level: Level) -> Option<Vec<Self>> {
+        match level {
+            Level::Deny => Some(vec![Self::Deny]),
+            Level::Read => Some(vec![Self::ReadOnly]),
+            Level::Write => Some(vec![Self::ReadOnly, Self::ReadWrite]),
+            Level::List | Level::Scale => None,
+        }
+    }
+}

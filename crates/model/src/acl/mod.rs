@@ -1,0 +1,9 @@
+//! Access control: what a policy can say, and what follows from it for one caller.
+
+mod capability;
+mod grants;
+mod rules;
+
+pub use capability::*;
+pub use grants::*;
+pub use rules::*;

@@ -1,0 +1,108 @@
+//! The rules of one policy, or of several together.
+//!
+//! For a name, only the closest pattern counts. Rules for one pattern add up, and `deny` beats the
+//! rest of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Area, Capability, Level, PoolAccess, VariableAccess, VolumeAccess};
+
+/// What is granted, by a pattern in which `*` stands for any text.
+pub type ByPattern<T> = BTreeMap<String, BTreeSet<T>>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rules {
+    pub namespaces: ByPattern<Capability>,
+    /// By the namespace's pattern, then by the path's.
+    pub variables: BTreeMap<String, ByPattern<VariableAccess>>,
+    pub pools: ByPattern<PoolAccess>,
+    pub volumes: ByPattern<VolumeAccess>,
+    pub areas: BTreeMap<Area, Level>,
+}
+
+impl Rules {
+    pub fn add(&mut self, other: &Self) {
+        fn unite<T: Ord + Copy>(ours: &mut ByPattern<T>, theirs: &ByPattern<T>) {
+            for (pattern, granted) in theirs {
+                ours.entry(pattern.clone()).or_default().extend(granted);
+            }
+        }
+        unite(&mut self.namespaces, &other.namespaces);
+        unite(&mut self.pools, &other.pools);
+        unite(&mut self.volumes, &other.volumes);
+        for (pattern, paths) in &other.variables {
+            unite(self.variables.entry(pattern.clone()).or_default(), paths);
+        }
+        for (area, level) in &other.areas {
+            let ours = self.areas.entry(*area).or_insert(*level);
+            *ours = (*ours).max(*level);
+        }
+    }
+
+    /// The closest rule for a variable, and whether it names that very variable.
+    pub(super) fn for_variable(
+        &self,
+        namespace: &str,
+        path: &str,
+    ) -> Option<(&BTreeSet<VariableAccess>, bool)> {
+        let spaces = self.variables.iter().filter_map(|(pattern, paths)| {
+            let (far, (further, granted)) =
+                distance(pattern, namespace).zip(nearest(paths, path))?;
+            Some(((far.0 + further.0, far.1 + further.1), granted))
+        });
+        spaces.min_by_key(|(far, _)| *far).map(|(far, granted)| (granted, far == (0, 0)))
+    }
+}
+
+/// How many characters the stars stand for, and how many stars there are.
+type Distance = (usize, usize);
+
+fn nearest<'a, T>(rules: &'a ByPattern<T>, name: &str) -> Option<(Distance, &'a BTreeSet<T>)> {
+    let fitting = rules.iter().filter_map(|(pattern, it)| Some((distance(pattern, name)?, it)));
+    fitting.min_by_key(|(far, _)| *far)
+}
+
+pub(super) fn closest<'a, T>(rules: &'a ByPattern<T>, name: &str) -> Option<&'a BTreeSet<T>> {
+    rules.get(name).or_else(|| nearest(rules, name).map(|(_, granted)| granted))
+}
+
+fn distance(pattern: &str, name: &str) -> Option<Distance> {
+    let stars = pattern.matches('*').count();
+    fits(pattern, name).then(|| (name.len() + stars - pattern.len(), stars))
+}
+
+/// Whether the name fits a pattern in which `*` stands for any text.
+pub fn fits(pattern: &str, name: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = name.strip_prefix(first).and_then(|name| name.strip_suffix(last));
+    let mut parts = middle.split('*');
+    inner.and_then(|inner| parts.try_fold(inner, |it, part| Some(it.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text_and_the_ends_do_not_overlap() {
+        for (pattern, name) in [("*", ""), ("a*", "a"), ("a*b*c", "a/x/b/c"), ("*é*", "café")] {
+            assert!(fits(pattern, name), "{pattern} {name}");
+        }
+        for (pattern, name) in [("a", "ab"), ("ab*ba", "aba"), ("a*b*c", "ac"), ("?", "a")] {
+            assert!(!fits(pattern, name), "{pattern} {name}");
+        }
+    }
+
+    #[test]
+    fn the_pattern_that_leaves_least_to_its_stars_is_closest() {
+        let patterns = ["*", "team-*", "team-a", "team-a*", "*-web"];
+        let rules: ByPattern<_> = patterns.map(|it| (it.to_owned(), [it].into())).into();
+        let chosen = |name| *closest(&rules, name).unwrap().first().unwrap();
+        let names = ["x", "team-b", "team-a", "team-ab", "team-web", "my-web"];
+        assert_eq!(names.map(chosen), ["*", "team-*", "team-a", "team-a*", "team-*", "*-web"]);
+    }
+}
