@@ -1,0 +1,1 @@
+//! The mesh proxy, its certificates, and DNS.
