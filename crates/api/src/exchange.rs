@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use waggon_model::{IdPrefix, JobId, JobKey, Namespace, Region, Secret};
 use waggon_protocol::{
-    Call, Error, ErrorKind, Items, Meta, Options, Request, Scope, Service, Streaming,
+    Call, Error, ErrorKind, Items, Meta, Options, Page, Request, Scope, Service, Streaming,
 };
 
 use crate::lenient::Lenient;
@@ -48,9 +48,6 @@ impl Exchange {
         let (query, members, options) =
             (query.into_owned().collect(), Map::new(), Options::default());
         let mut http = Self { parts, body: Some(body), options, service, captures, query, members };
-        if http.text("filter").is_some() {
-            return Err(Error::invalid("waggon does not support the filter parameter"));
-        }
         let bearer = http.header("authorization").and_then(|it| it.split_once(' '));
         let bearer =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1);
@@ -60,6 +57,7 @@ impl Exchange {
             stale: http.flag("stale")?,
             min_index: http.query("index")?.unwrap_or(0),
             wait: http.query::<waggon_model::Duration>("wait")?.map(|wait| wait.to_std()),
+            page: Page::default(),
         };
         Ok(http)
     }
@@ -125,6 +123,15 @@ impl Exchange {
 
     pub(crate) fn scope(&self) -> Scope {
         if self.text("namespace") == Some("*") { Scope::All } else { Scope::One(self.namespace()) }
+    }
+
+    pub(crate) fn page(&self) -> Result<Page, Error> {
+        Ok(Page {
+            filter: self.query("filter")?,
+            per_page: self.query("per_page")?.unwrap_or(0),
+            next_token: self.query("next_token")?,
+            reverse: self.flag("reverse")?,
+        })
     }
 
     pub(crate) fn prefix(&self) -> String {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use futures::future::{BoxFuture, FutureExt};
 use percent_encoding::percent_decode_str;
-use waggon_protocol::{Error, Request};
+use waggon_protocol::{Answer, Call, Error, Options, Request};
 
 use crate::exchange::Exchange;
 use crate::reply::Response;
@@ -78,6 +78,22 @@ impl Table {
         self.json(Method::Get, pattern, read);
     }
 
+    /// A listing that takes a filter and comes in pages.
+    pub(crate) fn list<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
+        self.custom(Method::Get, pattern, move |mut http| async move {
+            let options = Options { page: http.page()?, ..http.options.clone() };
+            let call = Call::new(read(&mut http)?, options);
+            let Answer { meta, next_token, body, .. } = http.service.call(call).await?;
+            let mut response = http.json(&body.take::<R::Reply>()?, meta)?;
+            if let Some(token) = next_token {
+                response
+                    .headers_mut()
+                    .insert("x-nomad-nexttoken", token.parse().map_err(Error::internal)?);
+            }
+            Ok(response)
+        });
+    }
+
     pub(crate) fn put<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
         self.json(Method::Put, pattern, read);
     }
@@ -89,6 +105,9 @@ impl Table {
     /// A route that is one request, answered with its reply as JSON.
     fn json<R: Request>(&mut self, method: Method, pattern: &'static str, read: Reader<R>) {
         self.custom(method, pattern, move |mut http| async move {
+            if http.text("filter").is_some() {
+                return Err(Error::invalid("this route takes no filter"));
+            }
             http.read_json().await?;
             let request = read(&mut http)?;
             let (reply, meta) = http.ask(request).await?;

@@ -40,7 +40,7 @@ impl StartError {
         Self::File { path: path.to_owned(), cause: cause.to_string() }
     }
 
-    pub(crate) fn damaged(path: &Path, cause: impl Display) -> Self {
+    pub fn damaged(path: &Path, cause: impl Display) -> Self {
         Self::Damaged { path: path.to_owned(), cause: cause.to_string() }
     }
 

@@ -30,6 +30,8 @@ kinds! {
     NodeId => Node,
     DeploymentId => Deployment,
     ServerId => Server,
+    RootKeyId => RootKey,
+    LockId => Lock,
     /// Names a token without being its secret.
     AccessorId => Accessor,
     /// Made anew each time that a client starts.

@@ -15,6 +15,7 @@ mod dns_label;
 pub mod duration;
 mod eval;
 mod failure;
+pub mod filter;
 mod host_network;
 mod id;
 pub mod interpolation;
@@ -30,6 +31,7 @@ pub mod serde_forms;
 mod task_state;
 mod time;
 pub mod units;
+mod variable;
 pub mod version;
 
 pub use address::{HttpAddr, PeerAddr, RpcAddr};
@@ -42,8 +44,8 @@ pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AccessorId, AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, NodeId,
-    RunningClientId, ServerId,
+    AccessorId, AllocId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix, LockId,
+    NodeId, RootKeyId, RunningClientId, ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};
@@ -54,3 +56,4 @@ pub use secret::Secret;
 pub use task_state::*;
 pub use time::Timestamp;
 pub use units::{CpuMhz, DiskMb, MemoryMb};
+pub use variable::*;

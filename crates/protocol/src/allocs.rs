@@ -15,7 +15,6 @@ pub struct ListAllocs {
     pub prefix: IdPrefix,
     pub with_resources: bool,
     pub with_task_states: bool,
-    pub reverse: bool,
 }
 
 request!(ListAllocs -> Vec<AllocStub>, |it| Served::Reader, Need::Listing(&it.scope, ReadJob));

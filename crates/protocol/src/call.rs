@@ -63,6 +63,18 @@ pub struct Options {
     /// A read blocks until its result has a higher index than this, for at most `wait`.
     pub min_index: u64,
     pub wait: Option<Duration>,
+    pub page: Page,
+}
+
+/// The part of a listing that a caller wants. The default is all of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Page {
+    pub filter: Option<String>,
+    /// 0 is any number.
+    pub per_page: usize,
+    pub next_token: Option<String>,
+    pub reverse: bool,
 }
 
 /// Where a call came from. The receiving end of a connection sets it; it is never sent.
@@ -116,12 +128,14 @@ pub struct Meta {
 pub struct Answer {
     /// Present for reads of the replicated state.
     pub meta: Option<Meta>,
+    /// Where the next page of a listing starts, if there is one.
+    pub next_token: Option<String>,
     pub body: Payload,
     pub output: Option<Frames>,
 }
 
 impl Answer {
     pub fn new(reply: impl Message) -> Self {
-        Self { meta: None, body: Payload::new(reply), output: None }
+        Self { meta: None, next_token: None, body: Payload::new(reply), output: None }
     }
 }

@@ -15,7 +15,6 @@ use crate::{Need, Scope, Served, request};
 pub struct ListDeployments {
     pub scope: Scope,
     pub prefix: IdPrefix,
-    pub reverse: bool,
 }
 
 request!(ListDeployments -> Vec<Arc<Deployment>>, |it| Served::Reader, Need::Listing(&it.scope, ReadJob));

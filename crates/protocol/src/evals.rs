@@ -14,7 +14,6 @@ pub struct ListEvals {
     pub prefix: IdPrefix,
     pub job: Option<JobId>,
     pub status: Option<EvalStatus>,
-    pub reverse: bool,
 }
 
 request!(ListEvals -> Vec<EvalView>, |it| Served::Reader, Need::Listing(&it.scope, ReadJob));

@@ -25,15 +25,17 @@ pub mod operator;
 mod payload;
 mod permission;
 mod request;
+pub mod root_keys;
 mod router;
 pub mod scheduling;
 pub mod search;
 pub mod status;
 pub mod usage;
+pub mod variables;
 pub mod versions;
 pub mod views;
 
-pub use call::{Answer, Call, Caller, Meta, Options, Served, Service};
+pub use call::{Answer, Call, Caller, Meta, Options, Page, Served, Service};
 pub use error::{Error, ErrorKind};
 pub use payload::{Frames, Items, Message, Payload, frames, items};
 pub use permission::{Allowed, Guard, Need, Scope};

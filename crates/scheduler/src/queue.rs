@@ -91,6 +91,7 @@ impl Scheduler {
                 Change::Node(delta) => drop(roomier.insert(delta.row().info.id)),
                 Change::Eval(delta) => self.follow(delta.row()),
                 Change::Settings | Change::Pool(_) => rules_changed = true,
+                Change::Variable(_) | Change::RootKey(_) => {}
                 Change::Job(_) | Change::Summary(_) | Change::Deployment(_) => {}
             }
         }

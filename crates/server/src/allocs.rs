@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use waggon_protocol::allocs::{AllocStopped, GetAlloc, ListAllocs, StopAlloc};
-use waggon_protocol::views::AllocStub;
+use waggon_protocol::views::{AllocStub, AllocView};
 use waggon_protocol::{Allowed, Capability, Error, Grants, Router};
 use waggon_state::{Command, State, Table};
 
 use crate::Server;
+use crate::paging::Pager;
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::{Detail, alloc_stub, alloc_view, by_age};
+use crate::views::{Detail, alloc_stub, alloc_view};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(stop);
-    router.list(|_| Subject::Table(Table::Allocs), list);
+    router.page(|_| Subject::Table(Table::Allocs), list);
     router.read(
         |it: &GetAlloc| Subject::Alloc(it.0),
         |state, it| {
@@ -22,13 +24,26 @@ pub(crate) fn route(router: &mut Router<Server>) {
     );
 }
 
-fn list(state: &State, request: &ListAllocs, grants: &Grants) -> Result<Vec<AllocStub>, Error> {
+fn list(
+    state: &State,
+    request: &ListAllocs,
+    grants: &Grants,
+    pager: &mut Pager<'_>,
+) -> Result<Vec<AllocStub>, Error> {
     let detail =
         Detail { resources: request.with_resources, task_states: request.with_task_states };
     let allocs = state
         .allocs(&request.prefix)
         .filter(|it| request.scope.shows(grants, Capability::ReadJob, &it.job.namespace));
-    let allocs = by_age(allocs, |alloc| alloc.create_index, request.reverse);
+    let with_job = pager.filter_mentions("Job");
+    let allocs = pager.take(
+        allocs,
+        |it| (it.create_index, it.id),
+        |alloc| {
+            let view = alloc_view(state, alloc);
+            json!(AllocView { job: view.job.filter(|_| with_job), ..view })
+        },
+    )?;
     Ok(allocs.into_iter().map(|alloc| alloc_stub(state, alloc, detail)).collect())
 }
 

@@ -29,6 +29,16 @@ pub struct Config {
     pub event_buffer_size: Option<usize>,
     pub gc_interval: Duration,
     pub gc: GcThresholds,
+    pub root_keys: RootKeyPeriods,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct RootKeyPeriods {
+    /// The age at which the active key is replaced.
+    pub rotation: Duration,
+    pub gc_interval: Duration,
+    /// How long a key is kept after it can no longer be needed.
+    pub gc_threshold: Duration,
 }
 
 /// How long each kind of thing is kept after it has finished.
@@ -62,6 +72,11 @@ impl Default for Config {
                 batch_evals: 24 * HOUR,
                 deployments: HOUR,
                 nodes: 24 * HOUR,
+            },
+            root_keys: RootKeyPeriods {
+                rotation: 720 * HOUR,
+                gc_interval: 10 * MINUTE,
+                gc_threshold: HOUR,
             },
         }
     }

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use waggon_protocol::deployments::*;
 use waggon_protocol::{Allowed, Capability, Error, Router};
 use waggon_state::{Command, Table};
 
 use crate::Server;
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::{alloc_stubs, by_age};
+use crate::views::alloc_stubs;
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(control);
-    router.list(
+    router.page(
         |_| Subject::Table(Table::Deployments),
-        |state, list: &ListDeployments, grants| {
+        |state, list: &ListDeployments, grants, pager| {
             let found = state
                 .deployments(&list.prefix)
                 .filter(|it| list.scope.shows(grants, Capability::ReadJob, &it.job.namespace));
-            Ok(by_age(found.cloned(), |it| it.create_index, list.reverse))
+            pager.take(found.cloned(), |it| (it.create_index, it.id), |it| json!(it))
         },
     );
     router.read(

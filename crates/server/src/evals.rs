@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use waggon_model::Eval;
 use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
 use waggon_protocol::views::EvalView;
@@ -9,12 +10,13 @@ use waggon_protocol::{Allowed, Capability, Error, Grants, Router, Written};
 use waggon_state::{Command, State, Table};
 
 use crate::Server;
+use crate::paging::Pager;
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::{alloc_stubs, by_age, eval_view};
+use crate::views::{alloc_stubs, eval_view};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(delete);
-    router.list(|_| Subject::Table(Table::Evals), list);
+    router.page(|_| Subject::Table(Table::Evals), list);
     router.read(
         |it: &GetEval| Subject::Eval(it.0),
         |state, it| Ok(eval_view(state, state.eval(it.0).ok_or_else(|| Error::not_found("eval"))?)),
@@ -28,17 +30,20 @@ pub(crate) fn route(router: &mut Router<Server>) {
     );
 }
 
-fn list(state: &State, request: &ListEvals, grants: &Grants) -> Result<Vec<EvalView>, Error> {
+fn list(
+    state: &State,
+    request: &ListEvals,
+    grants: &Grants,
+    pager: &mut Pager<'_>,
+) -> Result<Vec<EvalView>, Error> {
     let is_wanted = |eval: &&Arc<Eval>| {
         request.scope.shows(grants, Capability::ReadJob, &eval.job.namespace)
             && request.job.as_ref().is_none_or(|job| *job == eval.job.id)
             && request.status.is_none_or(|status| status == eval.status)
     };
-    let evals = by_age(
-        state.evals(&request.prefix).filter(is_wanted),
-        |it| it.create_index,
-        request.reverse,
-    );
+    let evals = state.evals(&request.prefix).filter(is_wanted);
+    let evals =
+        pager.take(evals, |it| (it.create_index, it.id), |it| json!(eval_view(state, it)))?;
     Ok(evals.into_iter().map(|eval| eval_view(state, eval)).collect())
 }
 

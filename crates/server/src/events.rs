@@ -208,6 +208,7 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
             let kind = delta.after().map_or("NodePoolDeleted", |_| "NodePoolUpserted");
             (Topic::NodePool, kind, None, vec![delta.row().name.to_string()])
         }
+        Change::Variable(_) | Change::RootKey(_) => return None,
         Change::Summary(_) | Change::Settings => return None,
     })
 }
@@ -235,6 +236,6 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
         Change::Deployment(delta) => json!(delta.row()),
         Change::Node(delta) => json!(NodeView::of(delta.row())),
         Change::Pool(delta) => json!(delta.row()),
-        Change::Summary(_) | Change::Settings => serde_json::Value::Null,
+        _ => serde_json::Value::Null,
     }
 }

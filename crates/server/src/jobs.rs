@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use waggon_model::job::{Job, JobDraft, Problem};
 use waggon_model::{JobKey, JobRecord, Namespace};
 use waggon_protocol::jobs::*;
@@ -11,14 +12,15 @@ use waggon_state::{Command, Receipt, Registration, State, Table};
 
 use crate::Server;
 use crate::leader::launches::zone_of;
+use crate::paging::{Pager, both};
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::{alloc_stubs, by_age, eval_view, job_stub, job_view};
+use crate::views::{alloc_stubs, eval_view, job_stub, job_view};
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(register);
     router.on(stop);
     router.on(evaluate);
-    router.list(|_| Subject::Table(Table::Jobs), list);
+    router.page(|_| Subject::Table(Table::Jobs), list);
     router.read(|it: &GetJob| Subject::Job(it.0.clone()), get);
     router.read(|it: &GetJobSubmission| Subject::Job(it.job.clone()), submission);
     router.read(
@@ -40,11 +42,9 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.read(
         |it: &ListJobEvals| Subject::EvalsOf(it.0.clone()),
         |state, it| {
-            Ok(by_age(
-                state.evals_of(&it.0).map(|it| eval_view(state, it)),
-                |it| it.create_index,
-                true,
-            ))
+            let mut evals: Vec<_> = state.evals_of(&it.0).map(|it| eval_view(state, it)).collect();
+            evals.sort_by_key(|it| std::cmp::Reverse(it.create_index));
+            Ok(evals)
         },
     );
     router.read(
@@ -93,9 +93,32 @@ pub(crate) fn in_scope<'a>(
     found.filter(move |it| grants.allows(&it.key.namespace, capability))
 }
 
-fn list(state: &State, request: &ListJobs, grants: &Grants) -> Result<Vec<JobStub>, Error> {
+fn list(
+    state: &State,
+    request: &ListJobs,
+    grants: &Grants,
+    pager: &mut Pager<'_>,
+) -> Result<Vec<JobStub>, Error> {
     let records = in_scope(state, &request.scope, grants, Capability::ListJobs, &request.prefix);
-    Ok(records.filter_map(|record| job_stub(state, record, request.with_meta)).collect())
+    page_of(state, records, grants, request.with_meta, pager)
+}
+
+pub(crate) fn page_of<'a>(
+    state: &State,
+    records: impl Iterator<Item = &'a Arc<JobRecord>>,
+    grants: &Grants,
+    with_meta: bool,
+    pager: &mut Pager<'_>,
+) -> Result<Vec<JobStub>, Error> {
+    let whole = |record: &&Arc<JobRecord>| {
+        // A filter would tell a caller who may only list jobs what is in them.
+        let may_read = grants.allows(&record.key.namespace, Capability::ReadJob);
+        let (stub, view) =
+            (job_stub(state, record, true), job_view(state, record, &record.current));
+        if may_read { both(json!(stub), json!(view)) } else { json!(stub) }
+    };
+    let records = pager.take(records, |it| (it.key.namespace.clone(), it.key.id.clone()), whole)?;
+    Ok(records.into_iter().filter_map(|record| job_stub(state, record, with_meta)).collect())
 }
 
 fn get(state: &State, request: &GetJob) -> Result<JobView, Error> {

@@ -2,21 +2,23 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use waggon_model::{ALL_POOLS, Node};
 use waggon_protocol::nodes::{
     GetNode, ListNodeAllocs, ListNodes, NodeAction, NodeWritten, UpdateNode,
 };
 use waggon_protocol::views::{NodeStub, NodeView};
-use waggon_protocol::{Allowed, Capability, Error, Router};
+use waggon_protocol::{Allowed, Capability, Error, Grants, Router};
 use waggon_state::{Command, DrainOrder, State, Table};
 
 use crate::Server;
+use crate::paging::{Pager, both};
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::{alloc_view, by_age};
+use crate::views::alloc_view;
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(update);
-    router.read(|_| Subject::Table(Table::Nodes), list);
+    router.page(|_| Subject::Table(Table::Nodes), list);
     router.read(
         |it: &GetNode| Subject::Node(it.0),
         |state, it| Ok(NodeView::of(state.node(it.0).ok_or_else(|| Error::not_found("node"))?)),
@@ -31,7 +33,12 @@ pub(crate) fn route(router: &mut Router<Server>) {
     );
 }
 
-fn list(state: &State, request: &ListNodes) -> Result<Vec<NodeStub>, Error> {
+fn list(
+    state: &State,
+    request: &ListNodes,
+    _: &Grants,
+    pager: &mut Pager<'_>,
+) -> Result<Vec<NodeStub>, Error> {
     if request.pool.as_ref().is_some_and(|pool| state.pool(pool).is_none()) {
         return Err(Error::not_found("node pool"));
     }
@@ -44,7 +51,9 @@ fn list(state: &State, request: &ListNodes) -> Result<Vec<NodeStub>, Error> {
         stub.attributes.extend(os.map(|(key, value)| (key.clone(), value.clone())));
         if request.with_resources { stub.with_resources(&node.info) } else { stub }
     };
-    Ok(by_age(nodes, |node| node.create_index, true).into_iter().map(stub).collect())
+    let newest_first = |node: &&Arc<Node>| (std::cmp::Reverse(node.create_index), node.info.id);
+    let whole = |node: &&Arc<Node>| both(json!(NodeStub::of(node)), json!(NodeView::of(node)));
+    Ok(pager.take(nodes, newest_first, whole)?.into_iter().map(stub).collect())
 }
 
 async fn update(server: Arc<Server>, request: Allowed<UpdateNode>) -> Result<NodeWritten, Error> {

@@ -9,6 +9,7 @@ use waggon_protocol::{Allowed, Answer, Error, Grants, Guard, Options, Request, R
 use waggon_state::{Change, State, Table};
 
 use crate::Server;
+use crate::paging::Pager;
 
 /// As in Nomad.
 const DEFAULT_WAIT: Duration = Duration::from_secs(5 * 60);
@@ -29,6 +30,7 @@ pub(crate) enum Subject {
     Deployment(DeploymentId),
     Node(NodeId),
     AllocsOn(NodeId),
+    Variable(waggon_model::VariableKey),
 }
 
 impl Subject {
@@ -53,6 +55,9 @@ impl Subject {
                 state.index_of_row(state.deployment(*id).map(|it| it.modify_index))
             }
             Self::Node(id) => state.index_of_row(state.node(*id).map(|it| it.modify_index)),
+            Self::Variable(key) => {
+                state.index_of_row(state.variable(key).map(|it| it.modify_index))
+            }
             Self::AllocsOn(id) => {
                 state.index_of_rows(state.allocs_on(*id).map(|it| it.modify_index))
             }
@@ -82,6 +87,8 @@ impl Subject {
                 [Self::Deployment(delta.row().id), job].into_iter().for_each(each);
             }
             Change::Node(delta) => each(Self::Node(delta.row().info.id)),
+            Change::Variable(delta) => each(Self::Variable(delta.row().key.clone())),
+            Change::RootKey(_) => {}
             Change::Pool(_) | Change::Settings => {}
         }
     }
@@ -102,7 +109,12 @@ pub(crate) trait ReadRoutes {
         subject: fn(&R) -> Subject,
         reply: fn(&State, &R, &Grants) -> Result<R::Reply, Error>,
     );
+
+    /// For a listing that takes a filter and comes in pages.
+    fn page<R: Request>(&mut self, subject: fn(&R) -> Subject, reply: Paged<R>);
 }
+
+type Paged<R> = fn(&State, &R, &Grants, &mut Pager<'_>) -> Result<<R as Request>::Reply, Error>;
 
 impl ReadRoutes for Router<Server> {
     fn read<R: Request>(
@@ -111,7 +123,7 @@ impl ReadRoutes for Router<Server> {
         reply: fn(&State, &R) -> Result<R::Reply, Error>,
     ) {
         self.on_answer(move |server, allowed| {
-            answer(server, allowed, subject, move |state, request, _| reply(state, request))
+            answer(server, allowed, subject, move |state, request, _, _| reply(state, request))
         });
     }
 
@@ -120,6 +132,14 @@ impl ReadRoutes for Router<Server> {
         subject: fn(&R) -> Subject,
         reply: fn(&State, &R, &Grants) -> Result<R::Reply, Error>,
     ) {
+        self.on_answer(move |server, allowed| {
+            answer(server, allowed, subject, move |state, request, grants, _| {
+                reply(state, request, grants)
+            })
+        });
+    }
+
+    fn page<R: Request>(&mut self, subject: fn(&R) -> Subject, reply: Paged<R>) {
         self.on_answer(move |server, allowed| answer(server, allowed, subject, reply));
     }
 }
@@ -128,18 +148,18 @@ async fn answer<R: Request>(
     server: Arc<Server>,
     allowed: Allowed<R>,
     subject: fn(&R) -> Subject,
-    reply: impl FnOnce(&State, &R, &Grants) -> Result<R::Reply, Error>,
+    reply: impl FnOnce(&State, &R, &Grants, &mut Pager<'_>) -> Result<R::Reply, Error>,
 ) -> Result<Answer, Error> {
     let Allowed { request, options, caller, mut grants, .. } = allowed;
-    let subject = subject(&request);
+    let (subject, mut pager) = (subject(&request), Pager::new(&options.page)?);
     let state = server.state_for(&subject, &options).await?;
     if options.min_index > 0 {
         // The token may have been revoked while the query waited.
         grants = server.check(request.needs(), &options, &caller).await?;
     }
     let meta = Some(server.cluster.meta(subject.index(&state)));
-    match reply(&state, &request, &grants) {
-        Ok(reply) => Ok(Answer { meta, ..Answer::new(reply) }),
+    match reply(&state, &request, &grants, &mut pager) {
+        Ok(reply) => Ok(Answer { meta, next_token: pager.next_token, ..Answer::new(reply) }),
         // A caller can go on to wait for what is not there yet.
         Err(error) => Err(Error { meta, ..error }),
     }

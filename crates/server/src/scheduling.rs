@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use waggon_model::ALL_POOLS;
+use waggon_model::{ALL_POOLS, JobRecord};
 use waggon_protocol::scheduling::*;
 use waggon_protocol::views::JobStub;
 use waggon_protocol::{Allowed, Capability, Error, Grants, PoolAccess, Router, Written};
 use waggon_state::{Command, State, Table};
 
-use crate::jobs::in_scope;
+use crate::jobs::{in_scope, page_of};
 use crate::leader::garbage;
+use crate::paging::Pager;
 use crate::reads::{ReadRoutes, Subject};
-use crate::views::job_stub;
 use crate::{GcThresholds, Server};
 
 /// Nomad's limits.
@@ -26,14 +26,12 @@ pub(crate) fn route(router: &mut Router<Server>) {
             Ok(SchedulerSettings { scheduler_config, index: scheduler_config.modify_index })
         },
     );
-    router.list(
+    router.page(
         |_| Subject::Table(Table::Pools),
-        |state, it: &ListPools, grants| {
+        |state, it: &ListPools, grants, pager| {
             let found = state.pools().filter(|pool| pool.name.starts_with(&it.prefix));
-            Ok(found
-                .filter(|pool| grants.allows_pool(&pool.name, PoolAccess::Read))
-                .cloned()
-                .collect())
+            let found = found.filter(|pool| grants.allows_pool(&pool.name, PoolAccess::Read));
+            pager.take(found.cloned(), |pool| pool.name.clone(), |pool| serde_json::json!(pool))
         },
     );
     router.read(
@@ -42,7 +40,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             state.pool(&it.0).cloned().ok_or_else(|| Error::not_found("node pool"))
         },
     );
-    router.list(|_| Subject::Table(Table::Jobs), pool_jobs);
+    router.page(|_| Subject::Table(Table::Jobs), pool_jobs);
     router.on(set_config);
     router.on(put_pool);
     router.on(|server: Arc<Server>, request: Allowed<DeletePool>| async move {
@@ -58,11 +56,15 @@ fn pool_jobs(
     state: &State,
     request: &ListPoolJobs,
     grants: &Grants,
+    pager: &mut Pager<'_>,
 ) -> Result<Vec<JobStub>, Error> {
     state.pool(&request.pool).ok_or_else(|| Error::not_found("node pool"))?;
-    let jobs = in_scope(state, &request.scope, grants, Capability::ListJobs, "")
-        .filter_map(|record| job_stub(state, record, false));
-    Ok(jobs.filter(|job| request.pool == ALL_POOLS || request.pool == job.node_pool).collect())
+    let is_in_pool = |record: &&Arc<JobRecord>| {
+        let job = state.revision(record.current.revision);
+        request.pool == ALL_POOLS || job.is_some_and(|job| request.pool == job.node_pool)
+    };
+    let jobs = in_scope(state, &request.scope, grants, Capability::ListJobs, "");
+    page_of(state, jobs.filter(is_in_pool), grants, false, pager)
 }
 
 async fn set_config(

@@ -9,6 +9,7 @@ use waggon_cluster::{Cluster, Platform, StartError};
 use waggon_protocol::{Error, ErrorKind, Router, encoding};
 use waggon_state::{Command, Entry, Outcome, Receipt, Refusal, State, Table};
 
+use crate::keyring::{self, Keystore};
 use crate::leader::heartbeats::Heartbeats;
 use crate::machine::StateMachine;
 use crate::reads::Subject;
@@ -21,6 +22,7 @@ pub struct Server {
     pub(crate) config: Config,
     pub(crate) cluster: Arc<Cluster>,
     pub(crate) store: Arc<Store>,
+    pub(crate) keystore: Keystore,
     pub(crate) router: Router<Server>,
     /// Requests that only servers may make. They are never forwarded for anyone else.
     pub(crate) peer_router: Router<Server>,
@@ -38,6 +40,7 @@ impl Server {
         config: Config,
     ) -> Result<Arc<Self>, StartError> {
         let store = Arc::new(Store::new(config.event_buffer_size));
+        let keystore = Keystore::open(&platform, cluster.dir.as_deref())?;
         let cluster =
             Cluster::start(platform, cluster, Box::new(StateMachine::new(store.clone()))).await?;
         let (mut router, mut peer_router) = (Router::default(), Router::default());
@@ -49,6 +52,7 @@ impl Server {
         crate::explain::route(&mut router);
         crate::job_files::route(&mut router);
         crate::jobs::route(&mut router);
+        keyring::route(&mut router, &mut peer_router);
         crate::members::route(&mut router);
         crate::node_link::route(&mut router);
         crate::nodes::route(&mut router);
@@ -58,6 +62,7 @@ impl Server {
         crate::search::route(&mut router);
         crate::snapshots::route(&mut router);
         crate::status::route(&mut router);
+        crate::variables::route(&mut router);
         crate::versions::route(&mut router);
         crate::routing::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {
@@ -65,6 +70,7 @@ impl Server {
             config,
             cluster,
             store,
+            keystore,
             router,
             peer_router,
             heartbeats: Heartbeats::default(),
@@ -74,6 +80,8 @@ impl Server {
         });
         server.cluster.serve(server.clone());
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
+        let keeping_keys = keyring::keep_up(server.clone());
+        tokio::spawn(server.stopped.clone().run_until_cancelled_owned(keeping_keys));
         Ok(server)
     }
 

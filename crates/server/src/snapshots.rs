@@ -32,6 +32,8 @@ pub fn inspect_snapshot(archive: &Archive) -> Result<SnapshotContents, MachineEr
         let kind = match record {
             Record::Header(_) => continue,
             Record::Pool(_) => "Node pools",
+            Record::RootKey(_) => "Root keys",
+            Record::Variable(_) => "Variables",
             Record::Node { .. } => "Nodes",
             Record::Revision { .. } => "Job revisions",
             Record::Job(_) => "Jobs",
@@ -72,11 +74,14 @@ async fn restore(server: Arc<Server>, request: Allowed<RestoreSnapshot>) -> Resu
     }
     let checked = server.platform().blocking(move || {
         let archive = Archive::from_bytes(file)?;
-        read_state(&mut archive.state())?;
-        Ok::<_, MachineError>(archive)
+        let state = read_state(&mut archive.state())?;
+        Ok::<_, MachineError>((archive, state))
     });
     let refused = |cause| Error::invalid(format!("cannot restore the snapshot: {cause}"));
-    let archive = checked.await.map_err(Error::internal)?.map_err(refused)?;
+    let (archive, state) = checked.await.map_err(Error::internal)?.map_err(refused)?;
+    let keys = server.gather_root_keys(&state).await.map_err(|cause| refused(cause.into()))?;
+    drop(state);
+    server.share_root_keys(keys).await?;
     // Pieces that were left in the log by a caller who hung up would stay until the next leader.
     let restoring = tokio::spawn(async move { server.cluster.restore_snapshot(archive).await });
     restoring.await.map_err(Error::internal)?

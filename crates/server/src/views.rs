@@ -76,17 +76,3 @@ pub(crate) fn alloc_view(state: &State, alloc: &Alloc) -> AllocView {
         metrics,
     )
 }
-
-/// Oldest first, or newest first with `reverse`.
-pub(crate) fn by_age<T>(
-    rows: impl Iterator<Item = T>,
-    create_index: fn(&T) -> u64,
-    reverse: bool,
-) -> Vec<T> {
-    let mut rows: Vec<_> = rows.collect();
-    rows.sort_by_key(create_index);
-    if reverse {
-        rows.reverse();
-    }
-    rows
-}

@@ -16,7 +16,9 @@ mod layout;
 pub mod limits;
 mod placed;
 pub mod pool;
+mod small_file;
 mod source;
+pub mod variable;
 
 pub use diagnostic::{Diagnostic, Diagnostics, Location, Severity};
 pub use files::{FileKind, Files};

@@ -4,10 +4,6 @@ use waggon_derive::block;
 use waggon_model::job::TextMap;
 use waggon_model::{Algorithm, NodePool, PoolScheduler};
 
-use crate::agent::{LANGUAGE, entries};
-use crate::decode::{Decoder, Dialect};
-use crate::placed::Placed;
-use crate::source::{Sources, Span};
 use crate::{Diagnostics, Source};
 
 #[block(config)]
@@ -36,17 +32,9 @@ pub fn parse(file: &Source) -> Result<NodePool, Diagnostics> {
     if file.is_json() {
         return serde_json::from_str(file.text()).map_err(unreadable);
     }
-    let (mut sources, mut decoder) = (Sources::default(), Decoder::new(Dialect::Config, LANGUAGE));
-    let entries = entries(file, &mut sources).map_err(|fault| sources.errors(vec![fault]))?;
-    let fields = decoder.fields(PoolFile::SCHEMA, "a node pool's file", &entries);
-    if !decoder.faults.is_empty() {
-        return Err(sources.errors(decoder.faults));
-    }
-    let read: PoolFile = serde_json::from_value(Placed::map(fields, Span::default()).to_json())
-        .map_err(unreadable)?;
-    let pool = read.node_pool.ok_or_else(|| {
-        sources.errors(vec![Span::default().fault("this file has no node_pool block")])
-    })?;
+    let read: PoolFile = crate::small_file::read(file, PoolFile::SCHEMA, "a node pool's file")?;
+    let missing = || Diagnostics::unplaced(format!("{} has no node_pool block", file.name()));
+    let pool = read.node_pool.ok_or_else(missing)?;
     Ok(NodePool {
         name: pool.name.into(),
         description: pool.description,

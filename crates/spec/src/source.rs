@@ -39,7 +39,7 @@ impl Source {
         &self.text
     }
 
-    pub(crate) fn is_json(&self) -> bool {
+    pub fn is_json(&self) -> bool {
         self.text.trim_start().starts_with('{')
     }
 }

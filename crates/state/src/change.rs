@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use waggon_model::{Alloc, Deployment, Eval, JobKey, JobRecord, Node, NodePool};
+use waggon_model::{Alloc, Deployment, Eval, JobKey, JobRecord, Node, NodePool, RootKey, Variable};
 
 #[derive(Clone, Debug)]
 pub enum Change {
@@ -14,6 +14,8 @@ pub enum Change {
     Deployment(Delta<Deployment>),
     Node(Delta<Node>),
     Pool(Delta<NodePool>),
+    Variable(Delta<Variable>),
+    RootKey(Delta<RootKey>),
     /// The scheduler's settings, or the region's identity or leader.
     Settings,
 }
@@ -65,6 +67,8 @@ pub enum Table {
     Deployments,
     Nodes,
     Pools,
+    Variables,
+    RootKeys,
     Settings,
 }
 
@@ -78,6 +82,7 @@ impl Change {
                 | Self::Deployment(Delta::Removed(_))
                 | Self::Node(Delta::Removed(_))
                 | Self::Pool(Delta::Removed(_))
+                | Self::Variable(Delta::Removed(_))
         )
     }
 
@@ -89,6 +94,8 @@ impl Change {
             Self::Deployment(_) => Table::Deployments,
             Self::Node(_) => Table::Nodes,
             Self::Pool(_) => Table::Pools,
+            Self::Variable(_) => Table::Variables,
+            Self::RootKey(_) => Table::RootKeys,
             Self::Settings => Table::Settings,
         }
     }

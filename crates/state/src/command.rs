@@ -11,8 +11,11 @@ use waggon_model::{
     VersionEdit,
 };
 
+use waggon_model::{RootKeyId, Variable, VariableKey};
+
 use crate::txn::Txn;
 use crate::{Change, Cutoffs, Dispatch, DrainOrder, Plan, Registration, State};
+use crate::{RootKeyEdit, VariableEdit};
 
 /// A command with all that makes applying it deterministic.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,6 +104,15 @@ pub enum Command {
     },
     PutPool(NodePool),
     DeletePool(SmolStr),
+    EditVariable {
+        key: VariableKey,
+        check_index: Option<u64>,
+        edit: VariableEdit,
+    },
+    EditRootKey {
+        id: RootKeyId,
+        edit: RootKeyEdit,
+    },
     DeleteEvals(Vec<EvalId>),
     /// Removes what is finished and older than the cutoffs, of these jobs and nodes.
     Collect {
@@ -128,6 +140,8 @@ pub struct Receipt {
     pub job: Option<(JobKey, u64)>,
     /// The version that a failed deployment went back to.
     pub reverted_to: Option<u64>,
+    /// The variable that it wrote.
+    pub variable: Option<Arc<Variable>>,
 }
 
 /// Tools search for several of these phrases.
@@ -183,6 +197,16 @@ pub enum Refusal {
     PoolHasNodes(SmolStr),
     #[error("node pool {0:?} has non-terminal jobs")]
     PoolHasJobs(SmolStr),
+    #[error("the variable has check index {0}")]
+    VariableMoved(u64),
+    #[error("the variable is locked")]
+    VariableLocked,
+    #[error("the lock is not held with that ID")]
+    LockNotHeld,
+    #[error("the active root key cannot be removed; rotate it first")]
+    RootKeyActive,
+    #[error("the root key still seals {0} variables; rotate with -full first")]
+    RootKeyInUse(usize),
     #[error("node {0} is registered with another secret")]
     WrongSecret(NodeId),
     #[error("a draining node cannot be made eligible; cancel its drain first")]
@@ -252,6 +276,10 @@ impl Txn<'_> {
             }
             Command::PutPool(pool) => self.put_pool(pool)?,
             Command::DeletePool(name) => self.delete_pool(name)?,
+            Command::EditVariable { key, check_index, edit } => {
+                self.edit_variable(key, check_index, edit)?
+            }
+            Command::EditRootKey { id, edit } => self.edit_root_key(id, edit)?,
             Command::DeleteEvals(evals) => self.delete_evals(evals)?,
             Command::Collect { jobs, nodes, cutoffs } => self.collect(&jobs, &nodes, cutoffs),
         }

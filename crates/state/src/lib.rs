@@ -24,6 +24,7 @@ mod tables;
 mod timers;
 mod txn;
 mod usage;
+mod variables;
 mod versions;
 
 pub use change::{Change, Delta, Table};
@@ -37,3 +38,4 @@ pub use plan::{Conclusion, Placement, Plan, RolloutStep, Step};
 pub use records::{Record, Restorer};
 pub use tables::{FEATURE_LEVEL, Identity, State};
 pub use usage::Usage;
+pub use variables::{RootKeyEdit, VariableEdit};

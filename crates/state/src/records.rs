@@ -18,6 +18,8 @@ use crate::tables::{Header, Revision};
 pub enum Record {
     Header(Header),
     Pool(Arc<NodePool>),
+    RootKey(Arc<waggon_model::RootKey>),
+    Variable(Arc<waggon_model::Variable>),
     Node { node: Arc<Node>, secret: Secret },
     Revision { id: RevisionId, job: Arc<Job> },
     Job(Arc<JobRecord>),
@@ -34,6 +36,8 @@ impl State {
         let revisions = self.revisions.iter();
         std::iter::once(Record::Header(self.header.clone()))
             .chain(self.pools.values().cloned().map(Record::Pool))
+            .chain(self.root_keys.values().cloned().map(Record::RootKey))
+            .chain(self.variables.values().cloned().map(Record::Variable))
             .chain(
                 nodes.map(|(node, secret)| Record::Node {
                     node: node.clone(),
@@ -80,6 +84,8 @@ impl Restorer {
         match record {
             Record::Header(header) => state.header = header,
             Record::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
+            Record::RootKey(key) => drop(state.root_keys.insert(key.id, key)),
+            Record::Variable(it) => drop(state.store_variable(&it.key, Some(&it))),
             Record::Node { node, secret } => {
                 state.node_secrets.insert(node.info.id, secret);
                 state.store_node(node.info.id, Some(&node));

@@ -14,6 +14,7 @@ use waggon_model::{
     Alloc, AllocId, ClusterId, DNS_LABEL, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey,
     JobRecord, JobSummary, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret, Timestamp,
 };
+use waggon_model::{RootKey, RootKeyId, Variable, VariableKey};
 
 use crate::timers::{Timed, Timer};
 use crate::{Table, Usage};
@@ -34,6 +35,8 @@ pub struct State {
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
     pub(crate) node_secrets: OrdMap<NodeId, Secret>,
     pub(crate) pools: OrdMap<SmolStr, Arc<NodePool>>,
+    pub(crate) variables: OrdMap<VariableKey, Arc<Variable>>,
+    pub(crate) root_keys: OrdMap<RootKeyId, Arc<RootKey>>,
 
     pub(crate) work: OrdMap<JobKey, Work>,
     pub(crate) node_allocs: OrdMap<NodeId, OrdSet<AllocId>>,
@@ -100,7 +103,7 @@ fn set_member<T: Ord + Clone>(set: &mut OrdSet<T>, item: &T, was: bool, is: bool
     }
 }
 
-fn replace<K: Ord + Clone, V: Clone>(
+pub(crate) fn replace<K: Ord + Clone, V: Clone>(
     table: &mut OrdMap<K, V>,
     key: K,
     new: Option<&V>,
@@ -247,7 +250,7 @@ impl State {
         }
     }
 
-    fn retime<T: Timed>(&mut self, old: Option<&Arc<T>>, new: Option<&Arc<T>>) {
+    pub(crate) fn retime<T: Timed>(&mut self, old: Option<&Arc<T>>, new: Option<&Arc<T>>) {
         let (old, new) = (old.and_then(|row| row.timer()), new.and_then(|row| row.timer()));
         if old != new {
             old.and_then(|timer| self.timers.remove(&timer));

@@ -17,6 +17,7 @@ pub(crate) enum Timer {
     Progress(DeploymentId),
     Drain(NodeId),
     Absence(AllocId),
+    Lock(waggon_model::VariableKey),
 }
 
 pub(crate) trait Timed {
@@ -61,6 +62,7 @@ impl Txn<'_> {
                 Some(Timer::Progress(id)) => self.fail_deployment(id, "due to progress deadline"),
                 Some(Timer::Drain(id)) => self.force_drain(id),
                 Some(Timer::Absence(id)) => self.end_patience(id),
+                Some(Timer::Lock(key)) => self.free_lock(&key),
                 None => return,
             }
         }

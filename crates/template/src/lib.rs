@@ -4,6 +4,7 @@
 //! Promise: nothing here does I/O or reads a clock; a [`Host`] is asked. A template's time, memory
 //! and output are bounded, and its errors give their line.
 
+mod data;
 mod functions;
 mod limits;
 mod render;
@@ -12,5 +13,6 @@ pub mod sockaddr;
 #[cfg(test)]
 mod tests;
 
+pub use data::render_data;
 pub use limits::STACK_BYTES;
 pub use render::{Error, Host, Options, Template};

@@ -70,13 +70,22 @@ pub(crate) struct Run {
 impl Template {
     /// Checks the syntax and the names of functions.
     pub fn parse(text: &str, options: &Options<'_>) -> Result<Self, Error> {
+        Self::parse_with(text, options, false)
+    }
+
+    pub(crate) fn parse_with(
+        text: &str,
+        options: &Options<'_>,
+        bare_sprig: bool,
+    ) -> Result<Self, Error> {
         let or = |own, default| if str::is_empty(own) { default } else { own };
         let (left, right) = (or(options.left_delimiter, "{{"), or(options.right_delimiter, "}}"));
         let (top, defines) =
             Parser::new(text, left, right).and_then(Parser::parse).map_err(|it| placed(it, 1))?;
         let named = defines.into_iter().map(|define| (define.name.to_string(), define.body));
         let mut trees: Vec<_> = named.chain([(TOP.to_owned(), top)]).collect();
-        let mut rewriter = Rewriter { denied: options.denied, functions: BTreeSet::new() };
+        let mut rewriter =
+            Rewriter { denied: options.denied, bare_sprig, functions: BTreeSet::new() };
         trees.iter_mut().try_for_each(|(_, tree)| rewriter.list(tree))?;
         let missing_key =
             if options.error_on_missing_key { MissingKey::Error } else { MissingKey::default() };
@@ -85,6 +94,10 @@ impl Template {
 
     /// Call it on a thread with [`crate::STACK_BYTES`].
     pub fn render(&self, host: Arc<dyn Host>) -> Result<String, Error> {
+        self.render_over(host, &Value::Nil)
+    }
+
+    pub(crate) fn render_over(&self, host: Arc<dyn Host>, data: &Value) -> Result<String, Error> {
         let mut shared = None;
         let engine = Arc::new_cyclic(|engine| {
             let [line, work, nesting] = [1, 0, 0].map(AtomicUsize::new);
@@ -92,7 +105,7 @@ impl Template {
                 Run { host, scratch: Arc::default(), engine: engine.clone(), line, work, nesting };
             self.engine(shared.insert(Arc::new(run)))
         });
-        execute(&engine, TOP, &Value::Nil)
+        execute(&engine, TOP, data)
             .map_err(|error| placed(error, shared.map_or(1, |run| run.line.load(Relaxed))))
     }
 

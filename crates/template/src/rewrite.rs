@@ -26,6 +26,8 @@ const CHANGING: [&str; 6] = [
 
 pub(crate) struct Rewriter<'a> {
     pub denied: &'a [String],
+    /// Whether `x` means `sprig_x` where there is one.
+    pub bare_sprig: bool,
     /// Those that the template calls, without the built-in ones.
     pub functions: BTreeSet<String>,
 }
@@ -113,6 +115,13 @@ impl Rewriter<'_> {
             Expr::Pipe(_, pipe) => self.pipe(pipe),
             Expr::Chain(_, inner, _) => self.expression(inner),
             Expr::Identifier(pos, name) => {
+                let of_sprig = format!("sprig_{name}");
+                if self.bare_sprig
+                    && !BUILT_IN.contains(&name.as_str())
+                    && functions::find(&of_sprig).is_some()
+                {
+                    *name = of_sprig.into();
+                }
                 self.function(name).map_err(|message| Error { line: pos.line, message })
             }
             _ => Ok(()),

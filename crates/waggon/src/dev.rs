@@ -146,7 +146,6 @@ async fn show_allocations(service: Arc<dyn Service>) -> Result<()> {
         prefix: IdPrefix::default(),
         with_resources: true,
         with_task_states: true,
-        reverse: false,
     };
     // The time of each task's last event that was shown.
     let mut shown: BTreeMap<AllocId, BTreeMap<TaskName, Timestamp>> = BTreeMap::new();

@@ -7,13 +7,12 @@ use waggon_protocol::usage::{GetAllocChecks, GetAllocStats};
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/allocations", |http| {
+    table.list("/v1/allocations", |http| {
         Ok(ListAllocs {
             scope: http.scope(),
             prefix: http.id_prefix()?,
             with_resources: http.flag("resources")?,
             with_task_states: http.flag_or("task_states", true)?,
-            reverse: http.flag("reverse")?,
         })
     });
     table.get("/v1/allocation/{}", |http| Ok(GetAlloc(http.path(0)?)));

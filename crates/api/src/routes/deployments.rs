@@ -8,12 +8,8 @@ use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/deployments", |http| {
-        Ok(ListDeployments {
-            scope: http.scope(),
-            prefix: http.id_prefix()?,
-            reverse: http.flag("reverse")?,
-        })
+    table.list("/v1/deployments", |http| {
+        Ok(ListDeployments { scope: http.scope(), prefix: http.id_prefix()? })
     });
     table.get("/v1/deployment/{}", |http| Ok(GetDeployment(http.path(0)?)));
     table.get("/v1/deployment/allocations/{}", |http| Ok(ListDeploymentAllocs(http.path(0)?)));

@@ -5,13 +5,12 @@ use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/evaluations", |http| {
+    table.list("/v1/evaluations", |http| {
         Ok(ListEvals {
             scope: http.scope(),
             prefix: http.id_prefix()?,
             job: http.word("job")?,
             status: http.word("status")?,
-            reverse: http.flag("reverse")?,
         })
     });
     table.delete("/v1/evaluations", |http| Ok(DeleteEvals(http.required_member("EvalIDs")?)));

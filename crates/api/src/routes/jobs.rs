@@ -10,7 +10,7 @@ use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/jobs", |http| {
+    table.list("/v1/jobs", |http| {
         Ok(ListJobs { scope: http.scope(), prefix: http.prefix(), with_meta: http.flag("meta")? })
     });
     table.put("/v1/jobs", |http| registration(http, None));

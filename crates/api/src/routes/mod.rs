@@ -13,6 +13,7 @@ mod nodes;
 mod operator;
 mod scheduling;
 mod tasks;
+mod variables;
 mod versions;
 
 use crate::table::Table;
@@ -31,6 +32,7 @@ pub(crate) fn all() -> Table {
     nodes::add(&mut table);
     operator::add(&mut table);
     scheduling::add(&mut table);
+    variables::add(&mut table);
     versions::add(&mut table);
     tasks::add(&mut table);
     table

@@ -12,8 +12,8 @@ use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.get("/v1/nodes", |http| list(None, http));
-    table.get("/v1/node/pool/{}/nodes", |http| list(Some(http.path(0)?), http));
+    table.list("/v1/nodes", |http| list(None, http));
+    table.list("/v1/node/pool/{}/nodes", |http| list(Some(http.path(0)?), http));
     table.get("/v1/node/{}", |http| Ok(GetNode(http.path(0)?)));
     table.get("/v1/node/{}/explain", |http| Ok(ExplainNode(http.path(0)?)));
     table.get("/v1/node/{}/allocations", |http| Ok(ListNodeAllocs(http.path(0)?)));

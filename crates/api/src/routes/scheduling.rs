@@ -12,7 +12,7 @@ pub(super) fn add(table: &mut Table) {
     table.put("/v1/operator/scheduler/configuration", |http| {
         Ok(SetSchedulerConfig { config: http.whole()?, check_index: http.query("cas")? })
     });
-    table.get("/v1/node/pools", |http| Ok(ListPools { prefix: http.prefix() }));
+    table.list("/v1/node/pools", |http| Ok(ListPools { prefix: http.prefix() }));
     table.put("/v1/node/pools", |http| Ok(PutPool(http.whole()?)));
     table.get("/v1/node/pool/{}", |http| Ok(GetPool(http.path(0)?)));
     table.put("/v1/node/pool/{}", |http| {
@@ -23,7 +23,7 @@ pub(super) fn add(table: &mut Table) {
         }
     });
     table.delete("/v1/node/pool/{}", |http| Ok(DeletePool(http.path(0)?)));
-    table.get("/v1/node/pool/{}/jobs", |http| {
+    table.list("/v1/node/pool/{}/jobs", |http| {
         Ok(ListPoolJobs { pool: http.path(0)?, scope: http.scope() })
     });
     table.put("/v1/system/gc", |_| Ok(CollectGarbage));

@@ -59,6 +59,8 @@ enum Part {
     Answer {
         meta: Option<Meta>,
         has_output: bool,
+        #[serde(default)]
+        next_token: Option<String>,
     },
     /// Its body follows.
     Item,
@@ -163,14 +165,15 @@ impl Remote {
         span: Span,
         permit: tokio::sync::OwnedSemaphorePermit,
     ) -> io::Result<Result<Answer, Error>> {
-        let (meta, has_output) = match frames::receive(&mut stream, MAX_REQUEST).await? {
-            Part::Answer { meta, has_output } => (meta, has_output),
+        let (meta, has_output, next_token) = match frames::receive(&mut stream, MAX_REQUEST).await?
+        {
+            Part::Answer { meta, has_output, next_token } => (meta, has_output, next_token),
             Part::Failed(error) => return Ok(Err(error)),
             Part::Item | Part::End => return Err(io::Error::other("the answer is missing")),
         };
         let body = Payload::from_encoded(frames::read(&mut stream, MAX_REPLY).await?);
         if !has_output {
-            return Ok(Ok(Answer { meta, body, output: None }));
+            return Ok(Ok(Answer { meta, next_token, body, output: None }));
         }
         let permit = match span {
             Span::Long => permit,
@@ -183,7 +186,7 @@ impl Remote {
             let open = item.is_ok().then_some((stream, permit, remote));
             Some((item, open))
         });
-        Ok(Ok(Answer { meta, body, output: Some(output.fuse().boxed()) }))
+        Ok(Ok(Answer { meta, next_token, body, output: Some(output.fuse().boxed()) }))
     }
 
     fn lost(&self, cause: io::Error) -> Error {
@@ -252,11 +255,12 @@ async fn answer(out: Writer<'_>, mut call: BoxFuture<'_, Result<Answer, Error>>)
             call.await
         }
     };
-    let Answer { meta, body, output } = match result {
+    let Answer { meta, next_token, body, output } = match result {
         Ok(answer) => answer,
         Err(error) => return frames::send(out, &Part::Failed(error)).await,
     };
-    send_with_body(out, Part::Answer { meta, has_output: output.is_some() }, &body).await?;
+    send_with_body(out, Part::Answer { meta, has_output: output.is_some(), next_token }, &body)
+        .await?;
     match output {
         Some(output) => send_items(out, output).await,
         None => Ok(()),

@@ -4,6 +4,7 @@ pub(crate) mod garbage;
 pub(crate) mod heartbeats;
 pub(crate) mod launches;
 mod planning;
+mod root_keys;
 mod timers;
 
 use std::sync::Arc;
@@ -49,6 +50,7 @@ async fn lead(server: &Server) -> Result<(), Error> {
         heartbeats::run(server).boxed(),
         timers::run(server).boxed(),
         launches::run(server).boxed(),
+        root_keys::run(server).boxed(),
         garbage::run(server).boxed(),
         raise_feature_level(server).boxed(),
     ];

@@ -79,7 +79,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.search", "waggon has no fuzzy search"),
     ("server.csi_", "waggon has no CSI"),
     ("server.acl_token_gc_threshold", "waggon has no access control yet"),
-    ("server.root_key_", "waggon has no keyring yet"),
     ("server.oidc_issuer", "waggon has no workload identities yet"),
     ("server.client_introduction", "waggon has no client introduction"),
     ("server.license_path", ENTERPRISE),

@@ -143,6 +143,11 @@ pub(super) fn server(
             deployments: server.deployment_gc_threshold.to_std(),
             nodes: server.node_gc_threshold.to_std(),
         },
+        root_keys: waggon_server::RootKeyPeriods {
+            rotation: server.root_key_rotation_threshold.to_std(),
+            gc_interval: server.root_key_gc_interval.to_std(),
+            gc_threshold: server.root_key_gc_threshold.to_std(),
+        },
     };
     Ok(Some((cluster, config)))
 }

@@ -9,6 +9,7 @@ mod eval;
 mod explain;
 mod flags;
 mod fmt;
+mod format;
 pub(crate) mod job;
 mod lookup;
 pub(crate) mod monitor;
@@ -20,6 +21,7 @@ mod server;
 mod status;
 mod tls;
 mod trust;
+mod var;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -52,6 +54,8 @@ enum Cli {
     Eval(Family<eval::EvalCommand>),
     /// Follow and steer rollouts
     Deployment(Family<deployment::DeploymentCommand>),
+    /// Store and read secrets and settings
+    Var(Family<var::VarCommand>),
     /// Inspect scaling policies
     Scaling(Family<scaling::ScalingCommand>),
     /// List, join and remove servers
@@ -157,6 +161,7 @@ impl Cli {
             Self::Node(command) => command.run(),
             Self::Eval(command) => command.run(),
             Self::Deployment(command) => command.run(),
+            Self::Var(command) => command.run(),
             Self::Scaling(command) => command.run(),
             Self::Server(command) => command.run(),
             Self::Operator(command) => command.run(),

@@ -3,6 +3,7 @@
 mod autopilot;
 mod gossip;
 mod raft;
+mod root;
 mod snapshot;
 
 use anyhow::Result;
@@ -24,6 +25,9 @@ pub(super) enum OperatorCommand {
     /// Manage the keys that seal gossip
     #[command(subcommand)]
     Gossip(gossip::GossipCommand),
+    /// Manage the keys that seal variables and sign identities
+    #[command(subcommand)]
+    Root(root::RootCommand),
     /// Show and change the scheduler's settings
     #[command(subcommand)]
     Scheduler(scheduler::SchedulerCommand),
@@ -41,6 +45,7 @@ impl Command for OperatorCommand {
             Self::Autopilot(command) => command.run(agent),
             Self::Snapshot(command) => command.run(agent),
             Self::Gossip(gossip::GossipCommand::Keyring(command)) => command.run(agent),
+            Self::Root(root::RootCommand::Keyring(command)) => command.run(agent),
             Self::Scheduler(command) => command.run(agent),
             Self::SimulateNodes(command) => {
                 let region = agent.region.as_ref().map(waggon_model::Region::new);

@@ -14,7 +14,7 @@ use crate::output;
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum SnapshotCommand {
-    /// Save the region's state to a file
+    /// Save the region's state to FILE, and its root keys to FILE.keys
     Save {
         /// [default: a name with the time, in this directory]
         file: Option<PathBuf>,
@@ -29,7 +29,7 @@ pub(in crate::cli) enum SnapshotCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Replace the region's state with that of a saved file
+    /// Replace the region's state with that of a saved file, using FILE.keys if it is there
     Restore { file: PathBuf },
 }
 
@@ -44,6 +44,7 @@ impl Command for SnapshotCommand {
             Self::Restore { file } => {
                 // The server would refuse it too, but might hang up before all of it was sent.
                 let archive = open(&file)?;
+                import_keys(agent, &keys_of(&file))?;
                 let bytes = archive.piece(0, usize::MAX)?.into();
                 agent.request(Method::PUT, "operator/snapshot").bytes(bytes).send()?;
                 say!("Snapshot Restored");
@@ -62,18 +63,42 @@ fn open(file: &Path) -> Result<Archive> {
 fn save(agent: &Connection, file: &Path, stale: bool) -> Result<()> {
     let bytes = agent.query("operator/snapshot").with("stale", stale).send()?.bytes()?;
     Archive::from_bytes(bytes.to_vec()).context("the snapshot did not arrive whole")?;
+    // Asked for second, so that it has every key that the snapshot names.
+    let keys = agent.query("operator/snapshot/keys").with("stale", stale).send()?.bytes()?;
+    store(&keys_of(file), &keys)?;
+    store(file, &bytes)?;
+    say!("State file written to {}", file.display());
+    say!("Its root keys, which open every variable, are in {}", keys_of(file).display());
+    Ok(())
+}
+
+fn keys_of(snapshot: &Path) -> PathBuf {
+    snapshot.with_added_extension("keys")
+}
+
+/// Without the file, the servers must have the keys already.
+fn import_keys(agent: &Connection, file: &Path) -> Result<()> {
+    let import = || -> Result<()> {
+        if file.try_exists()? {
+            let keys = std::fs::read(file)?;
+            agent.request(Method::PUT, "operator/snapshot/keys").bytes(keys).send()?;
+        }
+        Ok(())
+    };
+    import().with_context(|| format!("cannot use {}", file.display()))
+}
+
+fn store(file: &Path, bytes: &[u8]) -> Result<()> {
     let store = || {
         let path = std::path::absolute(file)?;
         let dir = path.parent().unwrap_or(&path);
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-        draft.write_all(&bytes)?;
+        draft.write_all(bytes)?;
         draft.as_file().sync_all()?;
         draft.persist(&path)?;
         std::fs::File::open(dir)?.sync_all()
     };
-    store().with_context(|| format!("cannot write {}", file.display()))?;
-    say!("State file written to {}", file.display());
-    Ok(())
+    store().with_context(|| format!("cannot write {}", file.display()))
 }
 
 fn inspect(file: &Path, json: bool) -> Result<()> {

@@ -1,0 +1,195 @@
+//! The root keys: how they are made, handed between servers, listed and removed.
+//!
+//! Invariant: a key never enters the log, and a quorum holds it on disk before the state names it.
+//! So any quorum has every key, and a server that lacks one asks the others.
+
+mod keystore;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+use waggon_model::{RootKeyId, ServerId};
+use waggon_protocol::root_keys::*;
+use waggon_protocol::{Allowed, Error, Need, Request, Router, Served, Service, Written, request};
+use waggon_state::{Command, RootKeyEdit, State, Table};
+
+pub(crate) use keystore::{Keystore, Material};
+use keystore::{from_file, to_file};
+
+use crate::Server;
+use crate::reads::{ReadRoutes, Subject};
+
+/// A server that takes longer to store or hand over a key is as good as down.
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct HoldRootKeys(KeyFile);
+request!(HoldRootKeys -> (), |_| Served::Server, Need::BeServer);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct FetchRootKey(RootKeyId);
+request!(FetchRootKey -> KeyFile, |_| Served::Server, Need::BeServer);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct ForgetRootKey(RootKeyId);
+request!(ForgetRootKey -> (), |_| Served::Server, Need::BeServer);
+
+pub(crate) fn route(router: &mut Router<Server>, peers: &mut Router<Server>) {
+    peers.on(|server: Arc<Server>, asked: Allowed<HoldRootKeys>| async move {
+        server.keystore.add(from_file(&asked.0).map_err(Error::invalid)?).await
+    });
+    peers.on(|server: Arc<Server>, asked: Allowed<FetchRootKey>| async move {
+        Ok(to_file(server.keystore.get(asked.0)))
+    });
+    peers.on(|server: Arc<Server>, asked: Allowed<ForgetRootKey>| async move {
+        server.keystore.forget(asked.0).await
+    });
+    router.read(
+        |_| Subject::Table(Table::RootKeys),
+        |state, _: &ListRootKeys| Ok(state.root_keys().map(|key| RootKeyView::of(key)).collect()),
+    );
+    router.on(rotate);
+    router.on(remove);
+    router.on(|server: Arc<Server>, _: Allowed<ExportRootKeys>| async move {
+        server.gather_root_keys(&server.state()).await?;
+        Ok(to_file(server.keystore.all()))
+    });
+    router.on(|server: Arc<Server>, asked: Allowed<ImportRootKeys>| async move {
+        server.share_root_keys(from_file(&asked.0).map_err(Error::invalid)?).await
+    });
+}
+
+async fn rotate(
+    server: Arc<Server>,
+    asked: Allowed<RotateRootKey>,
+) -> Result<RootKeyRotated, Error> {
+    let (id, index) = server.rotate_root_key(asked.full).await?;
+    let key = server.state().root_keys().find(|key| key.id == id).map(|key| RootKeyView::of(key));
+    Ok(RootKeyRotated { key: key.ok_or_else(|| Error::not_found("root key"))?, index })
+}
+
+async fn remove(server: Arc<Server>, asked: Allowed<RemoveRootKey>) -> Result<Written, Error> {
+    let id = asked.0;
+    let index = server.commit(Command::EditRootKey { id, edit: RootKeyEdit::Remove }).await?.index;
+    server.keystore.forget(id).await?;
+    let mut answers = server.ask_the_others(ForgetRootKey(id));
+    while let Some((peer, answer)) = answers.next().await {
+        if answer.is_none() {
+            tracing::warn!(%peer, %id, "a server did not answer, and keeps a removed root key");
+        }
+    }
+    Ok(Written { index })
+}
+
+/// Keeps every key that the state names in this server's keystore.
+pub(crate) async fn keep_up(server: Arc<Server>) {
+    let subject = Subject::Table(Table::RootKeys);
+    loop {
+        let state = server.state();
+        let (index, gathered) = (subject.index(&state), server.gather_root_keys(&state).await);
+        drop(state);
+        let patience = match gathered {
+            Ok(_) => Duration::from_hours(1),
+            Err(error) => {
+                tracing::warn!(%error, "this server lacks a root key");
+                server.platform().jitter(RETRY_PAUSE)
+            }
+        };
+        server.store.wait_past(&subject, index, patience).await;
+    }
+}
+
+impl Server {
+    /// The key that seals and signs now. A new region has one a moment after it has a leader.
+    pub(crate) async fn active_root_key(&self) -> Result<Material, Error> {
+        let mut state = self.state();
+        if state.active_root_key().is_none() {
+            let subject = Subject::Table(Table::RootKeys);
+            state = self.store.wait_past(&subject, subject.index(&state), PEER_TIMEOUT).await;
+        }
+        let active = state.active_root_key().map(|key| key.id);
+        self.root_key(active.ok_or_else(|| Error::unavailable("there is no root key yet"))?).await
+    }
+
+    pub(crate) async fn root_key(&self, id: RootKeyId) -> Result<Material, Error> {
+        let mut answers = None;
+        loop {
+            if let Some(key) = self.keystore.get(id) {
+                return Ok(key);
+            }
+            match answers.get_or_insert_with(|| self.ask_the_others(FetchRootKey(id))).next().await
+            {
+                Some((_, Some(file))) => {
+                    self.keystore.add(from_file(&file).map_err(Error::internal)?).await?;
+                }
+                Some((_, None)) => {}
+                None => {
+                    return Err(Error::internal(format!(
+                        "no server that answers has root key {id}; it is in the keystore.json of \
+                         the servers that used it, and in the .keys file of their snapshots"
+                    )));
+                }
+            }
+        }
+    }
+
+    /// Every key that a state names.
+    pub(crate) async fn gather_root_keys(&self, state: &State) -> Result<Vec<Material>, Error> {
+        let mut keys = Vec::new();
+        for id in state.root_keys().map(|key| key.id).collect::<Vec<_>>() {
+            keys.push(self.root_key(id).await?);
+        }
+        Ok(keys)
+    }
+
+    /// Returns the new key's id, and the index at which it became active.
+    pub(crate) async fn rotate_root_key(&self, rekey: bool) -> Result<(RootKeyId, u64), Error> {
+        let key = Material::generate(self.platform());
+        let (id, edit) = (key.id, RootKeyEdit::Activate { rekey });
+        self.share_root_keys(vec![key]).await?;
+        Ok((id, self.commit(Command::EditRootKey { id, edit }).await?.index))
+    }
+
+    /// Returns when a quorum of the voters has them on disk.
+    pub(crate) async fn share_root_keys(&self, keys: Vec<Material>) -> Result<(), Error> {
+        let view = self.cluster.view();
+        let voters: Vec<_> =
+            view.seats.iter().filter(|it| it.voter).map(|it| it.server.id).collect();
+        self.keystore.add(keys.clone()).await?;
+        let mut holders = usize::from(voters.contains(&self.cluster.me().id));
+        let mut answers = self.ask_the_others(HoldRootKeys(to_file(keys)));
+        while holders <= voters.len() / 2 {
+            let (peer, answer) = answers.next().await.ok_or_else(|| {
+                let voters = voters.len();
+                Error::unavailable(format!(
+                    "only {holders} of {voters} servers stored the root key"
+                ))
+            })?;
+            holders += usize::from(answer.is_some() && voters.contains(&peer));
+        }
+        Ok(())
+    }
+
+    /// The answers of the Raft group's other servers, as they come.
+    fn ask_the_others<R: Request + Clone>(
+        &self,
+        request: R,
+    ) -> FuturesUnordered<impl Future<Output = (ServerId, Option<R::Reply>)> + use<R>> {
+        let view = self.cluster.view();
+        let others =
+            view.seats.iter().map(|it| it.server.id).filter(|id| *id != self.cluster.me().id);
+        let ask = |id| {
+            let (peer, request) = (self.cluster.to_server(id), request.clone());
+            async move {
+                let peer: &dyn Service = &peer;
+                (id, timeout(PEER_TIMEOUT, peer.ask(request)).await.ok().and_then(Result::ok))
+            }
+        };
+        others.map(ask).collect()
+    }
+}

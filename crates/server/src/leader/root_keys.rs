@@ -1,0 +1,72 @@
+//! Makes the first root key, replaces it when it is old, and retires what is no longer needed.
+
+use std::collections::BTreeSet;
+
+use futures::future::try_join_all;
+use waggon_model::{RootKey, Variable};
+use waggon_protocol::Error;
+use waggon_state::{Command, RootKeyEdit, Table, VariableEdit};
+
+use crate::Server;
+use crate::reads::Subject;
+
+/// Variables that share one write to the disk while they are sealed again.
+const RESEALS_AT_ONCE: usize = 64;
+
+pub(super) async fn run(server: &Server) -> Result<(), Error> {
+    let subject = Subject::Table(Table::RootKeys);
+    loop {
+        let index = subject.index(&server.state());
+        // A key that cannot be had must not stop the leader's other work.
+        let patience = match tend(server).await {
+            Ok(()) => server.config.root_keys.gc_interval,
+            Err(error) => {
+                tracing::warn!(%error, "cannot look after the root keys");
+                server.platform().jitter(super::RETRY_PAUSE * 10)
+            }
+        };
+        server.store.wait_past(&subject, index, patience).await;
+    }
+}
+
+async fn tend(server: &Server) -> Result<(), Error> {
+    let (state, now, limits) = (server.state(), server.platform().now(), server.config.root_keys);
+    if state.active_root_key().is_none_or(|key| now.since(key.create_time) >= limits.rotation) {
+        return server.rotate_root_key(false).await.map(drop);
+    }
+    let used: BTreeSet<_> = state.variables().map(|it| it.items.root_key).collect();
+    for key in state.root_keys() {
+        // What it signed stays valid for one more period, in which the holders renew it.
+        let is_spent =
+            key.retired.is_some_and(|at| now.since(at) > limits.rotation + limits.gc_threshold);
+        if key.rekeying {
+            rekey(server, key).await?;
+        } else if is_spent && !used.contains(&key.id) {
+            server.commit(Command::EditRootKey { id: key.id, edit: RootKeyEdit::Remove }).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn rekey(server: &Server, key: &RootKey) -> Result<(), Error> {
+    let state = server.state();
+    let sealed: Vec<_> = state.variables().filter(|it| it.items.root_key == key.id).collect();
+    for batch in sealed.chunks(RESEALS_AT_ONCE) {
+        try_join_all(batch.iter().map(|variable| reseal(server, variable))).await?;
+    }
+    // A variable whose lock changed meanwhile was passed over.
+    if server.state().variables().any(|it| it.items.root_key == key.id) {
+        return Err(Error::unavailable("a variable changed while it was sealed again"));
+    }
+    server
+        .commit(Command::EditRootKey { id: key.id, edit: RootKeyEdit::EndRekeying })
+        .await
+        .map(drop)
+}
+
+async fn reseal(server: &Server, variable: &Variable) -> Result<(), Error> {
+    let items = server.open_variable(variable).await?;
+    let edit = VariableEdit::Reseal(server.seal_variable(&variable.key, &items).await?);
+    let (key, check_index) = (variable.key.clone(), Some(variable.modify_index));
+    server.propose(Command::EditVariable { key, check_index, edit }).await.map(drop)
+}

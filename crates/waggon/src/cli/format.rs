@@ -1,0 +1,82 @@
+//! The flags that many commands share: `-json` and `-t`, and those that filter and page a list.
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::connection::Request;
+use crate::output;
+
+#[derive(Clone, Default, clap::Args)]
+pub(crate) struct Format {
+    /// Print the API's JSON
+    #[arg(long, conflicts_with = "go_template")]
+    json: bool,
+    /// Print it through this Go template
+    #[arg(short = 't', value_name = "TEMPLATE")]
+    go_template: Option<String>,
+}
+
+impl Format {
+    /// Whether data is asked for in place of text for people.
+    pub(crate) fn is_data(&self) -> bool {
+        self.json || self.go_template.is_some()
+    }
+
+    pub(crate) fn print(&self, value: &impl Serialize) -> Result<()> {
+        match &self.go_template {
+            Some(template) => print_template(template, value),
+            None => output::json(value),
+        }
+    }
+
+    /// Prints the answer as data if that is asked for, and otherwise hands it to `show`.
+    pub(crate) fn or<T: DeserializeOwned>(
+        &self,
+        answer: Value,
+        show: impl FnOnce(T),
+    ) -> Result<()> {
+        match self.is_data() {
+            true => self.print(&answer),
+            false => serde_json::from_value(answer).map(show).context("cannot read the answer"),
+        }
+    }
+}
+
+pub(super) fn print_template(template: &str, value: &impl Serialize) -> Result<()> {
+    let text = waggon_template::render_data(
+        template,
+        &serde_json::to_value(value)?,
+        output::now().to_jiff(),
+    );
+    say!("{}", text.context("cannot use the template")?);
+    Ok(())
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub(crate) struct Paging {
+    /// Show only what fits an expression, such as 'Status == "running"'
+    #[arg(long)]
+    filter: Option<String>,
+    /// Show at most this many
+    #[arg(long)]
+    per_page: Option<u32>,
+    /// Go on where an earlier page ended
+    #[arg(long)]
+    page_token: Option<String>,
+}
+
+impl Paging {
+    /// Says on standard error how to get the next page, if there is one.
+    pub(super) fn read<T: DeserializeOwned>(&self, request: Request<'_>) -> Result<T> {
+        let request = request.with_some("filter", self.filter.as_ref());
+        let request = request.with_some("per_page", self.per_page);
+        let response = request.with_some("next_token", self.page_token.as_ref()).send()?;
+        if let Some(token) = response.headers().get("X-Nomad-NextToken") {
+            let token = String::from_utf8_lossy(token.as_bytes());
+            complain!("There is more. For the next page, add -page-token {token}");
+        }
+        response.json().context("cannot read the answer")
+    }
+}
