@@ -77,6 +77,7 @@ impl Client {
             allocs: Allocs::default(),
             outbox: Outbox::default(),
             watcher: Watcher::new().map_err(StartError::Inotify)?,
+            sources: Default::default(),
             cpu_sampler: Sampler::default(),
             garbage: Notify::new(),
             loops: TaskTracker::new(),

@@ -76,6 +76,10 @@ pub struct TemplateConfig {
     pub wait: (Duration, Duration),
     /// The least and the most that a template's own `wait` may be.
     pub wait_bounds: (Duration, Duration),
+    /// How long a server holds a read that waits for a change.
+    pub block_query_wait: Duration,
+    /// The first and the longest pause after a read has failed.
+    pub backoff: (Duration, Duration),
 }
 
 impl Default for TemplateConfig {
@@ -83,7 +87,9 @@ impl Default for TemplateConfig {
         Self {
             function_denylist: Vec::new(),
             disable_file_sandbox: false,
-            wait: (Duration::from_secs(5), Duration::from_secs(4 * 60)),
+            wait: (Duration::from_millis(100), Duration::from_millis(600)),
+            block_query_wait: Duration::from_secs(5 * 60),
+            backoff: (Duration::from_millis(250), Duration::from_secs(3)),
             wait_bounds: (Duration::ZERO, Duration::MAX),
         }
     }

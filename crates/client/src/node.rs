@@ -37,6 +37,7 @@ pub(crate) struct Node {
     pub allocs: Allocs,
     pub outbox: Outbox,
     pub watcher: Arc<Watcher>,
+    pub sources: crate::templates::Sources,
     pub cpu_sampler: Sampler<Vec<CoreTimes>>,
     /// Wakes the garbage collector.
     pub garbage: Notify,

@@ -194,6 +194,8 @@ pub struct Report {
     pub health: Option<Health>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<NetworkStatus>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Arc<crate::ServiceRegistration>>,
     /// Its client stopped it: it did not end by itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_stopped: bool,

@@ -106,6 +106,11 @@ impl NodeInfo {
         self.origins.get(key).map_or("the default", SmolStr::as_str)
     }
 
+    /// The first address of its default network.
+    pub fn main_address(&self) -> Option<std::net::IpAddr> {
+        self.networks.addresses_of(crate::DEFAULT_HOST_NETWORK).next().map(|address| address.ip)
+    }
+
     /// What allocations may hold.
     pub fn usable(&self) -> Capacity {
         self.total - self.reserved

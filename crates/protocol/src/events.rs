@@ -9,6 +9,7 @@ waggon_model::words!(Topic {
     Allocation = "Allocation",
     Evaluation = "Evaluation",
     Deployment = "Deployment",
+    Service = "Service",
     Node = "Node",
     NodePool = "NodePool",
 });

@@ -29,6 +29,7 @@ pub mod root_keys;
 mod router;
 pub mod scheduling;
 pub mod search;
+pub mod services;
 pub mod status;
 pub mod usage;
 pub mod variables;

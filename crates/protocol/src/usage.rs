@@ -152,6 +152,8 @@ pub struct CheckResult {
     pub id: String,
     pub check: String,
     pub group: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub task: String,
     pub service: String,
     pub mode: String,
     pub status: String,

@@ -89,6 +89,7 @@ impl Scheduler {
                     };
                 }
                 Change::Node(delta) => drop(roomier.insert(delta.row().info.id)),
+                Change::Service(_) => {}
                 Change::Eval(delta) => self.follow(delta.row()),
                 Change::Settings | Change::Pool(_) => rules_changed = true,
                 Change::Variable(_) | Change::RootKey(_) => {}

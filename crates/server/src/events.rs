@@ -201,6 +201,12 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
                 vec![new.id.to_string(), new.job.id.to_string()],
             )
         }
+        Change::Service(delta) => {
+            let kind = delta.after().map_or("ServiceDeregistration", |_| "ServiceRegistration");
+            let it = delta.row();
+            let keys = [it.service.id.as_str(), it.job.id.as_str(), it.service.name.as_str()];
+            (Topic::Service, kind, Some(&it.job.namespace), keys.map(String::from).into())
+        }
         Change::Node(delta) => {
             (Topic::Node, node_event(delta), None, vec![delta.row().info.id.to_string()])
         }
@@ -234,6 +240,7 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
         }
         Change::Eval(delta) => json!(eval_view(state, delta.row())),
         Change::Deployment(delta) => json!(delta.row()),
+        Change::Service(delta) => json!(waggon_protocol::services::InstanceView::of(delta.row())),
         Change::Node(delta) => json!(NodeView::of(delta.row())),
         Change::Pool(delta) => json!(delta.row()),
         _ => serde_json::Value::Null,

@@ -30,6 +30,7 @@ mod routing;
 mod scheduling;
 mod search;
 mod server;
+mod services;
 mod snapshots;
 mod status;
 mod store;

@@ -26,6 +26,7 @@ pub(crate) enum Subject {
     EvalsOf(JobKey),
     DeploymentsOf(JobKey),
     Alloc(AllocId),
+    Service(waggon_model::Namespace, smol_str::SmolStr),
     Eval(EvalId),
     Deployment(DeploymentId),
     Node(NodeId),
@@ -50,6 +51,8 @@ impl Subject {
                 state.index_of_rows(state.deployments_of(job).map(|it| it.modify_index))
             }
             Self::Alloc(id) => state.index_of_row(state.alloc(*id).map(|it| it.modify_index)),
+            Self::Service(namespace, name) => state
+                .index_of_rows(state.instances_named(namespace, name).map(|it| it.modify_index)),
             Self::Eval(id) => state.index_of_row(state.eval(*id).map(|it| it.modify_index)),
             Self::Deployment(id) => {
                 state.index_of_row(state.deployment(*id).map(|it| it.modify_index))
@@ -77,6 +80,10 @@ impl Subject {
                 let alloc = delta.row();
                 let job = Self::AllocsOf(alloc.job.clone());
                 [Self::Alloc(alloc.id), Self::AllocsOn(alloc.node), job].into_iter().for_each(each);
+            }
+            Change::Service(delta) => {
+                let key = delta.row().key();
+                each(Self::Service(key.namespace, key.name));
             }
             Change::Eval(delta) => {
                 let eval = delta.row();

@@ -60,6 +60,7 @@ impl Server {
         crate::plans::route(&mut router);
         crate::scheduling::route(&mut router);
         crate::search::route(&mut router);
+        crate::services::route(&mut router);
         crate::snapshots::route(&mut router);
         crate::status::route(&mut router);
         crate::variables::route(&mut router);

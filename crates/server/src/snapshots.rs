@@ -39,6 +39,7 @@ pub fn inspect_snapshot(archive: &Archive) -> Result<SnapshotContents, MachineEr
             Record::Job(_) => "Jobs",
             Record::Summary(_) => "Job summaries",
             Record::Deployment(_) => "Deployments",
+            Record::Service(_) => "Service instances",
             Record::Eval(_) => "Evaluations",
             Record::Alloc(_) => "Allocations",
         };

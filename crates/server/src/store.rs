@@ -42,6 +42,7 @@ pub(crate) struct Store {
     /// Dropping a sender wakes those who wait for its subject.
     watchers: Mutex<BTreeMap<Subject, watch::Sender<()>>>,
     pub(crate) mailboxes: Mailboxes,
+    pub(crate) catalog: crate::services::CatalogFeed,
     pub(crate) history: History,
     event_buffer_size: Option<usize>,
 }
@@ -53,6 +54,7 @@ impl Store {
             feed: broadcast::Sender::new(FEED_BACKLOG),
             watchers: Mutex::default(),
             mailboxes: Mailboxes::default(),
+            catalog: Default::default(),
             history: History::default(),
             event_buffer_size,
         }
@@ -79,6 +81,7 @@ impl Store {
         let _ = self.feed.send(update.clone());
         drop(current);
         self.mailboxes.deliver(&update);
+        self.catalog.deliver(&update);
         let mut watchers = self.watchers.lock();
         if update.commits.is_none() {
             watchers.clear();

@@ -80,6 +80,7 @@ impl Txn<'_> {
         let new = Arc::new(Alloc { modify_index: self.index, modify_time: self.now, ..alloc });
         let old = self.state.store_alloc(new.id, Some(&new));
         self.changes.push(Change::Alloc(Delta::stored(old.clone(), new.clone())));
+        self.relist(old.as_deref(), Some(&new));
         self.touch_job(&new.job);
         self.count_in_summary(old.as_deref(), &new);
         self.count_in_deployment(old.as_deref(), &new);
@@ -93,8 +94,9 @@ impl Txn<'_> {
     }
 
     pub(crate) fn remove_alloc(&mut self, id: AllocId) {
-        self.changes
-            .extend(self.state.store_alloc(id, None).map(Delta::Removed).map(Change::Alloc));
+        let old = self.state.store_alloc(id, None);
+        self.relist(old.as_deref(), None);
+        self.changes.extend(old.map(Delta::Removed).map(Change::Alloc));
     }
 
     fn count_in_summary(&mut self, old: Option<&Alloc>, new: &Alloc) {

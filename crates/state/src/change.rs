@@ -16,6 +16,7 @@ pub enum Change {
     Pool(Delta<NodePool>),
     Variable(Delta<Variable>),
     RootKey(Delta<RootKey>),
+    Service(Delta<waggon_model::Instance>),
     /// The scheduler's settings, or the region's identity or leader.
     Settings,
 }
@@ -69,6 +70,7 @@ pub enum Table {
     Pools,
     Variables,
     RootKeys,
+    Services,
     Settings,
 }
 
@@ -81,6 +83,7 @@ impl Change {
                 | Self::Eval(Delta::Removed(_))
                 | Self::Deployment(Delta::Removed(_))
                 | Self::Node(Delta::Removed(_))
+                | Self::Service(Delta::Removed(_))
                 | Self::Pool(Delta::Removed(_))
                 | Self::Variable(Delta::Removed(_))
         )
@@ -93,6 +96,7 @@ impl Change {
             Self::Eval(_) => Table::Evals,
             Self::Deployment(_) => Table::Deployments,
             Self::Node(_) => Table::Nodes,
+            Self::Service(_) => Table::Services,
             Self::Pool(_) => Table::Pools,
             Self::Variable(_) => Table::Variables,
             Self::RootKey(_) => Table::RootKeys,

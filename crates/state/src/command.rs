@@ -79,6 +79,7 @@ pub enum Command {
         alloc: AllocId,
         no_shutdown_delay: bool,
     },
+    DeleteInstance(waggon_model::InstanceKey),
     ControlDeployment {
         deployment: DeploymentId,
         action: DeploymentAction,
@@ -260,6 +261,7 @@ impl Txn<'_> {
             Command::StopAlloc { alloc, no_shutdown_delay } => {
                 self.stop_alloc_on_request(alloc, no_shutdown_delay)?;
             }
+            Command::DeleteInstance(key) => self.delete_instance(&key)?,
             Command::ControlDeployment { deployment, action } => {
                 self.control_deployment(deployment, action)?;
             }

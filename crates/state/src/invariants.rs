@@ -25,6 +25,11 @@ pub fn assert_sound(state: &State) {
     for alloc in state.allocs.values() {
         assert!(state.revision(alloc.revision).is_some(), "{} lost its job", alloc.name());
     }
+    for instance in state.instances() {
+        let offered =
+            state.alloc(instance.alloc).map_or(&[][..], |it| crate::services::offered(it));
+        assert!(offered.contains(&instance.service), "{} is listed in vain", instance.service.id);
+    }
     for summary in state.summaries.values() {
         for (name, group) in &summary.groups {
             let count = |status| {

@@ -19,6 +19,7 @@ mod nodes;
 mod plan;
 mod read;
 mod records;
+mod services;
 mod settings;
 mod tables;
 mod timers;

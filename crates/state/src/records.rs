@@ -25,6 +25,7 @@ pub enum Record {
     Job(Arc<JobRecord>),
     Summary(Arc<JobSummary>),
     Deployment(Arc<Deployment>),
+    Service(Arc<waggon_model::Instance>),
     Eval(Arc<Eval>),
     Alloc(Arc<Alloc>),
 }
@@ -48,6 +49,7 @@ impl State {
             .chain(self.jobs.values().cloned().map(Record::Job))
             .chain(self.summaries.values().cloned().map(Record::Summary))
             .chain(self.deployments.values().cloned().map(Record::Deployment))
+            .chain(self.services.values().cloned().map(Record::Service))
             .chain(self.evals.values().cloned().map(Record::Eval))
             .chain(self.allocs.values().cloned().map(Record::Alloc))
     }
@@ -96,6 +98,7 @@ impl Restorer {
             Record::Job(job) => drop(state.store_job(&job.key, Some(&job))),
             Record::Summary(summary) => drop(state.summaries.insert(summary.job.clone(), summary)),
             Record::Deployment(it) => drop(state.store_deployment(it.id, Some(&it))),
+            Record::Service(it) => drop(state.services.insert(it.key(), it)),
             Record::Eval(eval) => drop(state.store_eval(eval.id, Some(&eval))),
             Record::Alloc(alloc) => drop(state.store_alloc(alloc.id, Some(&alloc))),
         }

@@ -33,6 +33,7 @@ pub struct State {
     pub(crate) evals: OrdMap<EvalId, Arc<Eval>>,
     pub(crate) deployments: OrdMap<DeploymentId, Arc<Deployment>>,
     pub(crate) nodes: OrdMap<NodeId, Arc<Node>>,
+    pub(crate) services: OrdMap<waggon_model::InstanceKey, Arc<waggon_model::Instance>>,
     pub(crate) node_secrets: OrdMap<NodeId, Secret>,
     pub(crate) pools: OrdMap<SmolStr, Arc<NodePool>>,
     pub(crate) variables: OrdMap<VariableKey, Arc<Variable>>,

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use gotmpl::Value;
 use serde_json::Value as Json;
 
+use crate::functions::from_data;
 use crate::sockaddr::InterfaceAddress;
-use crate::{Error, Host, Options, Template};
+use crate::{Error, Host, Options, Query, Template};
 
 /// A template over data has nothing else to read.
 struct Nowhere(jiff::Timestamp);
@@ -27,28 +27,20 @@ impl Host for Nowhere {
     fn now(&self) -> jiff::Timestamp {
         self.0
     }
-}
 
-/// Whole numbers stay whole, as they are in Nomad's own types.
-fn convert(json: &Json) -> Value {
-    match json {
-        Json::Null => Value::Nil,
-        Json::Bool(flag) => Value::Bool(*flag),
-        Json::Number(it) => {
-            it.as_i64().map_or(Value::Float(it.as_f64().unwrap_or(0.0)), Value::Int)
-        }
-        Json::String(text) => Value::String(text.as_str().into()),
-        Json::Array(items) => Value::List(items.iter().map(convert).collect()),
-        Json::Object(entries) => Value::Map(Arc::new(
-            entries.iter().map(|(key, it)| (key.as_str().into(), convert(it))).collect(),
-        )),
+    fn data(&self, query: &Query) -> Result<Arc<Json>, String> {
+        Err(self.missing(query))
+    }
+
+    fn missing(&self, _query: &Query) -> String {
+        "this template cannot read from the cluster".into()
     }
 }
 
 /// Sprig's functions have their plain names here.
 pub fn render_data(text: &str, data: &Json, now: jiff::Timestamp) -> Result<String, Error> {
     let template = Template::parse_with(text, &Options::default(), true)?;
-    template.render_over(Arc::new(Nowhere(now)), &convert(data))
+    template.render_over(Arc::new(Nowhere(now)), &from_data(data))
 }
 
 #[cfg(test)]

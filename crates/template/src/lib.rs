@@ -5,8 +5,10 @@
 //! and output are bounded, and its errors give their line.
 
 mod data;
+mod fields;
 mod functions;
 mod limits;
+mod query;
 mod render;
 mod rewrite;
 pub mod sockaddr;
@@ -15,4 +17,5 @@ mod tests;
 
 pub use data::render_data;
 pub use limits::STACK_BYTES;
+pub use query::{Query, Whereabouts};
 pub use render::{Error, Host, Options, Template};

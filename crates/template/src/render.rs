@@ -8,9 +8,11 @@ use std::sync::{Arc, Weak};
 use gotmpl::parse::{ListNode, Parser};
 use gotmpl::{MissingKey, TemplateError, Value};
 
+use crate::Query;
+use crate::fields::Fields;
 use crate::functions::{self, Call, Scratch};
 use crate::limits::{self, ITEM_BYTES, MAX_BYTES, MAX_NESTED_EXECUTIONS, MAX_WORK};
-use crate::rewrite::{LINE_MARK, Rewriter, SIZE_CHECK};
+use crate::rewrite::{FIELD, LINE_MARK, Rewriter, SIZE_CHECK};
 use crate::sockaddr::InterfaceAddress;
 
 /// No `define` can have this name, as it is not text that a template can spell by accident.
@@ -22,6 +24,10 @@ pub trait Host: Send + Sync {
     fn file(&self, path: &str) -> Result<String, String>;
     fn interfaces(&self) -> Result<Vec<InterfaceAddress>, String>;
     fn now(&self) -> jiff::Timestamp;
+    /// An error ends the rendering. The host knows whether to try again.
+    fn data(&self, query: &Query) -> Result<Arc<serde_json::Value>, String>;
+    /// The template cannot go on until this query has another answer. Gives the error to end with.
+    fn missing(&self, query: &Query) -> String;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +67,7 @@ pub struct Template {
 pub(crate) struct Run {
     pub host: Arc<dyn Host>,
     pub scratch: Arc<Scratch>,
+    pub fields: Fields,
     engine: Weak<gotmpl::Template>,
     line: AtomicUsize,
     work: AtomicUsize,
@@ -101,8 +108,15 @@ impl Template {
         let mut shared = None;
         let engine = Arc::new_cyclic(|engine| {
             let [line, work, nesting] = [1, 0, 0].map(AtomicUsize::new);
-            let run =
-                Run { host, scratch: Arc::default(), engine: engine.clone(), line, work, nesting };
+            let run = Run {
+                host,
+                scratch: Arc::default(),
+                fields: Fields::default(),
+                engine: engine.clone(),
+                line,
+                work,
+                nesting,
+            };
             self.engine(shared.insert(Arc::new(run)))
         });
         execute(&engine, TOP, data)
@@ -111,6 +125,7 @@ impl Template {
 
     fn engine(&self, run: &Arc<Run>) -> gotmpl::Template {
         let (marking, checking) = (run.clone(), run.clone());
+        let (reading, missing_key) = (run.clone(), self.missing_key);
         let mut engine = gotmpl::Template::new("")
             .missing_key(self.missing_key)
             .func(LINE_MARK, move |line| {
@@ -118,6 +133,10 @@ impl Template {
                     .line
                     .store(line.first().and_then(Value::as_int).unwrap_or(0) as usize, Relaxed);
                 marking.charge(Value::String("".into())).map_err(TemplateError::Exec)
+            })
+            .func(FIELD, move |arguments| match arguments {
+                [value, Value::String(name)] => reading.fields.get(value, name, missing_key),
+                _ => Ok(Value::Nil),
             })
             .func(SIZE_CHECK, move |value| {
                 checking

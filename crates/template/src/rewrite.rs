@@ -5,11 +5,15 @@ use std::collections::BTreeSet;
 
 use gotmpl::parse::{ActionNode, CommandNode, Expr, ListNode, Node, Number, PipeNode, Pos};
 
-use crate::{Error, functions};
+use crate::{Error, fields, functions};
 
-/// No template can spell these two names.
+/// No template can spell these names.
+pub(crate) const FIELD: &str = " field";
 pub(crate) const LINE_MARK: &str = " line";
 pub(crate) const SIZE_CHECK: &str = " size";
+
+/// `.item.Parent.Items.other.Metadata.Path` is as far as added fields sensibly lead.
+const LONGEST_CHAIN: usize = 6;
 
 const BUILT_IN: [&str; 13] =
     ["and", "call", "eq", "ge", "gt", "index", "le", "len", "lt", "ne", "not", "or", "slice"];
@@ -41,6 +45,25 @@ fn call(pos: Pos, name: &str, arguments: impl IntoIterator<Item = Expr>) -> Comm
 
 fn pipeline(pos: Pos, commands: Vec<CommandNode>) -> PipeNode {
     PipeNode { pos, decl: Vec::new(), commands, is_assign: false }
+}
+
+/// Turns `x.Keys` into a call that also finds what [`fields`] has added to `x`.
+fn reach_added_fields(expression: &mut Expr) {
+    let pos = expression.pos();
+    let (mut reached, names) = match &*expression {
+        Expr::Field(_, names) => (Expr::Dot(pos), names),
+        Expr::Variable(_, name, names) => (Expr::Variable(pos, name.clone(), Vec::new()), names),
+        Expr::Chain(_, inner, names) => ((**inner).clone(), names),
+        _ => return,
+    };
+    // The engine walks a longer chain by itself, with no recursion.
+    if names.len() <= LONGEST_CHAIN && names.iter().any(|it| fields::NAMES.contains(&it.as_str())) {
+        for name in names {
+            let step = call(pos, FIELD, [reached, Expr::String(pos, name.as_str().into())]);
+            reached = Expr::Pipe(pos, pipeline(pos, vec![step]));
+        }
+        *expression = reached;
+    }
 }
 
 impl Rewriter<'_> {
@@ -107,6 +130,7 @@ impl Rewriter<'_> {
                 _ => pipe.commands.push(command),
             }
         }
+        pipe.commands.iter_mut().flat_map(|command| &mut command.args).for_each(reach_added_fields);
         Ok(())
     }
 

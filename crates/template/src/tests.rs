@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use serde_json::{Value as Json, json};
+
 use crate::sockaddr::InterfaceAddress;
 use crate::*;
 
@@ -21,6 +23,32 @@ impl Host for Fixed {
 
     fn now(&self) -> jiff::Timestamp {
         "2024-03-09T14:05:07.25Z".parse().unwrap()
+    }
+
+    fn data(&self, query: &Query) -> Result<Arc<Json>, String> {
+        let instance = |port: u16, tags: &[&str], health: &str| {
+            json!({"ID": port.to_string(), "ServiceName": "web", "Address": "10.0.0.5", "Port": port,
+                "Tags": tags, "Health": health, "Datacenter": "dc1"})
+        };
+        let variable = |path: &str, items: Json| json!({"Namespace": "default", "Path": path, "ModifyIndex": 7, "CreateTime": 1_500_000_000, "Items": items});
+        Ok(Arc::new(match query.to_string().as_str() {
+            "nomad.service(web)" => {
+                json!([
+                    instance(20001, &["v1.2", "a"], "passing"),
+                    instance(20002, &["a"], "critical")
+                ])
+            }
+            "nomad.services()" => json!([{"Services": [{"ServiceName": "web", "Tags": ["a"]}]}]),
+            "nomad.var.block(app)" => variable("app", json!({"b": "2", "a": "1", "Keys": "own"})),
+            "nomad.var.block(db@prod.eu)" => variable("db", json!({"a": "far", "b": ""})),
+            "nomad.var.block(consul/a/b)" => variable("consul/a/b", json!({"value": "teal"})),
+            "nomad.var.list(ap)" => json!([variable("app", Json::Null)]),
+            _ => Json::Null,
+        }))
+    }
+
+    fn missing(&self, query: &Query) -> String {
+        format!("waits for {query}")
     }
 }
 
@@ -69,7 +97,12 @@ fn an_error_gives_its_line_and_its_cause() {
         ("\n{{ env }}", "line 2: error calling env: it takes 1 arguments, not 0"),
         ("\n{{ if }}", "line 2: "),
         ("{{ sprig_b32dec `` }}", "line 1: function \"sprig_b32dec\" is disabled"),
-        ("{{ key `a` }}", "line 1: error calling key: waggon's templates do not read"),
+        ("{{ caRoots }}", "line 1: error calling caRoots: waggon does not support"),
+        ("{{ key `a` }}", "line 1: error calling key: waits for nomad.var.block(consul/a)"),
+        ("{{ nomadVar `x` }}", "line 1: error calling nomadVar: waits for nomad.var.block(x)"),
+        ("{{ nomadVarListSafe `x` }}", "line 1: error calling nomadVarListSafe: waits for"),
+        ("{{ service `web|well` }}", "line 1: error calling service: \"well\" is none of"),
+        ("{{ (`text`).Value }}", "line 1: can't evaluate field Value"),
     ] {
         let error = render(text);
         assert!(error.starts_with(expected), "{error}");
@@ -100,4 +133,51 @@ fn membership_works_on_any_list() {
     let text = r#"{{ $l := split "," "a,b" }}{{ $m := split "," "b,c" }}{{ in $l "a" }} {{ contains "c" $l }}
         {{- " " }}{{ containsAll $l $l }} {{ containsAny $m $l }} {{ containsNone $l $l }} {{ containsNotAll $m $l }}"#;
     assert_eq!(render(text), "true false true true false true");
+}
+
+#[test]
+fn services_are_picked_by_tag_and_by_health() {
+    for (text, expected) in [
+        ("{{ range nomadService `web` }}{{ .Port }}{{ .Tags }}{{ end }}", "20001[a v1.2]20002[a]"),
+        ("{{ range nomadService `v1.2.web` }}{{ add .Port 1 }}{{ end }}", "20002"),
+        ("{{ len (nomadService 1 `key` `web`) }} {{ len (nomadService `none`) }}", "1 0"),
+        ("{{ range nomadServices }}{{ .Name }}{{ .Tags }}{{ end }}", "web[a]"),
+        ("{{ range service `a.web` }}{{ .Address }}:{{ .Port }}{{ end }}", "10.0.0.5:20001"),
+        ("{{ len (service `web|any`) }}{{ len (service `web` `critical`) }}", "21"),
+        ("{{ len (service `web@dc1`) }}{{ len (service `web@dc2`) }}", "10"),
+        (
+            "{{ range $t, $s := nomadService `web` | byTag }}{{ $t }}={{ len $s }} {{ end }}",
+            "a=2 v1.2=1 ",
+        ),
+    ] {
+        assert_eq!(render(text), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_variable_is_a_map_of_text_and_has_nomads_fields_too() {
+    for (text, expected) in [
+        (
+            "{{ with nomadVar `app` }}{{ .a }}{{ .b.Value }}{{ .a.Key }}{{ .Keys }}{{ end }}",
+            "12aown",
+        ),
+        (
+            "{{ with nomadVar `db@prod.eu` }}{{ .Keys }}{{ .b.Key }}{{ toJSON . }}{{ end }}",
+            r#"[a b]b{"a":"far","b":""}"#,
+        ),
+        ("{{ range (nomadVar `db@prod.eu`).Tuples }}{{ .K }}={{ .V }};{{ end }}", "a=far;b=;"),
+        ("{{ $v := nomadVar `app` }}{{ $v.Metadata.Path }} {{ $v.a.Parent.Items.b }}", "app 2"),
+        ("{{ (nomadVar `app`).Metadata.CreateTime }}", "1970-01-01 00:00:01.5 +0000 UTC"),
+        (
+            "{{ range nomadVarList `ap` }}{{ . }}{{ .ModifyIndex }}{{ (nomadVar .Path).a }}{{ end }}",
+            "app71",
+        ),
+        (
+            "{{ nomadVarExists `app` }} {{ nomadVarExists `x` }} {{ nomadVarList `x` }}",
+            "true false []",
+        ),
+        ("{{ key `a/b` }} {{ keyOrDefault `x` `small` }} {{ keyExists `x` }}", "teal small false"),
+    ] {
+        assert_eq!(render(text), expected, "{text}");
+    }
 }

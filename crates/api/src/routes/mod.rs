@@ -12,6 +12,7 @@ mod jobs;
 mod nodes;
 mod operator;
 mod scheduling;
+mod services;
 mod tasks;
 mod variables;
 mod versions;
@@ -33,6 +34,7 @@ pub(crate) fn all() -> Table {
     operator::add(&mut table);
     scheduling::add(&mut table);
     variables::add(&mut table);
+    services::add(&mut table);
     versions::add(&mut table);
     tasks::add(&mut table);
     table

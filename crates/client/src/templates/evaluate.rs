@@ -2,19 +2,23 @@
 //!
 //! Promise: each file is watched before it is read, so no later change goes unnoticed.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
 use ring::digest::{self, SHA256};
 use rustix::fs::OFlags;
 use waggon_model::job::Template;
 use waggon_template::sockaddr::InterfaceAddress;
-use waggon_template::{Host, Options};
+use waggon_template::{Host, Options, Query};
 
+use super::sources::{Reading, Subscription};
 use crate::env::TaskEnv;
 use crate::place::Place;
 use crate::runner::Setting;
@@ -24,12 +28,18 @@ use crate::watcher::Watch;
 const MAX_FILE_BYTES: u64 = 16 * 1024 * 1024;
 /// Each costs kernel memory from a per-user allowance that the whole node shares.
 const MAX_WATCHES: usize = 1024;
+/// Each holds a stream to a server, of which a node has 4,096. A proxy's template reads one for each
+/// service that it routes.
+const MAX_QUERIES: usize = 2048;
+/// A server answers well within this time. After it, the task's story says what is awaited.
+const FIRST_ANSWER: Duration = Duration::from_secs(3);
 
 pub(super) struct Evaluation {
     pub outcome: Outcome,
     /// A digest of all that it read.
     pub inputs: String,
-    pub watches: Vec<Watch>,
+    watches: Vec<Watch>,
+    subscriptions: Vec<Subscription>,
 }
 
 pub(super) enum Outcome {
@@ -40,11 +50,14 @@ pub(super) enum Outcome {
 }
 
 impl Evaluation {
+    pub(super) fn can_change(&self) -> bool {
+        !self.watches.is_empty() || !self.subscriptions.is_empty()
+    }
+
     pub(super) async fn changed(&mut self) {
-        if self.watches.is_empty() {
-            return std::future::pending().await;
-        }
-        futures::future::select_all(self.watches.iter_mut().map(|watch| Box::pin(watch.changed())))
+        let files = self.watches.iter_mut().map(|watch| watch.changed().boxed());
+        let data = self.subscriptions.iter_mut().map(|it| it.reading.changed().map(drop).boxed());
+        futures::future::select_all(files.chain(data).chain([std::future::pending().boxed()]))
             .await;
     }
 }
@@ -53,6 +66,7 @@ pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Eva
     let reads = Mutex::new(Reads {
         digest: digest::Context::new(&SHA256),
         watches: Vec::new(),
+        answers: BTreeMap::new(),
         missing: None,
     });
     let runtime = tokio::runtime::Handle::current();
@@ -74,6 +88,7 @@ pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Eva
         outcome,
         inputs: hex::encode(reads.digest.clone().finish()),
         watches: std::mem::take(&mut reads.watches),
+        subscriptions: std::mem::take(&mut reads.answers).into_values().map(|it| it.0).collect(),
     }
 }
 
@@ -87,6 +102,8 @@ struct Reader {
 struct Reads {
     digest: digest::Context,
     watches: Vec<Watch>,
+    /// One rendering sees one answer to each query.
+    answers: BTreeMap<Query, (Subscription, Reading)>,
     missing: Option<String>,
 }
 
@@ -173,6 +190,25 @@ impl Reader {
         digest.update(text.as_bytes());
     }
 
+    fn ask(&self, query: &Query) -> Result<Reading, String> {
+        match &self.reads.lock().answers {
+            answers if answers.contains_key(query) => return Ok(answers[query].1.clone()),
+            answers if answers.len() >= MAX_QUERIES => {
+                return Err(format!("a template may make {MAX_QUERIES} different queries at most"));
+            }
+            _ => {}
+        }
+        let mut subscription = self.setting.node.sources.subscribe(&self.setting, query);
+        self.runtime.block_on(async {
+            let answered =
+                subscription.reading.wait_for(|it| !matches!(it, Reading::Awaited(None)));
+            let _ = tokio::time::timeout(FIRST_ANSWER, answered).await;
+        });
+        let reading = subscription.reading.borrow_and_update().clone();
+        self.reads.lock().answers.insert(query.clone(), (subscription, reading.clone()));
+        Ok(reading)
+    }
+
     fn watch(&self, target: &File) -> io::Result<()> {
         let watches = &mut self.reads.lock().watches;
         if watches.len() >= MAX_WATCHES {
@@ -220,6 +256,23 @@ impl Host for Reader {
         let addresses = waggon_network::addresses_for_templates(&found);
         addresses.iter().for_each(|it| self.record(&format!("{} {}", it.name, it.address)));
         Ok(addresses)
+    }
+
+    fn data(&self, query: &Query) -> Result<Arc<serde_json::Value>, String> {
+        match self.ask(query)? {
+            Reading::Found(data, digest) => {
+                self.reads.lock().digest.update(digest.as_ref());
+                Ok(data)
+            }
+            Reading::Awaited(None) => Err(self.missing(query)),
+            Reading::Awaited(Some(why)) => {
+                Err(self.reads.lock().missing.insert(format!("{query}: {why}")).clone())
+            }
+        }
+    }
+
+    fn missing(&self, query: &Query) -> String {
+        self.reads.lock().missing.insert(query.to_string()).clone()
     }
 
     fn now(&self) -> jiff::Timestamp {

@@ -5,6 +5,7 @@
 
 mod env_file;
 mod evaluate;
+mod sources;
 
 use std::fs::File;
 use std::sync::Arc;
@@ -16,8 +17,10 @@ use waggon_drivers::{ExecIo, Handle, Signal};
 use waggon_model::job::{ChangeMode, ChangeScript, Template, TextMap};
 
 use self::evaluate::{Evaluation, Outcome, evaluate, read_text};
+pub(crate) use self::sources::Sources;
 use crate::allocs::Resident;
 use crate::blocking;
+use crate::env::TaskEnv;
 use crate::lifecycle::events;
 use crate::lifecycle::task::Failure;
 use crate::place::{Owner, Place};
@@ -121,6 +124,15 @@ impl Renderer {
         }
     }
 
+    /// What the task's templates with `env = true` last set. It blocks.
+    pub(crate) fn variables_on_disk(setting: &Setting, env: &TaskEnv) -> TextMap {
+        let read = |template: &Template| {
+            let place = setting.places().destination(&env.resolved(&template.destination)).ok()?;
+            env_file::parse(&place.open_file().and_then(read_text).ok()?).ok()
+        };
+        setting.task().templates.iter().filter(|it| it.env).filter_map(read).flatten().collect()
+    }
+
     async fn write(&self, text: &str, evaluation: &Evaluation) -> Result<Rendered, Failure> {
         let Template { perms, uid, gid, once, .. } = &self.template;
         // With setuid, a job could leave a program that runs as the agent's user.
@@ -144,7 +156,7 @@ impl Renderer {
         Ok(Rendered {
             inputs: evaluation.inputs.clone(),
             output,
-            is_live: !once && !evaluation.watches.is_empty(),
+            is_live: !once && evaluation.can_change(),
         })
     }
 

@@ -70,7 +70,7 @@ const IN_GROUP: &[Row<Group>] = &[
 
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
-    (Task::TEMPLATES, "templates that read services, variables or secrets", Blocks, |task| task.templates.iter().any(Template::reads_data)),
+    (Task::TEMPLATES, "some template functions that read Consul or Vault", Blocks, |task| task.templates.iter().any(Template::uses_absent_function)),
     (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),

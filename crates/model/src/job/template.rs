@@ -40,19 +40,17 @@ pub struct Template {
 }
 
 impl Template {
-    /// The functions that read services, variables or secrets, or work only on what those give.
+    /// The functions of Nomad's templates that waggon lacks.
     #[rustfmt::skip]
-    pub const DATA_FUNCTIONS: &[&str] = &[
-        "byKey", "byMeta", "byTag", "caLeaf", "caRoots", "connect", "datacenters", "explode",
-        "exportedServices", "key", "keyExists", "keyOrDefault", "ls", "node", "nodes", "nomadService",
-        "nomadServices", "nomadVar", "nomadVarExists", "nomadVarList", "nomadVarListSafe",
-        "partitions", "peerings", "pkiCert", "safeLs", "safeTree", "secret", "secrets", "service",
-        "services", "tree",
+    pub const ABSENT_FUNCTIONS: &[&str] = &[
+        "byKey", "byMeta", "caLeaf", "caRoots", "connect", "datacenters", "explode",
+        "exportedServices", "ls", "node", "nodes", "partitions", "peerings", "safeLs", "safeTree", "tree",
+        "pkiCert", "secret", "secrets",
     ];
 
-    /// Whether an action in its own text names one of [`Self::DATA_FUNCTIONS`]. This looks at words
+    /// Whether an action in its own text names one of [`Self::ABSENT_FUNCTIONS`]. This looks at words
     /// only, so that a job can be told at submit; the client parses the template.
-    pub(super) fn reads_data(&self) -> bool {
+    pub(super) fn uses_absent_function(&self) -> bool {
         let actions = self.data.split(self.left_delimiter.as_str()).skip(1);
         let actions = actions.filter_map(|rest| rest.split(self.right_delimiter.as_str()).next());
         let mut code =
@@ -62,7 +60,7 @@ impl Template {
             let outside_strings = action.split(['"', '`']).step_by(2);
             let mut words = outside_strings
                 .flat_map(|code| code.split(|it: char| it.is_whitespace() || "()|=".contains(it)));
-            words.any(|word| Self::DATA_FUNCTIONS.contains(&word))
+            words.any(|word| Self::ABSENT_FUNCTIONS.contains(&word))
         })
     }
 }

@@ -28,20 +28,33 @@ pub(super) fn from_bytes(bytes: Vec<u8>) -> Outcome {
 
 /// Every number is a float, as in Go.
 pub(super) fn from_json(json: &str) -> Outcome {
-    fn convert(json: Json) -> Value {
-        match json {
-            Json::Null => Value::Nil,
-            Json::Bool(flag) => Value::Bool(flag),
-            Json::Number(number) => Value::Float(number.as_f64().unwrap_or_default()),
-            Json::String(text) => Value::String(text.into()),
-            Json::Array(items) => Value::List(items.into_iter().map(convert).collect()),
-            Json::Object(entries) => Value::Map(
-                Map::from_iter(entries.into_iter().map(|(key, it)| (key.into(), convert(it))))
-                    .into(),
-            ),
+    let json = serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(fault)?;
+    Ok(convert(&json, false))
+}
+
+/// For what the API gives. Whole numbers stay whole, as they are in Nomad's own types.
+pub(crate) fn from_data(data: &Json) -> Value {
+    convert(data, true)
+}
+
+fn convert(json: &Json, keeps_whole: bool) -> Value {
+    match json {
+        Json::Null => Value::Nil,
+        Json::Bool(flag) => Value::Bool(*flag),
+        Json::Number(number) => match number.as_i64().filter(|_| keeps_whole) {
+            Some(whole) => Value::Int(whole),
+            None => Value::Float(number.as_f64().unwrap_or_default()),
+        },
+        Json::String(text) => Value::String(text.as_str().into()),
+        Json::Array(items) => {
+            Value::List(items.iter().map(|it| convert(it, keeps_whole)).collect())
+        }
+        Json::Object(entries) => {
+            let entries =
+                entries.iter().map(|(key, it)| (key.as_str().into(), convert(it, keeps_whole)));
+            Value::Map(Map::from_iter(entries).into())
         }
     }
-    serde_json::from_str(json.trim_start_matches('\u{feff}')).map(convert).map_err(fault)
 }
 
 fn as_json(value: &Value) -> Json {

@@ -1,10 +1,12 @@
 //! The functions of templates, and how they read their arguments.
 
+mod catalog;
 mod consul;
 mod encoding;
 mod scratch;
 mod sprig;
 mod time;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -14,6 +16,7 @@ use gotmpl::Value;
 use regex::Regex;
 use waggon_model::job::Template;
 
+pub(crate) use encoding::from_data;
 pub(crate) use scratch::Scratch;
 
 use crate::limits::{ITEM_BYTES, within};
@@ -27,8 +30,7 @@ pub(crate) type Function = (&'static str, RangeInclusive<usize>, fn(&Call<'_>) -
 const MANY: usize = usize::MAX;
 
 /// A template that names one of these parses, and fails only if it gets that far.
-const NEEDS_DATA: Function =
-    ("", 0..=MANY, |_| Err("waggon's templates do not read services, variables or secrets".into()));
+const ABSENT: Function = ("", 0..=MANY, |_| Err("waggon does not support this function".into()));
 const ACTS_ON_HOST: Function = ("plugin writeToFile", 0..=MANY, |_| {
     Err("waggon's templates neither run programs nor write files".into())
 });
@@ -44,9 +46,11 @@ pub(crate) fn find(name: &str) -> Option<&'static Function> {
             let name = plain.as_deref().unwrap_or(name);
             sprig::TABLES.into_iter().flatten().find(|function| is_named(function, name))
         }
-        None if Template::DATA_FUNCTIONS.contains(&name) => Some(&NEEDS_DATA),
+        None if Template::ABSENT_FUNCTIONS.contains(&name) => Some(&ABSENT),
         None => consul::FUNCTIONS
             .iter()
+            .chain(catalog::FUNCTIONS)
+            .chain(variables::FUNCTIONS)
             .chain([&ACTS_ON_HOST])
             .find(|function| is_named(function, name)),
     }
@@ -86,6 +90,10 @@ impl Call<'_> {
         self[position].as_str().ok_or_else(|| self.wrong(position, "a string"))
     }
 
+    fn optional_text(&self, position: usize) -> Result<&str, String> {
+        if position < self.arguments.len() { self.text(position) } else { Ok("") }
+    }
+
     fn int(&self, position: usize) -> Result<i64, String> {
         match self[position] {
             Value::Int(number) => Ok(number),
@@ -120,6 +128,15 @@ impl Call<'_> {
     fn regex(&self, position: usize) -> Result<Regex, String> {
         Regex::new(self.text(position)?).map_err(fault)
     }
+}
+
+/// Those of a JSON list. `null` has none.
+fn items(data: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> {
+    data.as_array().into_iter().flatten()
+}
+
+fn string(data: &serde_json::Value) -> &str {
+    data.as_str().unwrap_or_default()
 }
 
 fn fault(error: impl ToString) -> String {

@@ -38,11 +38,20 @@ pub(super) fn template(settings: &Settings) -> TemplateConfig {
     let range = |range: &WaitRange, (min, max)| {
         (range.min.map_or(min, Into::into), range.max.map_or(max, Into::into))
     };
+    // With zero, a read would be repeated with no pause.
+    let time = |time: Option<waggon_model::Duration>, default| {
+        time.filter(|it| !it.is_zero()).map_or(default, Into::into)
+    };
     let denied = block.function_denylist.iter().chain(&block.function_blacklist).flatten();
     TemplateConfig {
         function_denylist: denied.cloned().collect(),
         disable_file_sandbox: block.disable_file_sandbox,
         wait: range(&block.wait, defaults.wait),
         wait_bounds: range(&block.wait_bounds, defaults.wait_bounds),
+        block_query_wait: time(block.block_query_wait, defaults.block_query_wait),
+        backoff: (
+            time(block.nomad_retry.backoff, defaults.backoff.0),
+            time(block.nomad_retry.max_backoff, defaults.backoff.1),
+        ),
     }
 }

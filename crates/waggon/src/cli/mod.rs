@@ -18,6 +18,7 @@ mod operator;
 mod scaling;
 mod scheduler;
 mod server;
+mod service;
 mod status;
 mod tls;
 mod trust;
@@ -56,6 +57,8 @@ enum Cli {
     Deployment(Family<deployment::DeploymentCommand>),
     /// Store and read secrets and settings
     Var(Family<var::VarCommand>),
+    /// Inspect the service catalog
+    Service(Family<service::ServiceCommand>),
     /// Inspect scaling policies
     Scaling(Family<scaling::ScalingCommand>),
     /// List, join and remove servers
@@ -162,6 +165,7 @@ impl Cli {
             Self::Eval(command) => command.run(),
             Self::Deployment(command) => command.run(),
             Self::Var(command) => command.run(),
+            Self::Service(command) => command.run(),
             Self::Scaling(command) => command.run(),
             Self::Server(command) => command.run(),
             Self::Operator(command) => command.run(),

@@ -1,5 +1,6 @@
 //! The `alloc` commands.
 
+mod checks;
 mod control;
 pub(super) mod exec;
 pub(super) mod fs;
@@ -20,6 +21,8 @@ use crate::output::{self, Detail};
 pub(super) enum AllocCommand {
     /// Show an allocation: its addresses, its tasks and their events
     Status(status::Status),
+    /// Show the latest result of each of its service checks
+    Checks(checks::Checks),
     /// Print a task's output
     Logs(logs::Logs),
     /// List or print an allocation's files
@@ -38,6 +41,7 @@ impl Command for AllocCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
             Self::Status(command) => command.run(agent),
+            Self::Checks(command) => command.run(agent),
             Self::Logs(command) => command.run(agent),
             Self::Fs(command) => command.run(agent),
             Self::Exec(command) => command.run(agent),

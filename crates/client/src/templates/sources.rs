@@ -1,0 +1,213 @@
+//! Follows what templates read from the cluster.
+//!
+//! Promise: a node has one feed for each distinct query, however many tasks read it, and a feed is
+//! shared only by readers with the same rights. While its source is away a feed keeps its last
+//! answer, so an outage never empties a file.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ring::digest::{Digest, SHA256, digest};
+use serde::Serialize;
+use serde_json::Value as Json;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use waggon_model::{Namespace, Secret, VariableKey};
+use waggon_protocol::services::{GetService, ListServices};
+use waggon_protocol::variables::{GetVariable, ListVariables};
+use waggon_protocol::{Call, Error, ErrorKind, Options, Request, Scope};
+use waggon_template::Query;
+
+use crate::node::Node;
+use crate::runner::Setting;
+
+/// A feed outlives its last reader by this much, which bridges the gap between two renderings, and
+/// a task's restart.
+const LINGER: Duration = Duration::from_secs(30);
+
+/// With what a task reads.
+pub(super) struct Credentials {
+    /// Equal only for readers who may see the same answer to the query.
+    rights: String,
+    token: Option<Secret>,
+}
+
+fn credentials(_setting: &Setting, _query: &Query) -> Credentials {
+    Credentials { rights: String::new(), token: None }
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    query: Query,
+    /// That of the readers.
+    namespace: Namespace,
+    rights: String,
+}
+
+#[derive(Clone)]
+pub(super) enum Reading {
+    /// Nothing can be given yet, for this reason if one is known.
+    Awaited(Option<String>),
+    /// With its digest.
+    Found(Arc<Json>, Digest),
+}
+
+struct Feed {
+    reading: watch::Sender<Reading>,
+    /// A token may end with its task, so the feed reads with that of a present reader.
+    readers: Mutex<Vec<Weak<Credentials>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Sources(Mutex<BTreeMap<Key, Arc<Feed>>>);
+
+/// Keeps its feed going.
+pub(super) struct Subscription {
+    pub reading: watch::Receiver<Reading>,
+    _credentials: Arc<Credentials>,
+}
+
+impl Sources {
+    pub(super) fn subscribe(&self, setting: &Setting, query: &Query) -> Subscription {
+        let credentials = Arc::new(credentials(setting, query));
+        let namespace = setting.assigned.alloc.job.namespace.clone();
+        let key = Key { query: query.clone(), namespace, rights: credentials.rights.clone() };
+        let mut feeds = self.0.lock();
+        let is_new = !feeds.contains_key(&key);
+        let feed = feeds.entry(key.clone()).or_insert_with(|| {
+            let reading = watch::Sender::new(Reading::Awaited(None));
+            Arc::new(Feed { reading, readers: Mutex::default() })
+        });
+        let mut readers = feed.readers.lock();
+        readers.retain(|reader| reader.strong_count() > 0);
+        readers.push(Arc::downgrade(&credentials));
+        drop(readers);
+        let reading = feed.reading.subscribe();
+        if is_new {
+            let (node, feed, first) =
+                (setting.node.clone(), feed.clone(), credentials.token.clone());
+            setting.node.spawn(async move {
+                tokio::select! {
+                    () = follow(&node, &key, &feed, first) => {}
+                    () = node.sources.retire_when_unread(&key, &feed) => {}
+                }
+            });
+        }
+        Subscription { reading, _credentials: credentials }
+    }
+
+    async fn retire_when_unread(&self, key: &Key, feed: &Feed) {
+        loop {
+            feed.reading.closed().await;
+            sleep(LINGER).await;
+            let mut feeds = self.0.lock();
+            if feed.reading.is_closed() {
+                feeds.remove(key);
+                return;
+            }
+        }
+    }
+}
+
+impl Feed {
+    fn publish(&self, data: Json) {
+        let content = digest(&SHA256, data.to_string().as_bytes());
+        self.reading.send_if_modified(|reading| {
+            let is_same =
+                matches!(reading, Reading::Found(_, old) if old.as_ref() == content.as_ref());
+            *reading = Reading::Found(Arc::new(data), content);
+            !is_same
+        });
+    }
+
+    /// What a reader is no longer allowed to see is dropped. Any other failure leaves it.
+    fn fail(&self, error: &Error) {
+        self.reading.send_if_modified(|reading| {
+            let is_news = match reading {
+                Reading::Awaited(why) => why.as_ref() != Some(&error.message),
+                Reading::Found(..) => error.kind == ErrorKind::Denied,
+            };
+            if is_news {
+                *reading = Reading::Awaited(Some(error.message.clone()));
+            }
+            is_news
+        });
+    }
+
+    fn token(&self) -> Option<Secret> {
+        self.readers.lock().iter().rev().find_map(Weak::upgrade)?.token.clone()
+    }
+}
+
+/// Never returns.
+async fn follow(node: &Node, key: &Key, feed: &Feed, mut token: Option<Secret>) {
+    let config = &node.config.template;
+    let (mut min_index, mut pause) = (0, config.backoff.0);
+    loop {
+        token = feed.token().or(token);
+        let options = Options {
+            region: key.query.whereabouts().and_then(|place| place.region.clone()),
+            token: token.clone(),
+            min_index,
+            wait: Some(config.block_query_wait),
+            ..Options::default()
+        };
+        match fetch(node, key, options).await {
+            Ok((data, index)) => {
+                feed.publish(data);
+                (min_index, pause) = (index, config.backoff.0);
+            }
+            Err(error) => {
+                tracing::debug!("a template cannot read {}: {error}", key.query);
+                feed.fail(&error);
+                sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+                (min_index, pause) = (0, pause.saturating_mul(2).min(config.backoff.1));
+            }
+        }
+    }
+}
+
+/// One blocking read: the answer, and the index after which the next one waits.
+async fn fetch(node: &Node, key: &Key, options: Options) -> Result<(Json, u64), Error> {
+    let named = key.query.whereabouts().and_then(|place| place.namespace.as_ref());
+    let namespace = named.unwrap_or(&key.namespace).clone();
+    match &key.query {
+        Query::Instances { name, .. } => {
+            let request = GetService {
+                scope: Scope::One(namespace),
+                name: name.into(),
+                only_passing: false,
+                choice: None,
+            };
+            read(node, request, options).await
+        }
+        Query::Services { .. } => read(node, ListServices(Scope::One(namespace)), options).await,
+        Query::Variable { path, .. } => {
+            read(node, GetVariable(VariableKey { namespace, path: path.into() }), options).await
+        }
+        Query::Variables { prefix, .. } => {
+            let request = ListVariables { scope: Scope::One(namespace), prefix: prefix.clone() };
+            read(node, request, options).await
+        }
+    }
+}
+
+async fn read<R: Request<Reply: Serialize>>(
+    node: &Node,
+    request: R,
+    options: Options,
+) -> Result<(Json, u64), Error> {
+    let (data, meta) = match node.servers.call(Call::new(request, options)).await {
+        Ok(answer) => {
+            let reply: R::Reply = answer.body.take()?;
+            (serde_json::to_value(reply).map_err(Error::internal)?, answer.meta)
+        }
+        Err(error) if error.kind == ErrorKind::NotFound && error.meta.is_some() => {
+            (Json::Null, error.meta)
+        }
+        Err(error) => return Err(error),
+    };
+    Ok((data, meta.ok_or_else(|| Error::internal("the answer has no index"))?.index))
+}

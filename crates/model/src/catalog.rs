@@ -1,0 +1,139 @@
+//! The service catalog's rows: what a client registers, and the instance that the servers make of it.
+//!
+//! A registration holds the status of each check and never its output, so it changes only when
+//! something that a caller would act on has changed.
+
+use std::net::IpAddr;
+use std::ops::Not;
+use std::sync::Arc;
+
+use ring::digest::{SHA256, digest};
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+
+use crate::job::{CheckType, ServiceProvider, TextMap};
+use crate::{AllocId, JobKey, Namespace, NodeId};
+
+crate::words!(
+    /// From best to worst.
+    CheckStatus { Passing = "passing", Warning = "warning", Critical = "critical" }
+);
+
+/// One service of one allocation, with every string resolved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServiceRegistration {
+    pub id: SmolStr,
+    pub name: SmolStr,
+    pub provider: ServiceProvider,
+    /// An IP or a host's name.
+    pub address: String,
+    /// Zero for a service that names no port.
+    pub port: u16,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tags: Vec<String>,
+    #[serde(skip_serializing_if = "TextMap::is_empty")]
+    pub meta: TextMap,
+    #[serde(skip_serializing_if = "TextMap::is_empty")]
+    pub tagged_addresses: TextMap,
+    /// Its share of the traffic while it passes, and while it warns. None is 1 for both.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<(u32, u32)>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<CheckState>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckState {
+    pub id: SmolStr,
+    pub name: String,
+    pub kind: CheckType,
+    pub status: CheckStatus,
+    /// Its status is still the initial one.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub is_pending: bool,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub notes: String,
+}
+
+impl ServiceRegistration {
+    /// That of its worst check.
+    pub fn health(&self) -> CheckStatus {
+        self.checks.iter().map(|check| check.status).max().unwrap_or_default()
+    }
+
+    pub fn weight(&self) -> u32 {
+        let (passing, warning) = self.weights.unwrap_or((1, 1));
+        if self.health() == CheckStatus::Passing { passing } else { warning }
+    }
+}
+
+/// What identifies an instance in a region.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct InstanceKey {
+    pub namespace: Namespace,
+    pub name: SmolStr,
+    pub id: SmolStr,
+}
+
+/// A registration in its place in the cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Instance {
+    pub service: Arc<ServiceRegistration>,
+    pub job: JobKey,
+    pub alloc: AllocId,
+    pub node: NodeId,
+    /// These three are as they were when the instance last changed.
+    pub node_name: SmolStr,
+    pub node_address: Option<IpAddr>,
+    pub datacenter: SmolStr,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+impl InstanceKey {
+    pub fn of(namespace: &Namespace, service: &ServiceRegistration) -> Self {
+        Self { namespace: namespace.clone(), name: service.name.clone(), id: service.id.clone() }
+    }
+}
+
+impl Instance {
+    pub fn key(&self) -> InstanceKey {
+        InstanceKey::of(&self.job.namespace, &self.service)
+    }
+}
+
+/// Picks `count` of the items for a key. A key keeps its picks as other items come and go, and keys
+/// spread evenly over the items.
+pub fn rendezvous<T>(
+    mut items: Vec<T>,
+    count: usize,
+    key: &str,
+    id: impl Fn(&T) -> String,
+) -> Vec<T> {
+    items.sort_by_cached_key(|item| {
+        digest(&SHA256, format!("{key}\0{}", id(item)).as_bytes()).as_ref().to_vec()
+    });
+    items.truncate(count);
+    items
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_spread_over_instances_and_move_only_from_one_that_left() {
+        let pick = |items: u32, key: u32| {
+            rendezvous((0..items).collect(), 1, &key.to_string(), u32::to_string)[0]
+        };
+        let mut loads = [0; 5];
+        for key in 0..500 {
+            let before = pick(5, key);
+            loads[before as usize] += 1;
+            assert!(before == 4 || pick(4, key) == before, "key {key} moved");
+        }
+        assert!(loads.iter().all(|load| (70..130).contains(load)), "{loads:?}");
+    }
+}

@@ -1,0 +1,184 @@
+//! Requests about the service catalog.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use waggon_model::job::TextMap;
+use waggon_model::serde_forms::empty_if_none;
+use waggon_model::{
+    AllocId, CheckStatus, Instance, InstanceKey, JobKey, Namespace, NodeId, Secret,
+};
+
+use crate::Capability::{ReadJob, SubmitJob};
+use crate::node_link::Stamp;
+use crate::{Need, Scope, Served, Streaming, Written, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListServices(pub Scope);
+
+request!(ListServices -> Vec<NamespaceServices>, |it| Served::Reader, Need::Services(&it.0));
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct NamespaceServices {
+    pub namespace: Namespace,
+    pub services: Vec<ServiceStub>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct ServiceStub {
+    pub service_name: SmolStr,
+    /// Of all its instances.
+    pub tags: BTreeSet<String>,
+}
+
+/// The instances of a service, by their IDs. An unknown service has none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetService {
+    pub scope: Scope,
+    pub name: SmolStr,
+    pub only_passing: bool,
+    /// So many of them, picked for a key by rendezvous hashing.
+    pub choice: Option<(usize, String)>,
+}
+
+request!(GetService -> Vec<InstanceView>, |it| Served::Reader, Need::Services(&it.scope));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListJobServices(pub JobKey);
+
+request!(ListJobServices -> Vec<InstanceView>, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListAllocServices(pub AllocId);
+
+request!(ListAllocServices -> Vec<InstanceView>, |it| Served::Reader, Need::Alloc(it.0, ReadJob));
+
+/// Takes an instance out until its client next changes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeleteInstance(pub InstanceKey);
+
+request!(DeleteInstance -> Written, |it| Served::Leader, Need::Namespace(&it.0.namespace, SubmitJob));
+
+/// Nomad's service registration, and after it what Nomad's lacks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct InstanceView {
+    #[serde(rename = "ID")]
+    pub id: SmolStr,
+    pub service_name: SmolStr,
+    pub namespace: Namespace,
+    #[serde(rename = "NodeID")]
+    pub node: NodeId,
+    pub datacenter: SmolStr,
+    #[serde(rename = "JobID")]
+    pub job: waggon_model::JobId,
+    #[serde(rename = "AllocID")]
+    pub alloc: AllocId,
+    pub tags: Vec<String>,
+    pub address: String,
+    pub port: u16,
+    pub create_index: u64,
+    pub modify_index: u64,
+    #[serde(default)]
+    pub node_name: SmolStr,
+    #[serde(default, with = "empty_if_none")]
+    pub node_address: Option<IpAddr>,
+    #[serde(default)]
+    pub health: CheckStatus,
+    #[serde(default)]
+    pub checks: Vec<CheckView>,
+    #[serde(default)]
+    pub meta: TextMap,
+    #[serde(default)]
+    pub tagged_addresses: TextMap,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct CheckView {
+    #[serde(rename = "ID")]
+    pub id: SmolStr,
+    pub name: String,
+    pub status: CheckStatus,
+    pub notes: String,
+}
+
+impl InstanceView {
+    pub fn of(instance: &Instance) -> Self {
+        let service = &instance.service;
+        let checks = service.checks.iter().map(|check| CheckView {
+            id: check.id.clone(),
+            name: check.name.clone(),
+            status: check.status,
+            notes: check.notes.clone(),
+        });
+        Self {
+            id: service.id.clone(),
+            service_name: service.name.clone(),
+            namespace: instance.job.namespace.clone(),
+            node: instance.node,
+            datacenter: instance.datacenter.clone(),
+            job: instance.job.id.clone(),
+            alloc: instance.alloc,
+            tags: service.tags.clone(),
+            address: service.address.clone(),
+            port: service.port,
+            create_index: instance.create_index,
+            modify_index: instance.modify_index,
+            node_name: instance.node_name.clone(),
+            node_address: instance.node_address,
+            health: service.health(),
+            checks: checks.collect(),
+            meta: service.meta.clone(),
+            tagged_addresses: service.tagged_addresses.clone(),
+        }
+    }
+}
+
+/// Streams the whole catalog and then its changes, to an agent that keeps a copy.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WatchCatalog {
+    /// None for a server's own copy.
+    pub node: Option<(NodeId, Secret)>,
+}
+
+request!(
+    WatchCatalog -> (),
+    |it| Served::Server,
+    it.node.as_ref().map_or(Need::BeServer, |(node, secret)| Need::BeNode(*node, secret))
+);
+
+impl Streaming for WatchCatalog {
+    type Item = CatalogNews;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CatalogNews {
+    pub stamp: Stamp,
+    /// If set, the catalog holds nothing else.
+    pub whole: bool,
+    /// In the order in which they happened.
+    pub edits: Vec<CatalogEdit>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CatalogEdit {
+    PutInstance(Arc<Instance>),
+    RemoveInstance(InstanceKey),
+    PutNode(NamedNode),
+    /// By its DNS label.
+    RemoveNode(SmolStr),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedNode {
+    pub label: SmolStr,
+    pub datacenter: SmolStr,
+    pub address: IpAddr,
+}

@@ -1,0 +1,109 @@
+//! The service catalog, which follows what clients report about their allocations.
+//!
+//! Invariant: an instance belongs to an allocation that is wanted, has not ended, and whose node is
+//! in touch. So the command that stops an allocation or loses its node also unlists it, before its
+//! client can have heard.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+use waggon_model::{Alloc, Instance, InstanceKey, Namespace, ServiceRegistration};
+
+use crate::txn::Txn;
+use crate::{Change, Delta, Refusal, State};
+
+/// What the allocation should have in the catalog.
+pub(crate) fn offered(alloc: &Alloc) -> &[Arc<ServiceRegistration>] {
+    let report = alloc.report.as_ref().filter(|_| alloc.stop.is_none() && alloc.is_present());
+    report.map_or(&[], |report| &report.services)
+}
+
+impl Txn<'_> {
+    /// Writes only what differs between the two, so an instance that an operator deleted stays out
+    /// until it changes.
+    pub(crate) fn relist(&mut self, old: Option<&Alloc>, new: Option<&Alloc>) {
+        let (before, after) = (old.map_or(&[][..], offered), new.map_or(&[][..], offered));
+        let Some(alloc) = new.or(old).filter(|_| before != after) else { return };
+        let key = |service: &ServiceRegistration| InstanceKey::of(&alloc.job.namespace, service);
+        let mut before: BTreeMap<_, _> = before.iter().map(|it| (key(it), it)).collect();
+        let node = self.state.node(alloc.node).map(|node| node.info.clone());
+        let is_others = |state: &State, key: &InstanceKey| {
+            state.services.get(key).is_some_and(|listed| listed.alloc != alloc.id)
+        };
+        for service in after {
+            let key = key(service);
+            if before.remove(&key) == Some(service) || is_others(self.state, &key) {
+                continue;
+            }
+            let new = Arc::new(Instance {
+                service: service.clone(),
+                job: alloc.job.clone(),
+                alloc: alloc.id,
+                node: alloc.node,
+                node_name: node.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+                node_address: node.as_ref().and_then(|it| it.main_address()),
+                datacenter: node.as_ref().map(|it| it.datacenter.clone()).unwrap_or_default(),
+                create_index: self
+                    .state
+                    .services
+                    .get(&key)
+                    .map_or(self.index, |it| it.create_index),
+                modify_index: self.index,
+            });
+            let old = self.state.services.insert(key, new.clone());
+            self.changes.push(Change::Service(Delta::stored(old, new)));
+        }
+        for key in before.keys() {
+            if !is_others(self.state, key) {
+                // It is absent if an operator has deleted it.
+                let _ = self.delete_instance(key);
+            }
+        }
+    }
+
+    pub(crate) fn delete_instance(&mut self, key: &InstanceKey) -> Result<(), Refusal> {
+        let gone = self.state.services.remove(key);
+        let gone = gone.ok_or(Refusal::NotFound("service registration"))?;
+        self.changes.push(Change::Service(Delta::Removed(gone)));
+        Ok(())
+    }
+}
+
+impl State {
+    /// By namespace, then by name, then by ID.
+    pub fn instances(&self) -> impl Iterator<Item = &Arc<Instance>> {
+        self.services.values()
+    }
+
+    pub fn instances_in<'a>(
+        &'a self,
+        namespace: &'a Namespace,
+    ) -> impl Iterator<Item = &'a Arc<Instance>> {
+        self.instances_from(namespace, "")
+    }
+
+    pub fn instances_named<'a>(
+        &'a self,
+        namespace: &'a Namespace,
+        name: &'a str,
+    ) -> impl Iterator<Item = &'a Arc<Instance>> {
+        self.instances_from(namespace, name).take_while(move |it| it.service.name == name)
+    }
+
+    pub fn instances_of<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Arc<Instance>> {
+        let keys = offered(alloc).iter().map(|it| InstanceKey::of(&alloc.job.namespace, it));
+        keys.filter_map(|key| self.services.get(&key)).filter(|it| it.alloc == alloc.id)
+    }
+
+    fn instances_from<'a>(
+        &'a self,
+        namespace: &'a Namespace,
+        name: &str,
+    ) -> impl Iterator<Item = &'a Arc<Instance>> + use<'a> {
+        let first =
+            InstanceKey { namespace: namespace.clone(), name: name.into(), id: SmolStr::default() };
+        let rest = self.services.range(first..).map(|(_, instance)| instance);
+        rest.take_while(move |it| it.job.namespace == *namespace)
+    }
+}

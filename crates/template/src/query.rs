@@ -1,0 +1,59 @@
+//! What a template can ask of the cluster. A host answers each query with JSON, in the shape that
+//! its variant names, and with `null` for something that does not exist.
+
+use std::fmt;
+
+use waggon_model::{Namespace, Region};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Query {
+    /// As `/v1/service/NAME` gives them.
+    Instances { name: String, place: Whereabouts },
+    /// As `/v1/services` gives them.
+    Services { place: Whereabouts },
+    /// As `/v1/var/PATH` gives it.
+    Variable { path: String, place: Whereabouts },
+    /// As `/v1/vars?prefix=PREFIX` gives them.
+    Variables { prefix: String, place: Whereabouts },
+}
+
+/// None is the task's own.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Whereabouts {
+    pub namespace: Option<Namespace>,
+    pub region: Option<Region>,
+}
+
+impl Query {
+    pub fn whereabouts(&self) -> Option<&Whereabouts> {
+        match self {
+            Self::Instances { place, .. }
+            | Self::Services { place }
+            | Self::Variable { place, .. }
+            | Self::Variables { place, .. } => Some(place),
+        }
+    }
+}
+
+/// As Nomad names it in a task's `Missing:` event.
+impl fmt::Display for Query {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Instances { name, place } => write!(f, "nomad.service({name}{place})"),
+            Self::Services { place } => write!(f, "nomad.services({place})"),
+            Self::Variable { path, place } => write!(f, "nomad.var.block({path}{place})"),
+            Self::Variables { prefix, place } => write!(f, "nomad.var.list({prefix}{place})"),
+        }
+    }
+}
+
+impl fmt::Display for Whereabouts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.namespace, &self.region) {
+            (None, None) => Ok(()),
+            (Some(namespace), None) => write!(f, "@{namespace}"),
+            (None, Some(region)) => write!(f, "@{region}"),
+            (Some(namespace), Some(region)) => write!(f, "@{namespace}.{region}"),
+        }
+    }
+}

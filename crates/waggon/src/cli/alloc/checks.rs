@@ -1,0 +1,60 @@
+//! `alloc checks`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use waggon_model::Timestamp;
+use waggon_protocol::usage::CheckResult;
+
+use super::Which;
+use crate::cli::connection::Connection;
+use crate::cli::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Checks {
+    #[command(flatten)]
+    which: Which,
+    /// Print the API's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for Checks {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let path = format!("client/allocation/{}/checks", self.which.find(agent)?.id);
+        let results: BTreeMap<String, CheckResult> = agent.get(path)?;
+        if self.json {
+            output::json(&results)?;
+            return Ok(Exit::OK);
+        }
+        say!("Status of {} Service Checks", results.len());
+        let mut results = Vec::from_iter(results.into_values());
+        results.sort_by(|a, b| (&a.service, &a.check).cmp(&(&b.service, &b.check)));
+        for it in results {
+            let time = Timestamp::from_nanos(it.timestamp.saturating_mul(1_000_000_000));
+            let mut facts = vec![
+                row![
+                    "ID",
+                    if self.detail.verbose { &it.id[..] } else { it.id.get(..8).unwrap_or(&it.id) }
+                ],
+                row!["Name", it.check],
+                row!["Group", it.group],
+                row!["Task", if it.task.is_empty() { "(group)" } else { &it.task }],
+                row!["Service", it.service],
+                row!["Status", it.status],
+            ];
+            facts.extend((it.status_code > 0).then(|| row!["StatusCode", it.status_code]));
+            facts.extend([
+                row!["Mode", it.mode],
+                row!["Timestamp", output::time(time)],
+                row!["Output", it.output],
+            ]);
+            say!();
+            output::facts(facts);
+        }
+        Ok(Exit::OK)
+    }
+}

@@ -1,0 +1,133 @@
+//! `service list|info|delete`.
+
+use anyhow::Result;
+use reqwest::Method;
+use waggon_protocol::services::{InstanceView, NamespaceServices};
+
+use super::connection::{Connection, segment};
+use super::{Command, Exit};
+use crate::output::{self, Detail};
+
+#[derive(clap::Subcommand)]
+pub(super) enum ServiceCommand {
+    /// List the services in the catalog
+    List {
+        /// Print the API's JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show a service's instances and their health
+    Info {
+        /// Its name, or the start of it
+        name: String,
+        /// Print the API's JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Take one instance out of the catalog, until it next changes
+    Delete {
+        name: String,
+        /// As `service info -verbose` shows it
+        id: String,
+    },
+}
+
+impl Command for ServiceCommand {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        match self {
+            Self::List { json } => {
+                let listed: Vec<NamespaceServices> = agent.get("services")?;
+                match &listed[..] {
+                    _ if json => output::json(&listed)?,
+                    [] => say!("No service registrations found"),
+                    _ => show_list(agent, &listed),
+                }
+                Ok(Exit::OK)
+            }
+            Self::Info { name, json, detail } => info(agent, &name, json, detail),
+            Self::Delete { name, id } => {
+                let path = format!("service/{}/{}", segment(name), segment(id));
+                agent.request(Method::DELETE, path).send()?;
+                say!("Successfully deleted service registration");
+                Ok(Exit::OK)
+            }
+        }
+    }
+}
+
+fn bracketed<'a>(tags: impl IntoIterator<Item = &'a String>) -> String {
+    format!("[{}]", Vec::from_iter(tags.into_iter().map(String::as_str)).join(","))
+}
+
+fn show_list(agent: &Connection, listed: &[NamespaceServices]) {
+    let spans = agent.spans_namespaces();
+    let rows = listed.iter().flat_map(|all| {
+        all.services.iter().map(move |it| match spans {
+            true => row![it.service_name, all.namespace, bracketed(&it.tags)],
+            false => row![it.service_name, bracketed(&it.tags)],
+        })
+    });
+    output::table(if spans { "Service Name|Namespace|Tags" } else { "Service Name|Tags" }, rows);
+}
+
+fn info(agent: &Connection, prefix: &str, json: bool, detail: Detail) -> Result<Exit> {
+    let mut listed: Vec<NamespaceServices> = agent.get("services")?;
+    let is_exact = listed.iter().flat_map(|all| &all.services).any(|it| it.service_name == prefix);
+    let fits = |name: &str| if is_exact { name == prefix } else { name.starts_with(prefix) };
+    listed.iter_mut().for_each(|all| all.services.retain(|it| fits(&it.service_name)));
+    listed.retain(|all| !all.services.is_empty());
+    let instances: Vec<InstanceView> = match &listed[..] {
+        [] => Vec::new(),
+        [NamespaceServices { namespace, services }] if services.len() == 1 => {
+            let path = format!("service/{}", segment(&services[0].service_name));
+            agent.in_namespace(namespace).get(path)?
+        }
+        _ => {
+            complain!("Prefix matched multiple services\n");
+            show_list(agent, &listed);
+            return Ok(Exit::FAILED);
+        }
+    };
+    match &instances[..] {
+        _ if json => output::json(&instances)?,
+        [] => say!("No service registrations found"),
+        _ if detail.verbose => instances.iter().for_each(show_instance),
+        _ => output::table(
+            "Job ID|Address|Tags|Node ID|Alloc ID|Health",
+            instances.iter().map(|it| {
+                let (node, alloc) = (it.node.short(), it.alloc.short());
+                row![it.job, address(it), bracketed(&it.tags), node, alloc, it.health]
+            }),
+        ),
+    }
+    Ok(Exit::OK)
+}
+
+fn address(InstanceView { address, port, .. }: &InstanceView) -> String {
+    match port {
+        0 => address.clone(),
+        _ if address.contains(':') => format!("[{address}]:{port}"),
+        _ => format!("{address}:{port}"),
+    }
+}
+
+fn show_instance(it: &InstanceView) {
+    let facts = [
+        row!["ID", it.id],
+        row!["Service Name", it.service_name],
+        row!["Namespace", it.namespace],
+        row!["Job ID", it.job],
+        row!["Alloc ID", it.alloc],
+        row!["Node ID", it.node],
+        row!["Datacenter", it.datacenter],
+        row!["Address", address(it)],
+        row!["Tags", bracketed(&it.tags)],
+        row!["Health", it.health],
+    ];
+    let checks = it.checks.iter().map(|check| row![format!("Check {}", check.name), check.status]);
+    let meta = it.meta.iter().map(|(key, value)| row![format!("Meta {key}"), value]);
+    output::facts(facts.into_iter().chain(checks).chain(meta));
+    say!();
+}
