@@ -58,6 +58,10 @@ pub(crate) struct Resident {
     pub orders: watch::Sender<Orders>,
     pub report: watch::Sender<Arc<Report>>,
     pub commands: mpsc::Sender<Command>,
+    /// Its own network, while that is ready.
+    pub network: watch::Sender<Option<Arc<waggon_network::Attachment>>>,
+    /// Held by whoever makes or removes that network.
+    pub network_turn: Arc<tokio::sync::Mutex<()>>,
     /// The servers know of its end, or no longer know it at all.
     settled: AtomicBool,
     /// It was running when the servers forgot it, so its files go only when an operator asks.
@@ -216,6 +220,8 @@ impl Table {
             orders: watch::Sender::new(orders),
             report: watch::Sender::new(Arc::new(lifecycle.report())),
             commands,
+            network: watch::Sender::new(node.networks.get(&id.to_string()).map(Arc::new)),
+            network_turn: Arc::default(),
             settled: AtomicBool::new(false),
             orphaned: AtomicBool::new(is_restored && node.store.orphan_mark(id).exists()),
         });

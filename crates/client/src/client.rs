@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use waggon_drivers::{Cgroups, RunId, Supervisors};
 use waggon_model::{DNS_LABEL, NodeId, NodeInfo};
+use waggon_network::Networks;
 use waggon_protocol::{Answer, Call, Error, Router, Service};
 
 use crate::allocs::Allocs;
@@ -54,7 +55,12 @@ impl Client {
         let supervisors =
             Supervisors::start(&store.runs_dir(), cgroups(&config)).map_err(StartError::Spawner)?;
         let identity = store.node();
-        let info = fingerprint::fingerprint(&config, identity.id, supervisors.cgroups()).await?;
+        let mut info =
+            fingerprint::fingerprint(&config, identity.id, supervisors.cgroups()).await?;
+        let (dir, name) = (store.networks_dir(), identity.id.short().to_string());
+        let networks = Networks::open(&dir, &name, config.bridge.clone(), config.cni.clone())
+            .map_err(StartError::at(&dir))?;
+        info.networks.modes = networks.modes().into_iter().map(Into::into).collect();
 
         let tasks = stored.iter().flat_map(|stored| stored.lifecycle.tasks.values());
         let runs: Vec<&RunId> = tasks.filter_map(|task| task.run()).collect();
@@ -74,6 +80,7 @@ impl Client {
             store,
             drivers: node::drivers(&config, &supervisors),
             supervisors,
+            networks,
             allocs: Allocs::default(),
             outbox: Outbox::default(),
             watcher: Watcher::new().map_err(StartError::Inotify)?,
@@ -90,6 +97,8 @@ impl Client {
         });
         crate::cloud::start(&node).await;
         node.allocs.restore(&node, stored);
+        crate::network::sweep(&node).await;
+        node.spawn(crate::network::guard_firewall(node.clone()));
         detect_drivers(&node).await;
         let hang_up = CancellationToken::new();
         node.spawn(

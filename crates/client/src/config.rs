@@ -12,6 +12,7 @@ use waggon_model::{
     Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NetworkRule,
     NodeNetworks, PortSet, Region,
 };
+use waggon_network::{BridgeConfig, CniConfig};
 
 use crate::CloudConfig;
 
@@ -47,6 +48,10 @@ pub struct Config {
     /// `preferred_address_family = "ipv6"`.
     pub prefer_ipv6: bool,
     pub host_networks: Vec<NetworkRule>,
+    pub bridge: BridgeConfig,
+    pub cni: CniConfig,
+    /// `bind_wildcard_default_host_network`, which counts only where it is written.
+    pub bind_wildcard: bool,
     pub cloud: Option<CloudConfig>,
     /// The file and line of settings, by their keys, for `explain`.
     pub origins: Attributes,
@@ -171,6 +176,9 @@ impl Config {
             network_interface: None,
             prefer_ipv6: false,
             host_networks: Vec::new(),
+            bridge: BridgeConfig::default(),
+            cni: CniConfig::default(),
+            bind_wildcard: false,
             cloud: None,
             origins: Attributes::new(),
             host_volumes: BTreeMap::new(),

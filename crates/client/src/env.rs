@@ -10,9 +10,11 @@ use waggon_drivers::{Isolation, User, format_cpu_list};
 use waggon_model::interpolation::{Interpolate, Phase, resolve};
 use waggon_model::job::{Group, Job, MemoryMax, Task, TextMap};
 use waggon_model::{Alloc, Binding, NodeInfo, Region};
+use waggon_network::Attachment;
 
 use crate::Config;
 use crate::alloc_dir::{AllocDir, LOCAL, SECRETS, SHARED};
+use crate::network::ports;
 
 /// The agent's own credentials, which no task inherits unless `env.denylist` is set.
 const DEFAULT_DENYLIST: &str = "CONSUL_TOKEN,CONSUL_HTTP_TOKEN,CONSUL_HTTP_TOKEN_FILE,VAULT_TOKEN,\
@@ -29,6 +31,7 @@ pub(crate) struct Sources<'a> {
     pub job: &'a Job,
     pub group: &'a Group,
     pub task: &'a Task,
+    pub network: Option<&'a Attachment>,
     pub isolation: Isolation,
     pub user: Option<&'a User>,
 }
@@ -36,6 +39,8 @@ pub(crate) struct Sources<'a> {
 #[derive(Clone, Debug)]
 pub(crate) struct TaskEnv {
     pub variables: TextMap,
+    /// The allocation's ports, each with both of its sides.
+    pub bindings: Vec<Binding>,
     node: NodeInfo,
     region: Region,
 }
@@ -53,12 +58,16 @@ impl TaskEnv {
     /// Later layers win: the agent's, the `NOMAD_` variables, the user's, the `env` block.
     pub(crate) fn build(sources: &Sources<'_>) -> Self {
         let (node, region) = (sources.node.clone(), sources.config.region.clone());
-        let mut env = Self { variables: sources.inherited.clone(), node, region };
+        let variables = match sources.isolation {
+            Isolation::None | Isolation::Root => sources.inherited.clone(),
+            Isolation::Image => TextMap::new(),
+        };
+        let mut env = Self { variables, bindings: Vec::new(), node, region };
         env.add_identity(sources);
         env.add_directories(sources);
         env.add_resources(sources);
-        for binding in &sources.alloc.held.ports {
-            env.add_binding(binding, sources.task);
+        for binding in ports::bindings(sources.alloc, sources.job, sources.group, sources.node) {
+            env.add_binding(binding, sources);
         }
         let meta = env.resolved(&sources.job.meta_of(sources.group, sources.task));
         for (key, value) in &meta {
@@ -123,7 +132,7 @@ impl TaskEnv {
         let dir = AllocDir::new(&config.alloc_dir, alloc.id);
         let (shared, own) = match isolation {
             Isolation::None => (dir.path().join(SHARED), dir.task_path(&task.name)),
-            Isolation::Root => {
+            Isolation::Root | Isolation::Image => {
                 // The agent's would name a directory that the task does not have.
                 self.variables.remove("TMPDIR");
                 (Path::new("/").join(SHARED), "/".into())
@@ -145,8 +154,9 @@ impl TaskEnv {
         }
     }
 
-    fn add_binding(&mut self, binding: &Binding, task: &Task) {
+    fn add_binding(&mut self, mut binding: Binding, Sources { task, network, .. }: &Sources<'_>) {
         let label = resolve(&binding.label, &|name| self.lookup(name));
+        binding.label = label.as_str().into();
         let label = match &binding.task {
             Some(other) if *other != task.name => format!("{other}_{label}"),
             _ => label,
@@ -163,6 +173,12 @@ impl TaskEnv {
         if binding.host_ip.is_ipv6() {
             set("IPv6", &binding.host_ip);
         }
+        if let Some((network, ip)) = network.and_then(|it| Some((it, it.address?))) {
+            set("ALLOC_INTERFACE", &network.interface);
+            set("ALLOC_IP", &ip);
+            set("ALLOC_ADDR", &std::net::SocketAddr::new(ip, binding.task_port()));
+        }
+        self.bindings.push(binding);
     }
 }
 
@@ -213,6 +229,7 @@ mod tests {
             job: &job,
             group: &job.groups[0],
             task: &job.groups[0].tasks[0],
+            network: None,
             isolation,
             user: None,
         })

@@ -22,6 +22,7 @@ mod fingerprint;
 mod gc;
 mod host_stats;
 mod lifecycle;
+mod network;
 mod node;
 mod outbox;
 mod place;

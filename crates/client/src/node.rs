@@ -34,6 +34,7 @@ pub(crate) struct Node {
     pub store: Store,
     pub supervisors: Arc<Supervisors>,
     pub drivers: Vec<Arc<dyn Driver>>,
+    pub networks: waggon_network::Networks,
     pub allocs: Allocs,
     pub outbox: Outbox,
     pub watcher: Arc<Watcher>,

@@ -47,7 +47,7 @@ impl Places {
     pub(crate) fn source(&self, text: &str) -> Result<Place, Escapes> {
         let path = Path::new(text);
         let is_own =
-            |name| self.isolation == Isolation::Root && path.starts_with(Path::new("/").join(name));
+            |name| self.isolation != Isolation::None && path.starts_with(Path::new("/").join(name));
         if path.is_relative()
             || path.starts_with(self.alloc.path())
             || [SHARED, LOCAL, SECRETS].into_iter().any(is_own)
@@ -74,7 +74,7 @@ impl Places {
             }
         }
         // In a root of its own, the task sees the shared directory there.
-        if self.isolation == Isolation::Root
+        if self.isolation != Isolation::None
             && parts.starts_with(&[self.task.as_str().as_ref(), SHARED.as_ref()])
         {
             parts.remove(0);

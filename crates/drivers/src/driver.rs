@@ -4,6 +4,7 @@
 //! it never began, is running, or has ended.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use std::{fmt, io};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::Signal;
+use crate::{Dns, Signal};
 
 pub trait Driver: Send + Sync {
     fn name(&self) -> &'static str;
@@ -30,6 +31,20 @@ pub trait Driver: Send + Sync {
     /// The user of a task that names none. `None` is the agent's own user, or the image's.
     fn default_user(&self) -> Option<&'static str>;
 
+    /// For a driver whose tasks can join only a namespace of its own making: keeps an empty one
+    /// for the allocation, and returns its path. It is the same for as long as it lives.
+    fn hold_network<'a>(
+        &'a self,
+        _alloc: &'a Names,
+        _hostname: &'a str,
+    ) -> BoxFuture<'a, io::Result<Option<PathBuf>>> {
+        Box::pin(std::future::ready(Ok(None)))
+    }
+
+    fn release_network<'a>(&'a self, _alloc: &'a str) -> BoxFuture<'a, ()> {
+        Box::pin(std::future::ready(()))
+    }
+
     fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>>;
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>>;
@@ -42,6 +57,11 @@ pub trait Driver: Send + Sync {
 pub trait Handle: Send + Sync {
     fn started_at(&self) -> SystemTime;
 
+    /// The task's address on a network that its driver made.
+    fn address(&self) -> Option<DriverAddress> {
+        None
+    }
+
     /// Resolves once every process of the task is gone and its output is in the log files.
     fn wait(&self) -> BoxFuture<'_, Exit>;
 
@@ -52,6 +72,13 @@ pub trait Handle: Send + Sync {
 
     /// Runs a command as the task would, to its end. Dropping the future kills the command.
     fn exec(&self, argv: Vec<String>, io: ExecIo) -> BoxFuture<'_, io::Result<Exit>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DriverAddress {
+    pub ip: IpAddr,
+    /// Whether services use it when they do not say which address they want.
+    pub advertise: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -81,6 +108,8 @@ pub enum Isolation {
     None,
     /// The task's directory is its root.
     Root,
+    /// An image is its root, and brings its own users and variables.
+    Image,
 }
 
 /// Names one run of one task, in file names and cgroups. It is never reused.
@@ -115,6 +144,44 @@ pub struct TaskSpec {
     pub logs: Option<Logs>,
     pub limits: Limits,
     pub mounts: Vec<Mount>,
+    pub names: Names,
+    /// `None` is the host's.
+    pub network: Option<OwnNetwork>,
+    /// The group's ports and the task's own.
+    pub ports: Vec<Port>,
+    /// `None` leaves it to the host or to the container engine.
+    pub dns: Option<Dns>,
+}
+
+/// What a task belongs to.
+#[derive(Clone, Debug, Default)]
+pub struct Names {
+    pub node_name: String,
+    pub namespace: String,
+    pub job_id: String,
+    pub job_name: String,
+    pub parent_job_id: String,
+    pub group: String,
+    pub alloc: String,
+    pub task: String,
+}
+
+/// The network that an allocation's tasks share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OwnNetwork {
+    pub namespace: PathBuf,
+    pub address: Option<IpAddr>,
+    pub hostname: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Port {
+    pub label: String,
+    pub host: SocketAddr,
+    /// The port that the task listens on.
+    pub to: u16,
+    /// The task asked for it in its own `resources`.
+    pub is_own: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

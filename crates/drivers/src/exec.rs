@@ -12,8 +12,8 @@ use rustix::thread::CapabilitySet;
 use crate::keys::Keys;
 use crate::supervisor::wire::{Jail, Launch};
 use crate::{
-    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, RunId, StartError, Supervisors,
-    TaskSpec, capabilities,
+    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, Mount, RunId, StartError,
+    Supervisors, TaskSpec, capabilities, names,
 };
 
 const NAME: &str = "exec";
@@ -110,7 +110,7 @@ impl Exec {
             root: task.task_dir.clone(),
             shared_dir: task.shared_dir.clone(),
             chroot_env: self.chroot_env.clone().into_iter().collect(),
-            mounts: task.mounts.clone(),
+            mounts: [name_files(task)?, task.mounts.clone()].concat(),
             private_pids,
             private_ipc,
             bounding_capabilities: bounding.bits(),
@@ -139,6 +139,20 @@ impl Exec {
         let kept = (default & allowed & available) - dropped;
         Ok((kept | added, (kept & CapabilitySet::NET_BIND_SERVICE) | added))
     }
+}
+
+/// The `resolv.conf` and `hosts` of its network, unless the job has put its own in their place.
+fn name_files(task: &TaskSpec) -> io::Result<Vec<Mount>> {
+    let hostname = task.network.as_ref().and_then(|network| network.hostname.as_ref());
+    let hosts = hostname.map(|hostname| names::hosts(task, hostname, &[]));
+    let files = task.dns.iter().map(|dns| dns.mount(task)).chain(hosts);
+    let mut files = files.collect::<io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        let own = task.task_dir.join(file.task_path.strip_prefix("/").unwrap_or(&file.task_path));
+        !own.symlink_metadata().is_ok_and(|own| own.len() > 0)
+            && !task.mounts.iter().any(|volume| file.task_path.starts_with(&volume.task_path))
+    });
+    Ok(files)
 }
 
 impl Driver for Exec {

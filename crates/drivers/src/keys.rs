@@ -62,6 +62,15 @@ impl Keys {
     }
 }
 
+/// The port that a container's `port_map` gives a label, as it is written.
+pub fn mapped_port(config: &serde_json::Map<String, Value>, label: &str) -> Option<String> {
+    let port = match config.get("port_map")? {
+        Value::Array(blocks) => blocks.iter().rev().find_map(|block| block.get(label)),
+        map => map.get(label),
+    };
+    as_text(port?.clone())
+}
+
 fn as_text(value: Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text),

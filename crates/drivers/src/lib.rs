@@ -9,6 +9,7 @@ mod driver;
 mod exec;
 mod java;
 mod keys;
+mod names;
 mod process;
 mod raw_exec;
 mod signals;
@@ -19,11 +20,13 @@ mod users;
 
 pub use cgroups::{CgroupVersion, Cgroups, format_cpu_list, parse_cpu_list};
 pub use driver::{
-    Driver, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs, Mount, Propagation,
-    RunId, StartError, TaskSpec, Usage,
+    Driver, DriverAddress, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs,
+    Mount, Names, OwnNetwork, Port, Propagation, RunId, StartError, TaskSpec, Usage,
 };
 pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
 pub use java::Java;
+pub use keys::mapped_port;
+pub use names::Dns;
 pub use raw_exec::{RawExec, RawExecOptions};
 pub use signals::Signal;
 pub use supervised::Supervisors;

@@ -85,6 +85,7 @@ impl Supervisors {
             cgroup: self.cgroups().map(|node| TaskCgroup::new(node, &task.run, &task.limits)),
             foreign_cgroups: Vec::new(),
             jail: None,
+            network: task.network.clone(),
         }
     }
 

@@ -74,6 +74,10 @@ impl Node {
             logs: Some(Logs { task: "t".into(), max_files: 2, max_file_bytes: 1 << 20 }),
             limits: Limits { memory_max_bytes: Some(32 << 20), ..Limits::default() },
             mounts: Vec::new(),
+            names: waggon_drivers::Names::default(),
+            network: None,
+            ports: Vec::new(),
+            dns: None,
         }
     }
 

@@ -1,7 +1,27 @@
-//! The host's network, as the kernel reports it over netlink.
+//! The host's network as the kernel reports it, and the networks of allocations.
 
+mod bridge;
 mod changes;
+mod cni;
+mod conntrack;
+mod firewall;
 mod interfaces;
+mod namespace;
+mod networks;
+mod program;
+mod rules;
 
+pub use bridge::BridgeConfig;
 pub use changes::changes;
+pub use cni::CniConfig;
 pub use interfaces::{Interface, addresses_for_templates, interfaces};
+pub use namespace::within;
+pub use networks::{Attachment, Forward, Mode, Networks, Request};
+
+/// Names the step in its error.
+fn step<T>(
+    what: impl std::fmt::Display,
+    result: Result<T, impl std::fmt::Display>,
+) -> std::io::Result<T> {
+    result.map_err(|error| std::io::Error::other(format!("cannot {what}: {error}")))
+}

@@ -174,7 +174,9 @@ impl Runner {
     }
 
     fn report(&self) {
-        let report = Arc::new(self.life.report());
+        let last = || self.resident.report.borrow().network.clone();
+        let network = crate::network::status(&self.resident).or_else(last);
+        let report = Arc::new(waggon_model::Report { network, ..self.life.report() });
         if *self.resident.report.borrow() != report {
             tracing::debug!(alloc = %self.resident.id, status = ?report.status, "allocation changed");
             self.resident.report.send_replace(report.clone());
@@ -184,6 +186,7 @@ impl Runner {
 
     async fn finish(&mut self) {
         self.background.clear();
+        crate::network::release(&self.node, &self.resident).boxed().await;
         let dir = self.resident.dir.clone();
         let _ = tokio::task::spawn_blocking(move || dir.drop_secrets()).await;
         self.report();

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::FutureExt;
-use waggon_drivers::{Isolation, Limits, Logs, Mount, Propagation, RunId, Signal, TaskSpec, User};
+use waggon_drivers::{
+    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, Signal, TaskSpec, User,
+};
 use waggon_model::TaskName;
-use waggon_model::job::{MemoryMax, PropagationMode, Task, VolumeMount};
+use waggon_model::job::{MemoryMax, NetworkMode, PropagationMode, Task, VolumeMount};
 
 use crate::alloc_dir::{AllocDir, LOCAL, LOGS, SHARED};
 use crate::allocs::{Assigned, Resident};
@@ -22,7 +24,7 @@ use crate::lifecycle::task::{Failure, Task as TaskLife};
 use crate::node::{self, Node};
 use crate::place::{Owner, Places};
 use crate::templates::{Rendered, Renderer};
-use crate::{artifacts, blocking};
+use crate::{artifacts, blocking, network};
 
 /// The size of `secrets/` for a task that sets none, as on Nomad.
 const DEFAULT_SECRETS_MB: u64 = 1;
@@ -124,9 +126,14 @@ impl Setting {
             job: &self.assigned.job,
             group: self.assigned.group(),
             task: self.task(),
+            network: self.network().as_ref(),
             isolation: self.isolation,
             user: self.user.as_ref().filter(|_| !self.task().user.is_empty()),
         })
+    }
+
+    fn network(&self) -> Option<waggon_network::Attachment> {
+        self.node.networks.get(&self.assigned.alloc.id.to_string())
     }
 
     pub(crate) fn places(&self) -> Places {
@@ -143,6 +150,8 @@ impl Setting {
         resident: Arc<Resident>,
         before: TaskLife,
     ) -> Result<Prepared, Failure> {
+        let provided = network::provide(&self, &resident).await;
+        provided.map_err(|why| passing(format!("cannot set up the network: {why}")))?;
         let mut env = self.env();
         self.write_payload(&env).await?;
         self.fetch_artifacts(&resident, &env, before.has_artifacts).boxed().await?;
@@ -215,7 +224,20 @@ impl Setting {
             max_file_bytes: u64::from(task.logs.max_file_size) * MB,
         };
         let mounts = task.volume_mounts.iter().map(|mount| self.mount(mount, &env));
+        let block = self.assigned.group().networks.first().map(|block| env.resolved(block));
+        let attached = self.network();
+        if attached.is_none() && *self.assigned.group().network_mode() != NetworkMode::Host {
+            return Err(passing("the allocation's network is being made anew"));
+        }
         Ok(TaskSpec {
+            names: network::names(self),
+            ports: network::ports::of_task(&env.bindings, &task.name),
+            dns: network::resolver::resolver(block.as_ref(), attached.as_ref()),
+            network: attached.map(|attached| OwnNetwork {
+                namespace: attached.namespace,
+                address: attached.address,
+                hostname: block.map(|block| block.hostname).filter(|name| !name.is_empty()),
+            }),
             run: RunId::new(self.assigned.alloc.id, rand::random()),
             mounts: mounts.collect::<Result<_, _>>()?,
             limits: self.limits(),

@@ -4,6 +4,7 @@
 //! node.json          the format, the node's id and secret, its cluster and run-time metadata
 //! index              the index of the last assignment
 //! allocs/ID.jsonl    one journal for each allocation
+//! networks/ID.json   what each allocation's own network is made of
 //! runs/              the supervisors' sockets and records
 //! ```
 //!
@@ -87,6 +88,10 @@ impl Store {
 
     pub(crate) fn runs_dir(&self) -> PathBuf {
         self.dir.join(RUNS)
+    }
+
+    pub(crate) fn networks_dir(&self) -> PathBuf {
+        self.dir.join("networks")
     }
 
     pub(crate) fn node(&self) -> NodeFile {

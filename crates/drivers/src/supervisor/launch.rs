@@ -13,12 +13,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::pipe::PipeFlags;
 use rustix::process::{Gid, Pid, Uid};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType, UnshareFlags};
 
 use super::jail::Init;
 use super::wire::{Jail, Launch};
 use crate::sys::{self, SingleThreaded};
-use crate::{User, capabilities, cgroups};
+use crate::{OwnNetwork, User, capabilities, cgroups};
 
 /// Where programs are looked for when the task has no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -109,6 +109,9 @@ impl Launcher<'_> {
         // Agents are often shielded from the OOM killer, and tasks must not inherit that. Only
         // root may lower the score, so a failure leaves the task more exposed, never less.
         let _ = fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string());
+        if let Some(network) = &launch.network {
+            step("enter the allocation's network", self.enter(network))?;
+        }
         if let Some(init) = &self.init {
             step("enter the task's namespaces", init.enter())?;
         }
@@ -135,6 +138,16 @@ impl Launcher<'_> {
             return Err(io::Error::other(format!("cannot run {}: {why}", program.display())));
         }
         step(format!("run {}", program.display()), Err(error))
+    }
+
+    fn enter(&self, network: &OwnNetwork) -> io::Result<()> {
+        let namespace = File::open(&network.namespace)?;
+        thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+        if let Some(hostname) = &network.hostname {
+            self.alone.unshare(UnshareFlags::NEWUTS)?;
+            rustix::system::sethostname(hostname.as_bytes())?;
+        }
+        Ok(())
     }
 }
 

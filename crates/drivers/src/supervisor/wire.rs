@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::TaskCgroup;
-use crate::{Exit, Limits, Logs, Mount, Signal, User};
+use crate::{Exit, Limits, Logs, Mount, OwnNetwork, Signal, User};
 
 /// The version of these messages and of the record.
 pub(crate) const VERSION: u32 = 1;
@@ -58,6 +58,7 @@ pub(crate) struct Launch {
     /// Existing cgroups to join, which the operator manages.
     pub foreign_cgroups: Vec<PathBuf>,
     pub jail: Option<Jail>,
+    pub network: Option<OwnNetwork>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -62,8 +62,6 @@ const IN_JOB: &[Row<Job>] = &[
 #[rustfmt::skip]
 const IN_GROUP: &[Row<Group>] = &[
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
-    (Group::NETWORKS, "network modes other than host", Blocks, |group| *group.network_mode() != NetworkMode::Host),
-    (Group::NETWORKS, "a network's dns block", Ignored, |group| group.networks.iter().any(|network| network.dns.is_some())),
     (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
     (Group::SECRETS, "secret blocks", Blocks, |group| !group.secrets.is_empty()),
 ];

@@ -211,6 +211,15 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         network_interface: unless_default(client.network_interface.clone()),
         prefer_ipv6: client.preferred_address_family == AddressFamily::Ipv6,
         host_networks: host_networks(settings)?,
+        bridge: super::task_settings::bridge(settings)?,
+        cni: waggon_network::CniConfig {
+            path: client.cni_path.clone(),
+            config_dir: client.cni_config_dir.clone().into(),
+        },
+        bind_wildcard: client.bind_wildcard_default_host_network
+            && settings
+                .origin(&[AgentConfig::CLIENT, Client::BIND_WILDCARD_DEFAULT_HOST_NETWORK])
+                .is_some(),
         cloud: cloud(settings)?,
         origins: origins(settings),
         host_volumes: volumes

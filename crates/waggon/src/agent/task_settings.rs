@@ -1,8 +1,9 @@
-//! Reads the client's `artifact` and `template` blocks.
+//! Reads the client's `artifact` and `template` blocks, and its bridge's settings.
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use waggon_client::{ArtifactConfig, TemplateConfig};
+use waggon_network::BridgeConfig;
 use waggon_spec::agent::{AgentConfig, ArtifactSettings, Client, WaitRange};
 
 use super::Settings;
@@ -54,4 +55,21 @@ pub(super) fn template(settings: &Settings) -> TemplateConfig {
             time(block.nomad_retry.max_backoff, defaults.backoff.1),
         ),
     }
+}
+
+pub(super) fn bridge(settings: &Settings) -> Result<BridgeConfig> {
+    let (client, mut bridge) = (&settings.config.client, BridgeConfig::default());
+    let at = |key| [AgentConfig::CLIENT, key];
+    if !client.bridge_network_name.is_empty() {
+        bridge.name.clone_from(&client.bridge_network_name);
+    }
+    if !client.bridge_network_subnet.is_empty() {
+        let subnet = client.bridge_network_subnet.parse();
+        bridge.subnet = settings.at(&at(Client::BRIDGE_NETWORK_SUBNET), subnet)?;
+    }
+    if !client.bridge_network_subnet_ipv6.is_empty() {
+        let subnet = client.bridge_network_subnet_ipv6.parse();
+        bridge.subnet_v6 = Some(settings.at(&at(Client::BRIDGE_NETWORK_SUBNET_IPV6), subnet)?);
+    }
+    settings.at(&[AgentConfig::CLIENT], bridge.check()).map(|()| bridge)
 }

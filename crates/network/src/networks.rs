@@ -1,0 +1,285 @@
+//! The networks of one node's allocations: made, found again and taken down.
+//!
+//! Promise: a record names a network before any part of it exists, and goes only after the last
+//! part. So whatever a kill leaves half made or half removed is finished by the next call.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, watch};
+
+use crate::firewall::{Alarm, Firewall, Needs};
+use crate::{BridgeConfig, CniConfig, bridge, cni, namespace, program, step};
+
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug)]
+pub enum Mode {
+    /// A loopback interface and nothing else.
+    None,
+    Bridge,
+    Cni {
+        network: String,
+        arguments: BTreeMap<String, String>,
+    },
+}
+
+/// A port of the host, for TCP and UDP. An unspecified address is every address of its family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forward {
+    pub host: SocketAddr,
+    pub to: u16,
+}
+
+pub struct Request {
+    /// It names the namespace, and the allocation to CNI plugins.
+    pub name: String,
+    pub mode: Mode,
+    pub forwards: Vec<Forward>,
+    /// An empty namespace to use in place of a new one.
+    pub adopt: Option<PathBuf>,
+}
+
+/// A network that is ready.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Attachment {
+    pub namespace: PathBuf,
+    /// Tells this namespace from one that replaces it at the same path.
+    pub identity: u64,
+    pub interface: String,
+    pub address: Option<IpAddr>,
+    /// Beside an IPv4 address.
+    pub address_v6: Option<IpAddr>,
+    pub gateway: Option<IpAddr>,
+    /// These three are what CNI plugins ask for.
+    pub name_servers: Vec<String>,
+    pub search_domains: Vec<String>,
+    pub resolver_options: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Record {
+    format: u32,
+    is_bridged: bool,
+    forwards: Vec<Forward>,
+    cni: Option<cni::Use>,
+    ready: Option<Attachment>,
+}
+
+type Records = BTreeMap<String, Record>;
+
+pub struct Networks {
+    dir: PathBuf,
+    bridge: BridgeConfig,
+    cni: CniConfig,
+    records: watch::Sender<Records>,
+    firewall: Mutex<Firewall>,
+    /// Held while the bridge gains a port or is removed.
+    cabling: Mutex<()>,
+}
+
+impl Networks {
+    /// Keeps its records in `dir`. `node` marks the firewall rules as this agent's.
+    pub fn open(dir: &Path, node: &str, bridge: BridgeConfig, cni: CniConfig) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let mut records = Records::new();
+        for entry in fs::read_dir(dir)? {
+            let path = entry?.path();
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let Some(name) = name.strip_suffix(".json") else { continue };
+            // Only a power cut tears a record, and that has removed what it describes.
+            let mut record: Record = serde_json::from_slice(&fs::read(&path)?).unwrap_or_default();
+            if record.format > FORMAT {
+                let (path, format) = (path.display(), record.format);
+                let why =
+                    format!("{path} has format {format}, and this waggon reads up to {FORMAT}");
+                return Err(io::Error::other(why));
+            }
+            record.ready.take_if(|it| namespace::identity(&it.namespace) != Some(it.identity));
+            records.insert(name.to_owned(), record);
+        }
+        Ok(Self {
+            dir: dir.to_owned(),
+            firewall: Mutex::new(Firewall::new(node, bridge.clone())),
+            bridge,
+            cni,
+            records: watch::Sender::new(records),
+            cabling: Mutex::new(()),
+        })
+    }
+
+    /// The modes besides `host` that this node can provide.
+    pub fn modes(&self) -> Vec<String> {
+        if !rustix::process::geteuid().is_root() {
+            return Vec::new();
+        }
+        let mut modes = vec!["none".to_owned()];
+        match program::find("nft") {
+            Some(_) => modes.push("bridge".to_owned()),
+            None => tracing::warn!("bridge networks are off, because nft is not installed"),
+        }
+        modes.extend(self.cni.networks().keys().map(|name| format!("cni/{name}")));
+        modes
+    }
+
+    /// Those of which any part may exist.
+    pub fn names(&self) -> Vec<String> {
+        self.records.borrow().keys().cloned().collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<Attachment> {
+        self.records.borrow().get(name)?.ready.clone()
+    }
+
+    /// Returns the network as it is if it is whole, and otherwise makes it anew. Calls for one
+    /// name must not overlap.
+    pub async fn attach(&self, request: Request) -> io::Result<Attachment> {
+        let is_whole = |ready: &Attachment| {
+            let mut paths = request.adopt.iter().chain([&ready.namespace]);
+            paths.all(|path| namespace::identity(path) == Some(ready.identity))
+        };
+        let ready = match self.get(&request.name).filter(is_whole) {
+            Some(ready) => ready,
+            None => {
+                self.detach(&request.name).await?;
+                self.build(&request).await?
+            }
+        };
+        if matches!(request.mode, Mode::Bridge) {
+            self.update_firewall().await?;
+        }
+        Ok(ready)
+    }
+
+    async fn build(&self, request: &Request) -> io::Result<Attachment> {
+        let Request { name, mode, forwards, adopt } = request;
+        let mut record = Record { format: FORMAT, forwards: forwards.clone(), ..Record::default() };
+        match mode {
+            Mode::None => {}
+            Mode::Bridge => record.is_bridged = true,
+            Mode::Cni { network, arguments } => {
+                record.cni = Some(cni::Use::new(&self.cni, network, arguments)?);
+            }
+        }
+        self.save(name, record.clone())?;
+        let path = namespace::path_of(name);
+        let (target, source) = (path.clone(), adopt.clone());
+        let made = tokio::task::spawn_blocking(move || namespace::make(&target, source.as_deref()));
+        step("make a network namespace", made.await?)?;
+        bridge::raise(&namespace::netlink(Some(&path))?, "lo").await?;
+        let identity = namespace::identity(&path).unwrap_or_default();
+        let mut ready = Attachment { namespace: path.clone(), identity, ..Attachment::default() };
+        if let Some(plugins) = &mut record.cni {
+            let target = cni::Target { config: &self.cni, name, namespace: Some(&path), forwards };
+            plugins.add(&target).await?;
+            plugins.describe(&mut ready);
+        } else if record.is_bridged {
+            self.join_bridge(request, &mut ready).await?;
+        }
+        self.save(name, Record { ready: Some(ready.clone()), ..record })?;
+        Ok(ready)
+    }
+
+    async fn join_bridge(&self, request: &Request, ready: &mut Attachment) -> io::Result<()> {
+        let (config, path) = (&self.bridge, &ready.namespace);
+        let has_v6 =
+            config.subnet_v6.is_some() || request.forwards.iter().any(|it| it.host.is_ipv6());
+        let cabling = self.cabling.lock().await;
+        let address = bridge::lay_cable(config, &request.name, path, has_v6).await?;
+        drop(cabling);
+        bridge::configure(config, path, address, has_v6).await?;
+        ready.interface = bridge::INTERFACE.to_owned();
+        (ready.address, ready.gateway) = (Some(address.into()), Some(config.gateway().into()));
+        ready.address_v6 = has_v6.then(|| config.twin_of(address).into());
+        Ok(())
+    }
+
+    /// When it returns, the network's ports lead nowhere and its address is free.
+    pub async fn detach(&self, name: &str) -> io::Result<()> {
+        let Some(record) = self.records.borrow().get(name).cloned() else { return Ok(()) };
+        let unready = Record { ready: None, ..record.clone() };
+        // A full disk must not keep the ports open.
+        self.records.send_modify(|records| drop(records.insert(name.to_owned(), unready.clone())));
+        let _ = self.save(name, unready);
+        let path = namespace::path_of(name);
+        let namespace = namespace::identity(&path).map(|_| path.as_path());
+        if let Some(plugins) = &record.cni {
+            let forwards = &record.forwards;
+            let target = cni::Target { config: &self.cni, name, namespace, forwards };
+            if let Err(error) = plugins.delete(&target).await {
+                tracing::warn!(alloc = name, "its CNI network may have left something: {error}");
+            }
+        }
+        if record.is_bridged {
+            self.update_firewall().await?;
+            if let Some(namespace) = namespace {
+                bridge::pull_cable(namespace).await?;
+            }
+            let _cabling = self.cabling.lock().await;
+            if self.needs().is_none() {
+                bridge::remove_if_unused(&self.bridge).await?;
+            }
+        }
+        namespace::remove(&path)?;
+        self.records.send_modify(|records| drop(records.remove(name)));
+        fs::remove_file(self.record_path(name))
+    }
+
+    fn record_path(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.json"))
+    }
+
+    fn save(&self, name: &str, record: Record) -> io::Result<()> {
+        let path = self.record_path(name);
+        let (fresh, bytes) = (path.with_extension("new"), serde_json::to_vec(&record)?);
+        let written = fs::write(&fresh, bytes).and_then(|()| fs::rename(fresh, &path));
+        step(format!("write {}", path.display()), written)?;
+        self.records.send_modify(|records| drop(records.insert(name.to_owned(), record)));
+        Ok(())
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        needs(&self.records.borrow())
+    }
+
+    /// What is needed is read once the firewall is free, so one change serves all who waited.
+    async fn update_firewall(&self) -> io::Result<()> {
+        let mut firewall = self.firewall.lock().await;
+        step("set up port mapping", firewall.apply(self.needs()).await)
+    }
+
+    /// Puts the rules back whenever they are removed, as by a reload of the host's firewall.
+    pub async fn guard_firewall(&self) -> io::Result<()> {
+        let _ = self.records.subscribe().wait_for(|records| needs(records).is_some()).await;
+        let alarm = Alarm::new()?;
+        loop {
+            let mut firewall = self.firewall.lock().await;
+            if let Some(needs) = self.needs()
+                && let Err(error) = firewall.repair(needs).await
+            {
+                tracing::warn!("cannot put back the rules for port mapping: {error}");
+            }
+            drop(firewall);
+            alarm.rings().await;
+        }
+    }
+}
+
+fn needs(records: &Records) -> Option<Needs> {
+    let mut needs = None;
+    for record in records.values().filter(|record| record.is_bridged) {
+        let Some(ready) = &record.ready else { continue };
+        let needs: &mut Needs = needs.get_or_insert_default();
+        needs.has_v6 |= ready.address_v6.is_some();
+        for Forward { host, to } in &record.forwards {
+            let inside = if host.is_ipv4() { ready.address } else { ready.address_v6 };
+            needs.mappings.extend(inside.map(|ip| (*host, SocketAddr::new(ip, *to))));
+        }
+    }
+    needs
+}
