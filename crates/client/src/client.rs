@@ -84,6 +84,7 @@ impl Client {
             allocs: Allocs::default(),
             outbox: Outbox::default(),
             watcher: Watcher::new().map_err(StartError::Inotify)?,
+            directory: Default::default(),
             sources: Default::default(),
             cpu_sampler: Sampler::default(),
             garbage: Notify::new(),
@@ -116,6 +117,11 @@ impl Client {
 
     pub fn node_id(&self) -> NodeId {
         self.node.id
+    }
+
+    /// Its copy of the service catalog.
+    pub fn directory(&self) -> Arc<waggon_mesh::dns::Directory> {
+        crate::dns::directory(&self.node)
     }
 
     pub fn node_info(&self) -> Arc<NodeInfo> {

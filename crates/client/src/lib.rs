@@ -15,6 +15,7 @@ mod client;
 mod cloud;
 mod config;
 mod disk;
+mod dns;
 mod env;
 mod error;
 mod files;

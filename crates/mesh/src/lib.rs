@@ -1,1 +1,3 @@
 //! The mesh proxy, its certificates, and DNS.
+
+pub mod dns;

@@ -23,6 +23,8 @@ pub struct Addresses {
     /// At least one.
     pub http_bind: Vec<SocketAddr>,
     pub http: HttpAddr,
+    /// Empty unless `ports.dns` is set.
+    pub dns_bind: Vec<SocketAddr>,
     /// Where it listens, and what it advertises. These two are None unless the agent is a server.
     pub rpc: Option<(SocketAddr, RpcAddr)>,
     pub peer: Option<(SocketAddr, PeerAddr)>,
@@ -70,7 +72,21 @@ impl LoadedConfig {
                 .map_err(|error| Diagnostics(vec![error]))
         };
         let (http_bind, http) = endpoint(Endpoints::HTTP, &bind.http, &advertise.http, ports.http)?;
-        let mut found = Addresses { http_bind, http: HttpAddr::new(http), rpc: None, peer: None };
+        let mut found = Addresses {
+            http_bind,
+            http: HttpAddr::new(http),
+            dns_bind: Vec::new(),
+            rpc: None,
+            peer: None,
+        };
+        if ports.dns != 0 {
+            let (keys, text): (&[&Key], _) = match bind.dns.as_str() {
+                "" => (&[AgentConfig::BIND_ADDR], self.config.bind_addr.as_str()),
+                own => (&[AgentConfig::ADDRESSES, Endpoints::DNS], own),
+            };
+            let sockets = around.sockets(text, ports.dns);
+            found.dns_bind = sockets.map_err(|why| Diagnostics(vec![self.error_at(keys, &why)]))?;
+        }
         if server.enabled {
             let (rpc_bind, rpc) = endpoint(Endpoints::RPC, &bind.rpc, &advertise.rpc, ports.rpc)?;
             let (peer_bind, peer) =

@@ -78,6 +78,8 @@ pub struct Ports {
     pub rpc: u16,
     #[key(default = 4648)]
     pub serf: u16,
+    /// Zero serves no DNS on the host.
+    pub dns: u16,
 }
 
 /// An address for each audience, as it is written: a name, an IP or a template.
@@ -86,6 +88,7 @@ pub struct Endpoints {
     pub http: String,
     pub rpc: String,
     pub serf: String,
+    pub dns: String,
 }
 
 #[block(config, zeroed)]

@@ -4,6 +4,7 @@ pub(crate) mod command;
 mod consul;
 mod consul_api;
 mod control;
+mod dns;
 pub(crate) mod doctor;
 mod front;
 mod joining;
@@ -72,6 +73,7 @@ impl Agent {
                 socket.with_context(|| format!("cannot listen on {addr} for HTTP (ports.http)"))?,
             );
         }
+        let dns_sockets = dns::bind(&settings)?;
         let server_dir = server.as_ref().and_then(|(cluster, _)| cluster.dir.as_deref());
         let _server_lock = server_dir.map(lock).transpose()?;
         let upstream = match server {
@@ -97,6 +99,7 @@ impl Agent {
         for socket in sockets {
             listeners.spawn(api.clone().listen(socket));
         }
+        dns::serve(dns_sockets, &front, &mut listeners);
         Ok(Self { front, listeners, certificates, joining, _server_lock })
     }
 

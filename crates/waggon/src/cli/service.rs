@@ -5,6 +5,7 @@ use reqwest::Method;
 use waggon_protocol::services::{InstanceView, NamespaceServices};
 
 use super::connection::{Connection, segment};
+use super::format::{Format, Paging};
 use super::{Command, Exit};
 use crate::output::{self, Detail};
 
@@ -12,17 +13,17 @@ use crate::output::{self, Detail};
 pub(super) enum ServiceCommand {
     /// List the services in the catalog
     List {
-        /// Print the API's JSON
-        #[arg(long)]
-        json: bool,
+        #[command(flatten)]
+        format: Format,
     },
     /// Show a service's instances and their health
     Info {
         /// Its name, or the start of it
         name: String,
-        /// Print the API's JSON
-        #[arg(long)]
-        json: bool,
+        #[command(flatten)]
+        format: Format,
+        #[command(flatten)]
+        paging: Paging,
         #[command(flatten)]
         detail: Detail,
     },
@@ -37,16 +38,18 @@ pub(super) enum ServiceCommand {
 impl Command for ServiceCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
-            Self::List { json } => {
+            Self::List { format } => {
                 let listed: Vec<NamespaceServices> = agent.get("services")?;
                 match &listed[..] {
-                    _ if json => output::json(&listed)?,
+                    _ if format.is_data() => format.print(&listed)?,
                     [] => say!("No service registrations found"),
                     _ => show_list(agent, &listed),
                 }
                 Ok(Exit::OK)
             }
-            Self::Info { name, json, detail } => info(agent, &name, json, detail),
+            Self::Info { name, format, paging, detail } => {
+                info(agent, &name, &format, &paging, detail)
+            }
             Self::Delete { name, id } => {
                 let path = format!("service/{}/{}", segment(name), segment(id));
                 agent.request(Method::DELETE, path).send()?;
@@ -72,7 +75,13 @@ fn show_list(agent: &Connection, listed: &[NamespaceServices]) {
     output::table(if spans { "Service Name|Namespace|Tags" } else { "Service Name|Tags" }, rows);
 }
 
-fn info(agent: &Connection, prefix: &str, json: bool, detail: Detail) -> Result<Exit> {
+fn info(
+    agent: &Connection,
+    prefix: &str,
+    format: &Format,
+    paging: &Paging,
+    detail: Detail,
+) -> Result<Exit> {
     let mut listed: Vec<NamespaceServices> = agent.get("services")?;
     let is_exact = listed.iter().flat_map(|all| &all.services).any(|it| it.service_name == prefix);
     let fits = |name: &str| if is_exact { name == prefix } else { name.starts_with(prefix) };
@@ -82,7 +91,7 @@ fn info(agent: &Connection, prefix: &str, json: bool, detail: Detail) -> Result<
         [] => Vec::new(),
         [NamespaceServices { namespace, services }] if services.len() == 1 => {
             let path = format!("service/{}", segment(&services[0].service_name));
-            agent.in_namespace(namespace).get(path)?
+            paging.read(agent.in_namespace(namespace).query(path))?
         }
         _ => {
             complain!("Prefix matched multiple services\n");
@@ -91,7 +100,7 @@ fn info(agent: &Connection, prefix: &str, json: bool, detail: Detail) -> Result<
         }
     };
     match &instances[..] {
-        _ if json => output::json(&instances)?,
+        _ if format.is_data() => format.print(&instances)?,
         [] => say!("No service registrations found"),
         _ if detail.verbose => instances.iter().for_each(show_instance),
         _ => output::table(

@@ -8,6 +8,7 @@ use waggon_protocol::usage::CheckResult;
 
 use super::Which;
 use crate::cli::connection::Connection;
+use crate::cli::format::Format;
 use crate::cli::{Command, Exit};
 use crate::output::{self, Detail};
 
@@ -15,9 +16,8 @@ use crate::output::{self, Detail};
 pub(in crate::cli) struct Checks {
     #[command(flatten)]
     which: Which,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -26,8 +26,8 @@ impl Command for Checks {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let path = format!("client/allocation/{}/checks", self.which.find(agent)?.id);
         let results: BTreeMap<String, CheckResult> = agent.get(path)?;
-        if self.json {
-            output::json(&results)?;
+        if self.format.is_data() {
+            self.format.print(&results)?;
             return Ok(Exit::OK);
         }
         say!("Status of {} Service Checks", results.len());

@@ -1,0 +1,201 @@
+//! An agent's copy of the catalog.
+//!
+//! Promise: it is never replaced by an older one, and it is kept for as long as the servers are
+//! away, across a restart of the agent too.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use serde::{Deserialize, Serialize};
+use smol_str::{SmolStr, StrExt};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use waggon_model::{Instance, InstanceKey, Namespace};
+use waggon_protocol::node_link::Stamp;
+use waggon_protocol::services::{CatalogEdit, CatalogNews, NamedNode, WatchCatalog};
+use waggon_protocol::{Call, Caller, Error, Options, Service, items};
+
+const FORMAT: u32 = 1;
+/// Servers that are there answer well within this time, and then the stored copy is never used.
+const STORED_COPY_AFTER: Duration = Duration::from_secs(1);
+/// A busy catalog costs one write in this time.
+const SAVE_PAUSE: Duration = Duration::from_secs(10);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Directory(pub(super) watch::Sender<Option<Contents>>);
+
+pub(super) struct Contents {
+    stamp: Stamp,
+    /// By namespace and the name in lower case.
+    services: BTreeMap<(Namespace, SmolStr), BTreeMap<InstanceKey, Arc<Instance>>>,
+    pub nodes: BTreeMap<SmolStr, NamedNode>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    format: u32,
+    catalog: CatalogNews,
+}
+
+impl Contents {
+    pub(super) fn instances(
+        &self,
+        namespace: &Namespace,
+        name: &str,
+    ) -> impl Iterator<Item = &Instance> {
+        let found = self.services.get(&(namespace.clone(), name.into()));
+        found.into_iter().flat_map(BTreeMap::values).map(|instance| &**instance)
+    }
+
+    fn edit(&mut self, edit: CatalogEdit) {
+        let service =
+            |key: &InstanceKey| (key.namespace.clone(), key.name.to_ascii_lowercase_smolstr());
+        match edit {
+            CatalogEdit::PutInstance(instance) => {
+                let key = instance.key();
+                self.services.entry(service(&key)).or_default().insert(key, instance);
+            }
+            CatalogEdit::RemoveInstance(key) => {
+                let instances = self.services.entry(service(&key)).or_default();
+                instances.remove(&key);
+                if instances.is_empty() {
+                    self.services.remove(&service(&key));
+                }
+            }
+            CatalogEdit::PutNode(node) => drop(self.nodes.insert(node.label.clone(), node)),
+            CatalogEdit::RemoveNode(label) => drop(self.nodes.remove(&label)),
+        }
+    }
+
+    fn whole(&self) -> CatalogNews {
+        let instances = self.services.values().flat_map(BTreeMap::values).cloned();
+        let nodes = self.nodes.values().cloned().map(CatalogEdit::PutNode);
+        let edits = nodes.chain(instances.map(CatalogEdit::PutInstance)).collect();
+        CatalogNews { stamp: self.stamp, whole: true, edits }
+    }
+}
+
+impl Directory {
+    /// Keeps the copy current, and in `file` if one is given. It never returns.
+    pub async fn follow(
+        &self,
+        servers: &dyn Service,
+        request: WatchCatalog,
+        file: Option<PathBuf>,
+    ) {
+        let stream = async {
+            let mut pause = FIRST_PAUSE;
+            loop {
+                let Err(error) = self.take_news(servers, request.clone(), &mut pause).await;
+                tracing::debug!("the catalog's copy for DNS is not being updated: {error}");
+                sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+                pause = (pause * 2).min(LONGEST_PAUSE);
+            }
+        };
+        match file {
+            Some(file) => drop(tokio::join!(stream, self.keep_stored(file))),
+            None => stream.await,
+        }
+    }
+
+    async fn take_news(
+        &self,
+        servers: &dyn Service,
+        request: WatchCatalog,
+        pause: &mut Duration,
+    ) -> Result<Infallible, Error> {
+        let caller = if request.node.is_some() { Caller::Local } else { Caller::Server };
+        let answer =
+            servers.call(Call { caller, ..Call::new(request, Options::default()) }).await?;
+        let mut all =
+            items(answer.output.ok_or_else(|| Error::internal("the reply has no stream"))?);
+        while let Some(news) = all.next().await {
+            if !self.apply(news?) {
+                return Err(Error::unavailable("the server lags behind this copy"));
+            }
+            *pause = FIRST_PAUSE;
+        }
+        Err(Error::unavailable("the stream ended"))
+    }
+
+    /// False for news that is older than the copy.
+    pub(super) fn apply(&self, CatalogNews { stamp, whole, edits }: CatalogNews) -> bool {
+        self.0.send_if_modified(|copy| {
+            let is_ahead = |Contents { stamp: ours, .. }: &Contents| {
+                (ours.cluster, ours.epoch) == (stamp.cluster, stamp.epoch)
+                    && ours.index > stamp.index
+            };
+            if copy.as_ref().is_some_and(is_ahead) {
+                return false;
+            }
+            let (services, nodes) = Default::default();
+            let mut contents =
+                copy.take().filter(|_| !whole).unwrap_or(Contents { stamp, services, nodes });
+            contents.stamp = stamp;
+            edits.into_iter().for_each(|edit| contents.edit(edit));
+            *copy = Some(contents);
+            true
+        })
+    }
+
+    async fn keep_stored(&self, file: PathBuf) {
+        let mut changes = self.0.subscribe();
+        sleep(STORED_COPY_AFTER).await;
+        if self.0.borrow().is_none() {
+            let path = file.clone();
+            match on_disk(move || load(&path)).await {
+                Ok(catalog) if self.0.borrow().is_none() => drop(self.apply(catalog)),
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    tracing::warn!("cannot use {}: {error}", file.display());
+                }
+                _ => {}
+            }
+        }
+        while changes.changed().await.is_ok() {
+            let (catalog, path) =
+                (changes.borrow_and_update().as_ref().map(Contents::whole), file.clone());
+            if let Err(error) = on_disk(move || catalog.map_or(Ok(()), |it| save(&path, it))).await
+            {
+                tracing::warn!("cannot write {}: {error}", file.display());
+            }
+            sleep(SAVE_PAUSE).await;
+        }
+    }
+}
+
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+pub(super) fn load(file: &Path) -> io::Result<CatalogNews> {
+    match serde_json::from_slice(&std::fs::read(file)?)? {
+        Stored { format: FORMAT, catalog } => Ok(catalog),
+        Stored { format, .. } => {
+            Err(io::Error::other(format!("its format is {format}, not {FORMAT}")))
+        }
+    }
+}
+
+/// With no sync: a copy that a power cut has spoilt is refused, and the servers send a new one.
+pub(super) fn save(file: &Path, catalog: CatalogNews) -> io::Result<()> {
+    let (fresh, bytes) =
+        (file.with_extension("new"), serde_json::to_vec(&Stored { format: FORMAT, catalog })?);
+    std::fs::File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&fresh)?
+        .write_all(&bytes)?;
+    std::fs::rename(fresh, file)
+}

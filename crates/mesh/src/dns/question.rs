@@ -1,0 +1,76 @@
+//! What a name asks for. The forms are Consul's.
+
+use std::net::IpAddr;
+
+use hickory_proto::rr::Name;
+
+const DOMAINS: [&str; 2] = ["consul", "waggon"];
+
+/// All of its text is in lower case.
+pub(super) struct Question {
+    pub domain: &'static str,
+    pub subject: Subject,
+    pub namespace: Option<String>,
+    pub datacenter: Option<String>,
+}
+
+pub(super) enum Subject {
+    Service {
+        name: String,
+        tag: Option<String>,
+    },
+    Node(String),
+    /// An address in hexadecimal, which gives an SRV record a name to point at.
+    Address(IpAddr),
+    /// The domain, or a name that only has others below it, such as `service.consul`.
+    Branch,
+    Nothing,
+}
+
+impl Question {
+    /// None for a name outside our domains.
+    pub(super) fn of(name: &Name) -> Option<Self> {
+        let labels = name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase());
+        let labels: Vec<String> = labels.collect();
+        let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
+        let (last, labels) = labels.split_last()?;
+        let domain = DOMAINS.into_iter().find(|domain| domain == last)?;
+        let is_kind = |label: &str| ["service", "node", "addr"].contains(&label);
+        let (front, kind, namespace, datacenter) = match *labels {
+            [ref front @ .., kind] if is_kind(kind) => (front, kind, None, None),
+            [ref front @ .., kind, dc] | [ref front @ .., kind, dc, "dc"] if is_kind(kind) => {
+                (front, kind, None, Some(dc))
+            }
+            [ref front @ .., kind, ns, "ns"] if is_kind(kind) => (front, kind, Some(ns), None),
+            [ref front @ .., kind, ns, "ns", dc, "dc"] if is_kind(kind) => {
+                (front, kind, Some(ns), Some(dc))
+            }
+            [] | [_] | [_, "ns" | "dc"] | ["ns", _, "dc"] | [_, "ns", _, "dc"] => {
+                (&[][..], "", None, None)
+            }
+            _ => (labels, "", None, None),
+        };
+        let (namespace, datacenter) = (namespace.map(String::from), datacenter.map(String::from));
+        Some(Self { domain, subject: subject(kind, front), namespace, datacenter })
+    }
+}
+
+fn subject(kind: &str, front: &[&str]) -> Subject {
+    let service = |name: &str, tag| Subject::Service { name: name.to_owned(), tag };
+    match (kind, front) {
+        (_, []) => Subject::Branch,
+        // RFC 2782, in which the protocol may be a tag.
+        ("service", [name, tag]) if name.starts_with('_') && tag.starts_with('_') => {
+            service(&name[1..], (*tag != "_tcp").then(|| tag[1..].to_owned()))
+        }
+        ("service", [tags @ .., name]) => service(name, (!tags.is_empty()).then(|| tags.join("."))),
+        ("node", [label]) => Subject::Node((*label).to_owned()),
+        ("addr", [digits]) => {
+            let bytes = hex::decode(digits).unwrap_or_default();
+            let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
+            let either = v4.or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
+            either.map_or(Subject::Nothing, Subject::Address)
+        }
+        _ => Subject::Nothing,
+    }
+}

@@ -1,0 +1,169 @@
+//! Real queries to listeners on loopback.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use hickory_proto::op::{Message, OpCode, Query};
+use hickory_proto::rr::{Name, RData, Record};
+use serde_json::json;
+use waggon_model::{AllocId, ClusterId, Epoch, Instance, Namespace, NodeId};
+use waggon_protocol::node_link::Stamp;
+use waggon_protocol::services::{CatalogEdit, CatalogNews, NamedNode};
+
+use super::forward::{Transport, forward};
+use super::*;
+
+/// `NAMESPACE NAME ADDRESS PORT DATACENTER STATUS TAG`.
+fn instance(line: &str) -> Arc<Instance> {
+    let word: Vec<_> = line.split(' ').collect();
+    let instance = json!({
+        "service": {"id": line, "name": word[1], "address": word[2], "port": word[3].parse::<u16>().unwrap(),
+            "tags": word[6..], "checks": [{"status": word[5]}], "weights": [10, 2]},
+        "job": {"Namespace": word[0], "JobID": "job"}, "alloc": AllocId::MIN, "node": NodeId::MIN,
+        "node_name": "n", "datacenter": word[4], "create_index": 1, "modify_index": 1,
+    });
+    serde_json::from_value(instance).unwrap()
+}
+
+fn news(index: u64, whole: bool, edits: Vec<CatalogEdit>) -> CatalogNews {
+    CatalogNews { stamp: Stamp { cluster: ClusterId::MIN, epoch: Epoch::MIN, index }, whole, edits }
+}
+
+fn catalog() -> CatalogNews {
+    let lines = [
+        "default Web 10.0.0.1 81 dc1 passing V1.2",
+        "default Web 10.0.0.1 82 dc1 warning",
+        "default Web fd00::2 83 dc2 passing",
+        "default Web 10.0.0.4 84 dc1 critical sick",
+        "default db db.example.test 5432 dc1 passing",
+        "prod web 10.0.9.1 80 dc1 passing",
+    ];
+    let many = (1..=200).map(|n| instance(&format!("default many 10.1.0.{n} 80 dc1 passing")));
+    let node =
+        NamedNode { label: "box".into(), datacenter: "dc1".into(), address: [10, 0, 0, 1].into() };
+    let instances = lines.map(instance).into_iter().chain(many).map(CatalogEdit::PutInstance);
+    news(5, true, instances.chain([CatalogEdit::PutNode(node)]).collect())
+}
+
+fn listen(audience: Audience) -> (SocketAddr, Arc<Directory>) {
+    let directory = Arc::new(Directory::default());
+    directory.apply(catalog());
+    // A port that is free for TCP may be taken for UDP.
+    let bound = (0..100).find_map(|_| {
+        let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        Some((address, Listener::bind(address).ok()?))
+    });
+    let (address, listener) = bound.unwrap();
+    tokio::spawn(listener.serve(directory.clone(), audience));
+    (address, directory)
+}
+
+async fn send(server: SocketAddr, question: &str, by: Transport) -> Message {
+    let (name, kind) = question.split_once(' ').unwrap();
+    let mut query = Message::query();
+    query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind.parse().unwrap()));
+    Message::from_vec(&forward(&query.to_vec().unwrap(), &[server], by).await.unwrap()).unwrap()
+}
+
+async fn ask(server: SocketAddr, question: &str) -> String {
+    let reply = send(server, question, Transport::Udp).await;
+    let mut records: Vec<_> = reply.answers.iter().map(|it| it.data.to_string()).collect();
+    records.sort();
+    format!("{:?} {}", reply.metadata.response_code, records.join(", ")).trim_end().to_owned()
+}
+
+#[tokio::test]
+async fn every_form_of_name_gives_the_healthy_instances_that_it_means() {
+    let (server, _) = listen(Audience::Host);
+    for (question, expected) in [
+        ("wEb.service.consul A", "NoError 10.0.0.1"),
+        ("web.service.waggon AAAA", "NoError fd00::2"),
+        (
+            "web.service.dc1.consul SRV",
+            "NoError 1 10 81 0a000001.addr.consul., 1 2 82 0a000001.addr.consul.",
+        ),
+        ("v1.2.web.service.waggon SRV", "NoError 1 10 81 0a000001.addr.waggon."),
+        (
+            "_web._tcp.service.dc2.dc.consul SRV",
+            "NoError 1 10 83 fd000000000000000000000000000002.addr.consul.",
+        ),
+        ("web.service.dc2.consul A", "NoError"),
+        ("web.service.prod.ns.consul A", "NoError 10.0.9.1"),
+        ("0a000001.addr.consul A", "NoError 10.0.0.1"),
+        ("box.node.dc1.consul A", "NoError 10.0.0.1"),
+        ("db.service.consul A", "NoError db.example.test."),
+        ("db.service.consul SRV", "NoError 1 10 5432 db.example.test."),
+        ("service.consul A", "NoError"),
+        ("sick.web.service.consul A", "NXDomain"),
+        ("web.service.dc3.consul A", "NXDomain"),
+        ("box.node.dc2.consul A", "NXDomain"),
+        ("zz.addr.consul A", "NXDomain"),
+        ("web.query.consul A", "NXDomain"),
+        ("web.service.consul.example.test A", "Refused"),
+    ] {
+        assert_eq!(ask(server, question).await, expected, "{question}");
+    }
+}
+
+#[tokio::test]
+async fn what_does_not_fit_a_datagram_is_marked_and_comes_whole_by_tcp() {
+    let (server, _) = listen(Audience::Host);
+    let cut = send(server, "many.service.consul SRV", Transport::Udp).await;
+    assert!(cut.metadata.truncation && (1..200).contains(&cut.answers.len()));
+    let whole = send(server, "many.service.consul SRV", Transport::Tcp).await;
+    assert_eq!(
+        (whole.metadata.truncation, whole.answers.len(), whole.additionals.len()),
+        (false, 200, 200)
+    );
+}
+
+#[tokio::test]
+async fn a_task_sees_its_own_namespace_and_has_other_names_forwarded() {
+    static UPSTREAM: OnceLock<SocketAddr> = OnceLock::new();
+    let upstream = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    UPSTREAM.set(upstream.local_addr().unwrap()).unwrap();
+    tokio::spawn(async move {
+        let mut buffer = [0; 512];
+        while let Ok((length, asker)) = upstream.recv_from(&mut buffer).await {
+            let query = Message::from_vec(&buffer[..length]).unwrap();
+            let mut reply = Message::response(query.metadata.id, OpCode::Query);
+            let data = RData::from(std::net::IpAddr::from([192, 0, 2, 7]));
+            reply.add_answer(Record::from_rdata(query.queries[0].name.clone(), 0, data));
+            upstream.send_to(&reply.to_vec().unwrap(), asker).await.unwrap();
+        }
+    });
+    let task = |name| {
+        let upstream = || Vec::from_iter(UPSTREAM.get().copied());
+        listen(Audience::Task { namespace: Namespace::new(name), upstream }).0
+    };
+    let (prod, default) = (task("prod"), task("default"));
+    assert_eq!(ask(prod, "web.service.consul A").await, "NoError 10.0.9.1");
+    assert_eq!(ask(prod, "db.service.consul A").await, "NXDomain");
+    assert_eq!(ask(prod, "web.service.default.ns.consul A").await, "NXDomain");
+    assert_eq!(ask(prod, "example.test A").await, "NoError 192.0.2.7");
+    assert_eq!(ask(default, "db.service.consul A").await, "NoError 192.0.2.7, db.example.test.");
+}
+
+#[tokio::test]
+async fn the_copy_follows_changes_and_never_goes_back() {
+    let (server, directory) = listen(Audience::Host);
+    let gone =
+        CatalogEdit::RemoveInstance(instance("default db db.example.test 5432 dc1 passing").key());
+    assert!(directory.apply(news(6, false, vec![gone])));
+    assert!(!directory.apply(catalog()));
+    assert_eq!(ask(server, "db.service.consul A").await, "NXDomain");
+    assert_eq!(ask(server, "web.service.consul A").await, "NoError 10.0.0.1");
+    assert!(directory.apply(news(7, true, Vec::new())));
+    assert_eq!(ask(server, "web.service.consul A").await, "NXDomain");
+}
+
+#[test]
+fn the_stored_copy_is_read_back_unless_its_format_is_newer() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("catalog.json");
+    directory::save(&file, catalog()).unwrap();
+    assert_eq!(directory::load(&file).unwrap().edits, catalog().edits);
+    let text = std::fs::read_to_string(&file).unwrap();
+    std::fs::write(&file, text.replace("\"format\":1", "\"format\":2")).unwrap();
+    assert_eq!(directory::load(&file).unwrap_err().to_string(), "its format is 2, not 1");
+}
