@@ -189,6 +189,10 @@ impl Exchange {
         found.map(|(_, value)| value.take()).filter(|value| !value.is_null())
     }
 
+    pub(crate) fn set_member(&mut self, name: &str, value: Value) {
+        self.members.insert(name.to_owned(), value);
+    }
+
     pub(crate) fn member<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Error> {
         let read = |value| {
             T::deserialize(Lenient(value)).map_err(|why| Error::invalid(format!("{name}: {why}")))

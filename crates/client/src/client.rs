@@ -77,6 +77,7 @@ impl Client {
             servers,
             connected: watch::Sender::new(false),
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
+            tokens: crate::guard::Tokens::new(config.uses_acls),
             store,
             drivers: node::drivers(&config, &supervisors),
             supervisors,
@@ -140,6 +141,11 @@ impl Client {
 
     pub fn has_alloc(&self, alloc: waggon_model::AllocId) -> bool {
         self.node.allocs.get(alloc).is_ok()
+    }
+
+    /// Checks tokens for what the agent serves on this client's behalf.
+    pub fn guard(&self) -> &dyn waggon_protocol::Guard {
+        &*self.node
     }
 
     pub fn serves(&self, request_name: &str) -> bool {

@@ -61,6 +61,7 @@ pub struct Config {
     pub cgroup_parent: Option<String>,
     pub max_kill_timeout: Duration,
     pub disable_remote_exec: bool,
+    pub uses_acls: bool,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
     /// `client.options`: the allow and deny lists of drivers, users and variables.
     pub options: BTreeMap<String, String>,
@@ -185,6 +186,7 @@ impl Config {
             cgroup_parent: Some("waggon.slice".to_owned()),
             max_kill_timeout: Duration::from_secs(30),
             disable_remote_exec: false,
+            uses_acls: false,
             chroot_env: waggon_drivers::default_chroot_env(),
             options: BTreeMap::new(),
             raw_exec: RawExecOptions::default(),

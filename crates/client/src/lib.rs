@@ -21,6 +21,7 @@ mod error;
 mod files;
 mod fingerprint;
 mod gc;
+mod guard;
 mod host_stats;
 mod lifecycle;
 mod network;

@@ -118,7 +118,10 @@ async fn call<T>(
 async fn session(node: &Arc<Node>) -> Result<Infallible, Break> {
     let mut infos = node.info.subscribe();
     let info = infos.borrow_and_update().clone();
-    let Registered { stamp, lease, dns_label } = register(node, info).await?;
+    let Registered { stamp, lease, dns_label, uses_acls } = register(node, info).await?;
+    if uses_acls {
+        node.tokens.enforce();
+    }
     let mut seen = adopt(node, stamp, dns_label).await?;
 
     let request = WatchAssignment { node: node.id, secret: node.secret.clone() };

@@ -23,6 +23,9 @@ pub struct Failure {
     pub reach: Reach,
     /// Each node is counted once, under its first reason.
     pub rejections: Vec<Rejected>,
+    /// What the namespace's quota lacks, if that is what holds them back.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quota: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -17,6 +17,15 @@ impl Secret {
     pub fn expose(&self) -> &str {
         &self.0
     }
+
+    /// To look it up by. A map that compared secrets themselves would leak them by its timing.
+    pub fn digest(&self) -> [u8; 32] {
+        let mut digest = [0; 32];
+        digest.copy_from_slice(
+            ring::digest::digest(&ring::digest::SHA256, self.0.as_bytes()).as_ref(),
+        );
+        digest
+    }
 }
 
 impl PartialEq for Secret {

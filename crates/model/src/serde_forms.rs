@@ -65,3 +65,27 @@ pub mod rfc3339 {
         Ok(Option::deserialize(deserializer)?.and_then(Timestamp::from_jiff))
     }
 }
+
+/// A duration is text such as `1h30m`, and `""` when zero. Nanoseconds are read too.
+pub mod duration_text {
+    use super::*;
+    use crate::Duration;
+
+    pub fn serialize<S: Serializer>(it: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+        if it.is_zero() { serializer.serialize_str("") } else { serializer.collect_str(it) }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a duration such as \"1h\"")]
+        enum Written {
+            Nanos(Duration),
+            Text(String),
+        }
+        match Written::deserialize(deserializer)? {
+            Written::Nanos(duration) => Ok(duration),
+            Written::Text(text) if text.is_empty() => Ok(Duration::ZERO),
+            Written::Text(text) => text.parse().map_err(de::Error::custom),
+        }
+    }
+}

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capability, Need, Scope, Served, Streaming, request};
+use crate::{Need, Scope, Served, Streaming, request};
 
 waggon_model::words!(Topic {
     Job = "Job",
@@ -12,6 +12,11 @@ waggon_model::words!(Topic {
     Service = "Service",
     Node = "Node",
     NodePool = "NodePool",
+    AclToken = "ACLToken",
+    AclPolicy = "ACLPolicy",
+    AclRole = "ACLRole",
+    AclAuthMethod = "ACLAuthMethod",
+    AclBindingRule = "ACLBindingRule",
 });
 
 /// The stream ends with an error if events that it should give are no longer kept.
@@ -47,7 +52,7 @@ pub struct Event {
     pub payload: serde_json::Value,
 }
 
-request!(WatchEvents -> (), |it| Served::Server, Need::Listing(&it.scope, Capability::ReadJob));
+request!(WatchEvents -> (), |_| Served::Server, Need::Filtered);
 
 impl Streaming for WatchEvents {
     type Item = Events;

@@ -44,6 +44,9 @@ pub struct Fact {
 pub struct Unplaced {
     pub group: GroupName,
     pub count: u32,
+    /// What the namespace's quota lacks, if anything.
+    #[serde(default)]
+    pub quota: Option<String>,
     /// Every node of the region.
     pub nodes: Vec<NodeVerdict>,
 }

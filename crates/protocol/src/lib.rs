@@ -4,6 +4,7 @@
 //! connection to either. Within one process nothing is encoded. The agent that serves a call hands
 //! it to a [`Router`], which checks its permission before any handler sees it.
 
+pub mod acl;
 pub mod agent;
 pub mod agent_control;
 pub mod alloc_control;
@@ -31,6 +32,7 @@ pub mod scheduling;
 pub mod search;
 pub mod services;
 pub mod status;
+pub mod tenants;
 pub mod usage;
 pub mod variables;
 pub mod versions;

@@ -43,6 +43,9 @@ pub struct Registered {
     /// The one that the servers have given the node.
     #[serde(default)]
     pub dns_label: Option<SmolStr>,
+    /// Whether the servers check tokens, so that the client must too.
+    #[serde(default)]
+    pub uses_acls: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use waggon_model::{
-    Alloc, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason, Timestamp,
+    Alloc, Allowance, Capacity, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason,
+    Timestamp,
 };
 use waggon_state::{Conclusion, Ids, Placement, Plan, State, Step};
 
+use crate::demand::Demand;
 use crate::fleet::Fleet;
 use crate::place::{Choice, Placer, Presence};
 use crate::reconcile::{GroupWanted, Slot, Spec, Wanted, reconcile};
@@ -90,6 +92,10 @@ fn count_changes(wanted: &GroupWanted<'_>) -> GroupChanges {
     changes
 }
 
+fn freed_by(leaving: Option<&Alloc>) -> Capacity {
+    leaving.filter(|it| it.is_live()).map(|it| it.held.capacity).unwrap_or_default()
+}
+
 struct Planner<'a> {
     state: &'a State,
     fleet: &'a mut Fleet,
@@ -98,6 +104,8 @@ struct Planner<'a> {
     /// How many more allocations this plan may place.
     budget: usize,
     presence: Presence,
+    /// With what this plan has placed and stopped so far.
+    allowance: Option<Allowance>,
     failures: BTreeMap<GroupName, Failure>,
     plan: Plan,
 }
@@ -119,6 +127,7 @@ impl<'a> Planner<'a> {
             ids,
             budget,
             presence: Presence::new(),
+            allowance: state.allowance(&eval.job),
             failures: BTreeMap::new(),
             plan,
         }
@@ -137,6 +146,7 @@ impl<'a> Planner<'a> {
         let stops = wanted.groups.iter().flat_map(|group| &group.stops);
         for (alloc, reason) in wanted.orphans.iter().chain(stops) {
             self.count(alloc, -i32::from(alloc.is_live()));
+            self.claim(Capacity::default(), Some(alloc));
             self.plan.steps.push(Step::Stop { alloc: alloc.id, reason: *reason });
         }
         let mut is_whole = true;
@@ -152,6 +162,17 @@ impl<'a> Planner<'a> {
     fn count(&mut self, alloc: &Alloc, copies: i32) {
         let count = self.presence.entry((alloc.node, alloc.group.clone())).or_default();
         *count = count.saturating_add_signed(copies);
+    }
+
+    fn claim(&mut self, taken: Capacity, leaving: Option<&Alloc>) {
+        if let Some(allowance) = &mut self.allowance {
+            allowance.used = allowance.used - freed_by(leaving) + taken;
+        }
+    }
+
+    fn shortfall(&self, slot: &Slot<'a>, wanted: impl FnOnce() -> Capacity) -> Option<String> {
+        let replaced = slot.previous.filter(|_| slot.stops_previous.is_some());
+        self.allowance?.shortfall(wanted(), freed_by(replaced))
     }
 
     /// Returns false if the budget ran out first.
@@ -184,23 +205,35 @@ impl<'a> Planner<'a> {
     /// The slots are of one version of one group.
     fn place_all(&mut self, slots: &[Slot<'a>], deployment: Option<DeploymentId>) -> bool {
         let mut placer = Placer::new(self.state, slots[0].spec, &self.presence);
-        let mut unplaced = Vec::new();
+        let (mut unplaced, mut quota) = (Vec::new(), None);
         for (done, slot) in slots.iter().enumerate() {
             if self.budget == 0 {
                 return false;
             }
             let remaining = (slots.len() - done).min(self.budget);
-            match placer.place(self.fleet, slot, remaining, self.ids) {
+            let short = self.shortfall(slot, || Demand::of(slot.spec.group).least);
+            let choice = short
+                .is_none()
+                .then(|| placer.place(self.fleet, slot, remaining, self.ids))
+                .flatten();
+            // What whole cores come to depends on the node.
+            let short = short.or_else(|| {
+                let held = choice.as_ref()?.held.capacity;
+                self.shortfall(slot, || held)
+            });
+            match choice.filter(|_| short.is_none()) {
                 Some(choice) => self.add(slot, choice, deployment),
                 None => unplaced.push(slot),
             }
+            quota = quota.or(short);
         }
         if let Some(first) = unplaced.first() {
             let nodes: Vec<_> = unplaced.iter().filter_map(|slot| slot.node).collect();
             let name = first.spec.group.name.clone();
             let count =
                 unplaced.len() as u32 + self.failures.get(&name).map_or(0, |it| it.unplaced);
-            self.failures.insert(name, placer.failure(self.fleet, first.index, &nodes, count));
+            let failure = placer.failure(self.fleet, first.index, &nodes, count);
+            self.failures.insert(name, Failure { quota, ..failure });
         }
         true
     }
@@ -244,8 +277,10 @@ impl<'a> Planner<'a> {
             victims.map(|victim| (victim, StopReason::PreemptedBy(id))).collect();
         if let Some((previous, reason)) = slot.previous.zip(slot.stops_previous) {
             self.count(previous, -i32::from(previous.is_live()));
+            self.claim(Capacity::default(), Some(previous));
             stops.push((previous.id, reason));
         }
+        self.claim(alloc.held.capacity, None);
         self.count(&alloc, 1);
         self.budget -= 1;
         self.fleet.reserve(&alloc);

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use waggon_model::acl::AccessKind;
 use waggon_model::{Capacity, Eval, EvalId, EvalStatus, IdPrefix, JobKey, NodeId, Timestamp};
 use waggon_state::{Change, Conclusion, Ids, Plan, State};
 
@@ -75,13 +76,16 @@ impl Scheduler {
     pub fn absorb<'a>(&mut self, state: State, changes: impl IntoIterator<Item = &'a Change>) {
         self.state = state;
         let (mut changed, mut roomier) = (BTreeSet::new(), BTreeSet::new());
-        let mut rules_changed = false;
+        let (mut rules_changed, mut quota_freed) = (false, false);
         for change in changes {
             match change {
                 Change::Alloc(delta) => {
                     let held = |alloc: Option<&Arc<waggon_model::Alloc>>| {
                         alloc.is_some_and(|it| it.is_holding())
                     };
+                    quota_freed |= delta.before().is_some_and(|it| it.is_live())
+                        && !delta.after().is_some_and(|it| it.is_live())
+                        && self.state.has_quota(&delta.row().job.namespace);
                     match (held(delta.before()), held(delta.after())) {
                         (true, false) => roomier.insert(delta.row().node),
                         (false, true) => changed.insert(delta.row().node),
@@ -91,6 +95,10 @@ impl Scheduler {
                 Change::Node(delta) => drop(roomier.insert(delta.row().info.id)),
                 Change::Service(_) => {}
                 Change::Eval(delta) => self.follow(delta.row()),
+                Change::Access(delta) => {
+                    quota_freed |=
+                        matches!(delta.row().key().0, AccessKind::Quota | AccessKind::Tenant);
+                }
                 Change::Settings | Change::Pool(_) => rules_changed = true,
                 Change::Variable(_) | Change::RootKey(_) => {}
                 Change::Job(_) | Change::Summary(_) | Change::Deployment(_) => {}
@@ -98,7 +106,7 @@ impl Scheduler {
         }
         changed.union(&roomier).for_each(|node| self.fleet.refresh(&self.state, *node));
         self.wake_for(roomier);
-        if rules_changed {
+        if rules_changed || quota_freed {
             self.wake(BOUNDLESS);
         }
     }

@@ -40,7 +40,10 @@ impl Waiting {
             blocked.failures.keys().filter_map(|name| job.group(name.as_str())).collect();
         let preempts = state.scheduler_config().preemption.allows(job.kind);
         // A job with allocations may take their resources, or have to keep away from them.
-        let is_plain = !preempts && state.allocs_of(&blocked.job).all(|alloc| !alloc.is_holding());
+        // One under a quota may wait for that, and must not hold up the jobs of other namespaces.
+        let is_plain = !preempts
+            && !state.has_quota(&blocked.job.namespace)
+            && state.allocs_of(&blocked.job).all(|alloc| !alloc.is_holding());
         let needs: Needs = match groups.as_slice() {
             [group] if is_plain && is_ordinary(job, group) => needs_of(job, group).into(),
             _ => blocked.job.to_string().into(),

@@ -1,8 +1,9 @@
 //! What an agent's configuration decides for its server. The defaults are Nomad's.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use waggon_model::SchedulerConfig;
+use waggon_model::{Region, SchedulerConfig, Secret};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -29,6 +30,10 @@ pub struct Config {
     pub event_buffer_size: Option<usize>,
     pub gc_interval: Duration,
     pub gc: GcThresholds,
+    /// None leaves every request open.
+    pub acl: Option<AclConfig>,
+    /// The region that owns namespaces, quotas, policies and global tokens. None is this one.
+    pub authoritative_region: Option<Region>,
     pub root_keys: RootKeyPeriods,
 }
 
@@ -41,6 +46,17 @@ pub struct RootKeyPeriods {
     pub gc_threshold: Duration,
 }
 
+#[derive(Clone, Debug)]
+pub struct AclConfig {
+    /// The bounds of the life of a token that expires.
+    pub shortest_ttl: waggon_model::Duration,
+    pub longest_ttl: waggon_model::Duration,
+    /// A management token of the authoritative region.
+    pub replication_token: Option<Secret>,
+    /// Where an operator writes the reset index to allow another bootstrap.
+    pub reset_file: Option<PathBuf>,
+}
+
 /// How long each kind of thing is kept after it has finished.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GcThresholds {
@@ -49,6 +65,7 @@ pub struct GcThresholds {
     pub batch_evals: Duration,
     pub deployments: Duration,
     pub nodes: Duration,
+    pub tokens: Duration,
 }
 
 impl Default for Config {
@@ -72,7 +89,10 @@ impl Default for Config {
                 batch_evals: 24 * HOUR,
                 deployments: HOUR,
                 nodes: 24 * HOUR,
+                tokens: HOUR,
             },
+            acl: None,
+            authoritative_region: None,
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

@@ -10,11 +10,15 @@ use std::time::Duration;
 use futures::StreamExt;
 use parking_lot::Mutex;
 use serde_json::json;
+use waggon_model::acl::{AccessRecord, Holder};
 use waggon_model::job::Job;
 use waggon_model::{Namespace, Node};
 use waggon_protocol::events::{Event, Events, Topic, WatchEvents};
 use waggon_protocol::views::{JobFacts, JobView, NodeView};
-use waggon_protocol::{Allowed, Error, ErrorKind, Router};
+use waggon_protocol::{
+    Access, Allowed, Caller, Capability, Error, ErrorKind, Grants, Guard, Need, Options,
+    PoolAccess, Router,
+};
 use waggon_state::{Change, Delta, State};
 
 use crate::Server;
@@ -91,13 +95,16 @@ pub(crate) fn route(router: &mut Router<Server>) {
                 "the event stream is off: see enable_event_broker",
             ));
         }
-        let (request, next) = (Arc::new(request.request), server.state().index() + 1);
-        let from = request.from.unwrap_or(next);
+        let Allowed { request, options, caller, grants, .. } = request;
+        check_topics(&request, &grants)?;
+        let (reader, next) =
+            (Arc::new(Reader { request, options, caller }), server.state().index() + 1);
+        let from = reader.request.from.unwrap_or(next);
         server.store.history.first_from(from)?;
         let stream = futures::stream::try_unfold(from, move |from| {
-            let (server, request) = (server.clone(), request.clone());
+            let (server, reader) = (server.clone(), reader.clone());
             async move {
-                next_events(&server, &request, from).await.map(|events| {
+                next_events(&server, &reader, from).await.map(|events| {
                     let next = events.index + 1;
                     Some((events, next))
                 })
@@ -107,15 +114,62 @@ pub(crate) fn route(router: &mut Router<Server>) {
     });
 }
 
+struct Reader {
+    request: WatchEvents,
+    options: Options,
+    caller: Caller,
+}
+
+/// Each topic that is named must be open to the caller. `*` stands for those that are.
+fn check_topics(request: &WatchEvents, grants: &Grants) -> Result<(), Error> {
+    let is_open = |topic| match topic {
+        Topic::Node => Need::Nodes(Access::Read).is_met_by(grants, None),
+        Topic::NodePool => grants.is_management || !grants.rules.pools.is_empty(),
+        _ if is_about_access(topic) => grants.is_management,
+        _ => Need::Listing(&request.scope, Capability::ReadJob).is_met_by(grants, None),
+    };
+    let any = || [Topic::Job, Topic::Node, Topic::NodePool].into_iter().any(is_open);
+    match request.wanted.iter().all(|(topic, _)| topic.map_or_else(any, is_open)) {
+        true => Ok(()),
+        false => Err(Error::denied()),
+    }
+}
+
+fn is_about_access(topic: Topic) -> bool {
+    use Topic::*;
+    matches!(topic, AclToken | AclPolicy | AclRole | AclAuthMethod | AclBindingRule)
+}
+
+fn may_see(grants: &Grants, topic: Topic, namespace: Option<&Namespace>, key: &str) -> bool {
+    match (namespace, topic) {
+        (Some(namespace), _) => grants.allows(namespace, Capability::ReadJob),
+        (None, Topic::Node) => Need::Nodes(Access::Read).is_met_by(grants, None),
+        (None, Topic::NodePool) => grants.allows_pool(key, PoolAccess::Read),
+        (None, _) => grants.is_management,
+    }
+}
+
+/// The token is checked again at every commit, and when it expires.
 async fn next_events(
     server: &Server,
-    request: &WatchEvents,
+    Reader { request, options, caller }: &Reader,
     mut from: u64,
 ) -> Result<Events, Error> {
     const A_WHILE: Duration = Duration::from_secs(3600);
     loop {
-        let Some(entry) = server.store.history.first_from(from)? else {
-            server.store.wait_past(&Subject::Everything, from.max(2) - 1, A_WHILE).await;
+        let entry = server.store.history.first_from(from)?;
+        // The history has a commit a moment before the state shows it.
+        if let Some(entry) = &entry {
+            server.store.wait_past(&Subject::Everything, entry.commit.index - 1, A_WHILE).await;
+        }
+        let grants = server.check(Need::Filtered, options, caller).await?;
+        check_topics(request, &grants)?;
+        let Some(entry) = entry else {
+            let wait = match grants.holder {
+                Holder::Token { expires: Some(end), .. } => end.since(server.platform().now()),
+                _ => A_WHILE,
+            };
+            server.store.wait_past(&Subject::Everything, from.max(2) - 1, wait).await;
             continue;
         };
         let (state, index, mut jobs) = (server.state(), entry.commit.index, entry.jobs.iter());
@@ -130,7 +184,8 @@ async fn next_events(
                     && key.as_ref().is_none_or(|it| keys.contains(it))
             };
             let is_wanted = request.wanted.iter().any(fits)
-                && namespace.is_none_or(|it| request.scope.covers(it));
+                && namespace.is_none_or(|it| request.scope.covers(it))
+                && may_see(&grants, topic, namespace, &keys[0]);
             is_wanted.then(|| Event {
                 topic,
                 kind: kind.to_owned(),
@@ -215,6 +270,28 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
             (Topic::NodePool, kind, None, vec![delta.row().name.to_string()])
         }
         Change::Variable(_) | Change::RootKey(_) => return None,
+        Change::Access(delta) => {
+            let (topic, upserted, deleted) = match **delta.row() {
+                AccessRecord::Token(_) => (Topic::AclToken, "ACLTokenUpserted", "ACLTokenDeleted"),
+                AccessRecord::Policy(_) => {
+                    (Topic::AclPolicy, "ACLPolicyUpserted", "ACLPolicyDeleted")
+                }
+                AccessRecord::Role(_) => (Topic::AclRole, "ACLRoleUpserted", "ACLRoleDeleted"),
+                AccessRecord::AuthMethod(_) => {
+                    (Topic::AclAuthMethod, "ACLAuthMethodUpserted", "ACLAuthMethodDeleted")
+                }
+                AccessRecord::BindingRule(_) => {
+                    (Topic::AclBindingRule, "ACLBindingRuleUpserted", "ACLBindingRuleDeleted")
+                }
+                AccessRecord::Quota(_) | AccessRecord::Tenant(_) => return None,
+            };
+            (
+                topic,
+                delta.after().map_or(deleted, |_| upserted),
+                None,
+                vec![delta.row().key().1.into()],
+            )
+        }
         Change::Summary(_) | Change::Settings => return None,
     })
 }
@@ -243,6 +320,14 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
         Change::Service(delta) => json!(waggon_protocol::services::InstanceView::of(delta.row())),
         Change::Node(delta) => json!(NodeView::of(delta.row())),
         Change::Pool(delta) => json!(delta.row()),
+        Change::Access(delta) => match &**delta.row() {
+            AccessRecord::Token(token) => json!(token.without_secret()),
+            AccessRecord::Policy(policy) => json!(policy.written),
+            AccessRecord::Role(role) => json!(role),
+            AccessRecord::AuthMethod(method) => json!(method),
+            AccessRecord::BindingRule(rule) => json!(rule),
+            AccessRecord::Quota(_) | AccessRecord::Tenant(_) => serde_json::Value::Null,
+        },
         _ => serde_json::Value::Null,
     }
 }

@@ -190,7 +190,8 @@ fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error
                 let nodes: Vec<_> = nodes.collect();
                 let count =
                     if is_everywhere { nodes.len() as u32 } else { failures[&group.name].unplaced };
-                (count > 0).then(|| Unplaced { group: group.name.clone(), count, nodes })
+                let quota = failures.get(&group.name).and_then(|it| it.quota.clone());
+                (count > 0).then(|| Unplaced { group: group.name.clone(), count, quota, nodes })
             },
         );
     Ok(Explanation { facts, unplaced: unplaced.collect() })

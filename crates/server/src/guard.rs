@@ -1,31 +1,89 @@
 //! Who may ask a server for what. Without ACLs that is anyone, except for what needs a node's or
 //! a server's identity.
+//!
+//! Nothing is cached: a token is resolved on the newest state for every request, so a revocation
+//! or a changed policy holds at once.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use futures::future::BoxFuture;
-use waggon_protocol::{Caller, Error, ErrorKind, Grants, Guard, Need, Options};
+use waggon_model::Namespace;
+use waggon_protocol::acl::ResolveToken;
+use waggon_protocol::{Call, Caller, Error, ErrorKind, Grants, Guard, Need, Options, Service};
+use waggon_state::State;
 
 use crate::Server;
+
+static EVERYTHING: LazyLock<Arc<Grants>> = LazyLock::new(|| Arc::new(Grants::everything()));
+static NOTHING: LazyLock<Arc<Grants>> = LazyLock::new(Arc::default);
 
 impl Guard for Server {
     fn check<'a>(
         &'a self,
         need: Need<'a>,
-        _: &'a Options,
+        options: &'a Options,
         caller: &'a Caller,
     ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
         Box::pin(async move {
             match need {
                 Need::BeNode(node, secret) if !self.state().is_node_secret(node, secret) => {
-                    let message = format!(
-                        "Permission denied: node {node} is not registered with that secret"
-                    );
-                    Err(Error::new(ErrorKind::Denied, message))
+                    Err(denied(format!("node {node} is not registered with that secret")))
                 }
                 Need::BeServer if !matches!(caller, Caller::Server) => Err(Error::denied()),
-                _ => Ok(Arc::new(Grants::everything())),
+                _ if !need.takes_token() => Ok(NOTHING.clone()),
+                _ if self.config.acl.is_none() => Ok(EVERYTHING.clone()),
+                _ => self.authorize(need, options, caller).await,
             }
         })
+    }
+}
+
+pub(crate) fn denied(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Denied, format!("Permission denied: {why}"))
+}
+
+/// The namespace of the thing that is named by its ID.
+fn owner<'a>(state: &'a State, need: Need<'_>) -> Option<&'a Namespace> {
+    match need {
+        Need::Alloc(id, _) => Some(&state.alloc(id)?.job.namespace),
+        Need::Eval(id, _) => Some(&state.eval(id)?.job.namespace),
+        Need::Deployment(id, _) => Some(&state.deployment(id)?.job.namespace),
+        _ => None,
+    }
+}
+
+impl Server {
+    async fn authorize(
+        &self,
+        need: Need<'_>,
+        options: &Options,
+        caller: &Caller,
+    ) -> Result<Arc<Grants>, Error> {
+        let state = self.state();
+        let grants = match self.resolve(&state, options) {
+            // The token may be newer than what this follower has applied.
+            Err(unknown) if !self.cluster.is_leader() && !matches!(caller, Caller::Server) => {
+                let options = Options { token: options.token.clone(), ..Options::default() };
+                match self.cluster.to_leader().call(Call::new(ResolveToken, options)).await {
+                    Ok(answer) => answer.body.take()?,
+                    Err(_) => return Err(unknown),
+                }
+            }
+            resolved => Arc::new(resolved?),
+        };
+        if need.is_met_by(&grants, owner(&state, need)) { Ok(grants) } else { Err(Error::denied()) }
+    }
+
+    fn resolve(&self, state: &State, options: &Options) -> Result<Grants, Error> {
+        let Some(secret) = options.token.as_ref().filter(|it| !it.expose().is_empty()) else {
+            return Ok(state.anonymous_grants());
+        };
+        match state.token_with(secret) {
+            Some(token) if token.is_expired(self.platform().now()) => {
+                Err(denied("ACL token expired"))
+            }
+            Some(token) => Ok(state.grants_of_token(token)),
+            None => Err(denied("ACL token not found")),
+        }
     }
 }

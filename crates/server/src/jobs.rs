@@ -163,6 +163,11 @@ impl Server {
         draft.set(Job::NAMESPACE, namespace.as_str());
         draft.set(Job::REGION, self.cluster.me().profile.region.as_str());
         draft.set_default(Job::PRIORITY, self.config.job_default_priority);
+        if let Some(tenant) = self.state().namespace(namespace).filter(|it| it.pools.is_some())
+            && draft.text(Job::NODE_POOL).is_none_or(str::is_empty)
+        {
+            draft.set(Job::NODE_POOL, tenant.default_pool());
+        }
         let completed = draft.complete().map_err(Error::invalid)?;
         let job = completed.job;
         zone_of(&job)?;
@@ -193,9 +198,10 @@ impl Server {
         }
     }
 
-    /// Refuses new work while an operator has closed the region to it.
-    pub(crate) fn check_open(&self) -> Result<(), Error> {
-        match self.state().scheduler_config().reject_job_registration {
+    /// Refuses new work while an operator has closed the region to it, except a management token's.
+    pub(crate) fn check_open(&self, grants: &Grants) -> Result<(), Error> {
+        let is_exempt = self.config.acl.is_some() && grants.is_management;
+        match self.state().scheduler_config().reject_job_registration && !is_exempt {
             true => Err(Error::new(
                 ErrorKind::Denied,
                 "job registration, dispatch, and scale are disabled by the scheduler configuration",
@@ -219,10 +225,11 @@ pub(crate) fn written(receipt: Receipt) -> JobWritten {
 async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<JobWritten, Error> {
     let RegisterJob { namespace, job, mut submission, check_index, preserve_counts, eval_priority } =
         request.request;
-    server.check_open()?;
+    server.check_open(&request.grants)?;
     server.check_priority("the evaluation's priority", eval_priority)?;
     let stop = job.stop();
     let Admitted { job, mut warnings } = server.admit(&namespace, job)?;
+    crate::access::check_volumes(&request.grants, &job)?;
     let (size, most) =
         (submission.as_ref().map_or(0, |it| it.size()), server.config.job_max_source_size);
     if size > most {

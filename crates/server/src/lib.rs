@@ -4,6 +4,7 @@
 //! seeded test. Each subject's module adds its handlers to one router. A handler reads a snapshot
 //! of the state, or commits a command; `routing` has already brought the call to the right server.
 
+mod access;
 mod allocs;
 mod assignments;
 mod config;
@@ -38,7 +39,7 @@ mod variables;
 mod versions;
 mod views;
 
-pub use config::{Config, GcThresholds, RootKeyPeriods};
+pub use config::{AclConfig, Config, GcThresholds, RootKeyPeriods};
 pub use server::Server;
 pub use snapshots::inspect_snapshot;
 pub use waggon_state::FEATURE_LEVEL;

@@ -58,7 +58,12 @@ async fn register(
     let state = server.state();
     let stamp = stamp(&state).ok_or_else(|| Error::unavailable("No cluster leader"))?;
     let dns_label = state.node(id).and_then(|node| node.info.attributes.get(DNS_LABEL)).cloned();
-    Ok(Registered { stamp, lease: server.grant_lease(id), dns_label })
+    Ok(Registered {
+        stamp,
+        lease: server.grant_lease(id),
+        dns_label,
+        uses_acls: server.config.acl.is_some(),
+    })
 }
 
 /// A node that has restarted or moved looks just like a copy of its data directory, but for one

@@ -96,7 +96,7 @@ impl Subject {
             Change::Node(delta) => each(Self::Node(delta.row().info.id)),
             Change::Variable(delta) => each(Self::Variable(delta.row().key.clone())),
             Change::RootKey(_) => {}
-            Change::Pool(_) | Change::Settings => {}
+            Change::Pool(_) | Change::Access(_) | Change::Settings => {}
         }
     }
 }
@@ -151,7 +151,7 @@ impl ReadRoutes for Router<Server> {
     }
 }
 
-async fn answer<R: Request>(
+pub(crate) async fn answer<R: Request>(
     server: Arc<Server>,
     allowed: Allowed<R>,
     subject: fn(&R) -> Subject,

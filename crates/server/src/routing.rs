@@ -13,6 +13,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use waggon_model::{NodeId, ServerId};
+use waggon_protocol::alloc_control::ExportDisk;
 use waggon_protocol::node_link::WatchAssignment;
 use waggon_protocol::{
     Allowed, Answer, Call, Caller, Error, ErrorKind, Need, Request, Router, Served, Service,
@@ -90,6 +91,10 @@ impl Server {
     async fn route(self: Arc<Self>, call: Call) -> Result<Answer, Error> {
         if self.peer_router.serves(&call.name) {
             return self.peer_router.dispatch(self.clone(), call).await;
+        }
+        // Whatever this server passes on comes from a server, so it must not pass this on for others.
+        if call.name == ExportDisk::NAME && !matches!(call.caller, Caller::Server) {
+            return Err(Error::denied());
         }
         let own_region = &self.cluster.me().profile.region;
         if let Some(region) = call.options.region.clone().filter(|region| region != own_region) {

@@ -14,10 +14,6 @@ use crate::paging::Pager;
 use crate::reads::{ReadRoutes, Subject};
 use crate::{GcThresholds, Server};
 
-/// Nomad's limits.
-const LONGEST_POOL_NAME: usize = 128;
-const LONGEST_DESCRIPTION: usize = 256;
-
 pub(crate) fn route(router: &mut Router<Server>) {
     router.read(
         |_| Subject::Table(Table::Settings),
@@ -79,17 +75,6 @@ async fn set_config(
 
 async fn put_pool(server: Arc<Server>, request: Allowed<PutPool>) -> Result<Written, Error> {
     let pool = request.request.0;
-    let is_plain = pool.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
-    if !is_plain || !(1..=LONGEST_POOL_NAME).contains(&pool.name.len()) {
-        return Err(Error::invalid(format!(
-            "a node pool's name has 1 to {LONGEST_POOL_NAME} letters, digits, - and _, unlike {:?}",
-            pool.name
-        )));
-    }
-    if pool.description.len() > LONGEST_DESCRIPTION {
-        return Err(Error::invalid(format!(
-            "a description has at most {LONGEST_DESCRIPTION} bytes"
-        )));
-    }
+    crate::access::check_name("a node pool", &pool.name, &pool.description)?;
     Ok(Written { index: server.commit(Command::PutPool(pool)).await?.index })
 }

@@ -28,6 +28,8 @@ pub struct Server {
     pub(crate) peer_router: Router<Server>,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) callbacks: Callbacks,
+    pub(crate) issuers: crate::access::Issuers,
+    pub(crate) one_time_secrets: crate::access::OneTimeSecrets,
     pub(crate) parses: Arc<Semaphore>,
     stopped: CancellationToken,
 }
@@ -44,6 +46,7 @@ impl Server {
         let cluster =
             Cluster::start(platform, cluster, Box::new(StateMachine::new(store.clone()))).await?;
         let (mut router, mut peer_router) = (Router::default(), Router::default());
+        crate::access::route(&mut router);
         crate::allocs::route(&mut router);
         crate::deployments::route(&mut router);
         crate::disks::route(&mut router);
@@ -76,6 +79,8 @@ impl Server {
             peer_router,
             heartbeats: Heartbeats::default(),
             callbacks: Callbacks::default(),
+            issuers: Default::default(),
+            one_time_secrets: Default::default(),
             parses: Arc::new(Semaphore::new(crate::job_files::PARSES_AT_ONCE)),
             stopped: CancellationToken::new(),
         });

@@ -32,6 +32,7 @@ pub fn inspect_snapshot(archive: &Archive) -> Result<SnapshotContents, MachineEr
         let kind = match record {
             Record::Header(_) => continue,
             Record::Pool(_) => "Node pools",
+            Record::Access(_) => "Namespaces, quotas and ACL records",
             Record::RootKey(_) => "Root keys",
             Record::Variable(_) => "Variables",
             Record::Node { .. } => "Nodes",

@@ -27,7 +27,12 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.on(dispatch);
     router.on(|server: Arc<Server>, request: Allowed<RevertJob>| async move {
         let RevertJob { job, to, from } = request.request;
-        server.check_open()?;
+        server.check_open(&request.grants)?;
+        let state = server.state();
+        if let Some(body) = state.job(&job).and_then(|it| state.revision(it.version(to)?.revision))
+        {
+            crate::access::check_volumes(&request.grants, body)?;
+        }
         server.commit(Command::RevertJob { job, to, from }).await.map(written)
     });
     router.on(|server: Arc<Server>, request: Allowed<EditVersion>| async move {
@@ -126,7 +131,7 @@ fn policies(
 async fn scale(server: Arc<Server>, request: Allowed<ScaleJob>) -> Result<JobWritten, Error> {
     let ScaleJob { job, order } = request.request;
     if let Some(count) = order.count {
-        server.check_open()?;
+        server.check_open(&request.grants)?;
         if order.error {
             return Err(Error::invalid("a scaling event has a count or an error, not both"));
         }
@@ -141,7 +146,7 @@ async fn scale(server: Arc<Server>, request: Allowed<ScaleJob>) -> Result<JobWri
 
 async fn dispatch(server: Arc<Server>, request: Allowed<DispatchJob>) -> Result<Dispatched, Error> {
     let DispatchJob { job, meta, payload, token, label, priority } = request.request;
-    server.check_open()?;
+    server.check_open(&request.grants)?;
     server.check_priority("priority", priority)?;
     if payload.len() > MAX_PAYLOAD {
         let message =

@@ -3,6 +3,7 @@
 //! Each syntax is read into one kind of document, and one decoder, driven by the model's schema,
 //! takes it from there. Nothing here does I/O: files, interfaces and randomness are handed in.
 
+pub mod access;
 pub mod agent;
 mod decode;
 mod diagnostic;

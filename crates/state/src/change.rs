@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use waggon_model::acl::AccessRecord;
 use waggon_model::{Alloc, Deployment, Eval, JobKey, JobRecord, Node, NodePool, RootKey, Variable};
 
 #[derive(Clone, Debug)]
@@ -14,6 +15,7 @@ pub enum Change {
     Deployment(Delta<Deployment>),
     Node(Delta<Node>),
     Pool(Delta<NodePool>),
+    Access(Delta<AccessRecord>),
     Variable(Delta<Variable>),
     RootKey(Delta<RootKey>),
     Service(Delta<waggon_model::Instance>),
@@ -68,6 +70,8 @@ pub enum Table {
     Deployments,
     Nodes,
     Pools,
+    /// Namespaces, quotas and all of access control.
+    Access,
     Variables,
     RootKeys,
     Services,
@@ -98,6 +102,7 @@ impl Change {
             Self::Node(_) => Table::Nodes,
             Self::Service(_) => Table::Services,
             Self::Pool(_) => Table::Pools,
+            Self::Access(_) => Table::Access,
             Self::Variable(_) => Table::Variables,
             Self::RootKey(_) => Table::RootKeys,
             Self::Settings => Table::Settings,

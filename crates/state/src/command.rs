@@ -14,7 +14,7 @@ use waggon_model::{
 use waggon_model::{RootKeyId, Variable, VariableKey};
 
 use crate::txn::Txn;
-use crate::{Change, Cutoffs, Dispatch, DrainOrder, Plan, Registration, State};
+use crate::{AccessEdit, Change, Cutoffs, Dispatch, DrainOrder, Plan, Registration, State};
 use crate::{RootKeyEdit, VariableEdit};
 
 /// A command with all that makes applying it deterministic.
@@ -105,6 +105,7 @@ pub enum Command {
     },
     PutPool(NodePool),
     DeletePool(SmolStr),
+    Access(AccessEdit),
     EditVariable {
         key: VariableKey,
         check_index: Option<u64>,
@@ -190,8 +191,18 @@ pub enum Refusal {
         "node pool {0:?} does not exist; it appears with its first node or by `node pool apply`"
     )]
     NoSuchPool(SmolStr),
-    #[error("the job is in nonexistent namespace {0:?}; waggon has only \"default\"")]
+    #[error("nonexistent namespace {0:?}; `namespace apply` makes one")]
     NoSuchNamespace(SmolStr),
+    #[error("{what} is not allowed in namespace {namespace:?}")]
+    Forbidden { what: String, namespace: SmolStr },
+    #[error("cannot find {0} {1:?}")]
+    Dangling(&'static str, SmolStr),
+    #[error("{0} {1:?} already exists")]
+    Taken(&'static str, SmolStr),
+    #[error("cannot delete {noun} {name:?}: {why}")]
+    InUse { noun: &'static str, name: SmolStr, why: String },
+    #[error("ACL bootstrap already done (reset index: {0})")]
+    Bootstrapped(u64),
     #[error("node pool {0:?} is built in and cannot be changed")]
     BuiltInPool(SmolStr),
     #[error("node pool {0:?} has nodes")]
@@ -282,6 +293,7 @@ impl Txn<'_> {
                 self.edit_variable(key, check_index, edit)?
             }
             Command::EditRootKey { id, edit } => self.edit_root_key(id, edit)?,
+            Command::Access(edit) => self.edit_access(edit)?,
             Command::DeleteEvals(evals) => self.delete_evals(evals)?,
             Command::Collect { jobs, nodes, cutoffs } => self.collect(&jobs, &nodes, cutoffs),
         }

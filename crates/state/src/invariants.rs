@@ -11,6 +11,7 @@ pub fn assert_sound(state: &State) {
     let mut restorer = Restorer::default();
     state.records().for_each(|record| restorer.add(record));
     let rebuilt = restorer.finish();
+    assert_eq!(state.access, rebuilt.access);
     assert_eq!(state.work, rebuilt.work);
     assert_eq!(state.node_allocs, rebuilt.node_allocs);
     assert_eq!(state.usage, rebuilt.usage);

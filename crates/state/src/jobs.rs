@@ -70,9 +70,7 @@ impl Txn<'_> {
         let Registration { mut job, stop, submission, .. } = registration;
         let key = job.key();
         self.state.check_job_index(&key, registration.check_index)?;
-        if job.namespace != waggon_model::Namespace::default() {
-            return Err(Refusal::NoSuchNamespace(job.namespace.as_str().into()));
-        }
+        self.state.check_tenancy(&job)?;
         if self.state.pool(&job.node_pool).is_none() {
             return Err(Refusal::NoSuchPool(job.node_pool.as_str().into()));
         }

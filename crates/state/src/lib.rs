@@ -4,6 +4,7 @@
 //! conditions are checked here. A refused command changes nothing. A clone of [`State`] is a
 //! snapshot, and costs a few pointer copies.
 
+mod access;
 mod allocs;
 mod change;
 mod command;
@@ -28,6 +29,7 @@ mod usage;
 mod variables;
 mod versions;
 
+pub use access::AccessEdit;
 pub use change::{Change, Delta, Table};
 pub use command::{Applied, Command, Entry, Outcome, Receipt, Refusal};
 pub use drains::DrainOrder;

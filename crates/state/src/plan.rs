@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::{
-    Alloc, AllocId, DeploymentId, DeploymentStatus, Eval, EvalId, EvalStatus, Failure, GroupName,
-    JobKey, Reach, Rollout, StopReason, Timestamp, Trigger,
+    Alloc, AllocId, Capacity, DeploymentId, DeploymentStatus, Eval, EvalId, EvalStatus, Failure,
+    GroupName, JobKey, Reach, Rollout, StopReason, Timestamp, Trigger,
 };
 
 use crate::txn::Txn;
@@ -86,6 +86,26 @@ pub enum Conclusion {
     },
 }
 
+/// What a step places, and which of its job's own allocations it stops.
+type Claims<'a> = (Option<&'a Alloc>, Option<AllocId>);
+
+impl Placement {
+    fn claims(&self) -> Claims<'_> {
+        let is_stopped = |id: &AllocId| self.stops.iter().any(|(stopped, _)| stopped == id);
+        (Some(&self.alloc), self.alloc.previous.filter(is_stopped))
+    }
+}
+
+impl Step {
+    fn claims(&self) -> Claims<'_> {
+        match self {
+            Self::Place(placement) => placement.claims(),
+            Self::Stop { alloc, .. } => (None, Some(*alloc)),
+            Self::Update { .. } | Self::Delay { .. } => (None, None),
+        }
+    }
+}
+
 impl State {
     fn still_holds(&self, plan: &Plan, job: &JobKey) -> bool {
         let deployment = self.current_deployment(job).map(|it| (it.id, it.status));
@@ -116,6 +136,18 @@ impl State {
             && usage.without(awaited).admits(&node.info, &alloc.held)
     }
 
+    /// Whether the quota has room for these steps of one job, taken together.
+    fn quota_admits<'a>(&self, job: &JobKey, steps: impl Iterator<Item = Claims<'a>>) -> bool {
+        let Some(allowance) = self.allowance(job) else { return true };
+        let (mut wanted, mut freed) = (Capacity::default(), Capacity::default());
+        for (placed, stopped) in steps {
+            let leaving = stopped.and_then(|id| self.alloc(id)).filter(|it| it.is_live());
+            wanted = wanted + placed.map(|it| it.held.capacity).unwrap_or_default();
+            freed = freed + leaving.map(|it| it.held.capacity).unwrap_or_default();
+        }
+        wanted == Capacity::default() || allowance.shortfall(wanted, freed).is_none()
+    }
+
     fn admits_all(&self, steps: &[Step]) -> bool {
         let mut trial = BTreeMap::new();
         steps.iter().all(|step| {
@@ -137,7 +169,8 @@ impl Txn<'_> {
         else {
             return;
         };
-        if plan.all_at_once && !self.state.admits_all(&plan.steps) {
+        let fits_quota = || self.state.quota_admits(&eval.job, plan.steps.iter().map(Step::claims));
+        if plan.all_at_once && !(self.state.admits_all(&plan.steps) && fits_quota()) {
             return;
         }
         if let Some(RolloutStep::Start { id, groups }) = &plan.rollout {
@@ -204,7 +237,10 @@ impl Txn<'_> {
 
     fn place(&mut self, placement: Placement) -> bool {
         let usage = self.state.usage(placement.alloc.node).map(Arc::as_ref);
-        if !self.state.admits(&placement, usage) {
+        let claims = std::iter::once(placement.claims());
+        if !self.state.admits(&placement, usage)
+            || !self.state.quota_admits(&placement.alloc.job, claims)
+        {
             return false;
         }
         let Placement { mut alloc, stops } = placement;

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use waggon_model::acl::AccessRecord;
 use waggon_model::job::Job;
 use waggon_model::{
     Alloc, Deployment, Epoch, Eval, JobRecord, JobSummary, Node, NodePool, RevisionId, Secret,
@@ -18,6 +19,7 @@ use crate::tables::{Header, Revision};
 pub enum Record {
     Header(Header),
     Pool(Arc<NodePool>),
+    Access(Arc<AccessRecord>),
     RootKey(Arc<waggon_model::RootKey>),
     Variable(Arc<waggon_model::Variable>),
     Node { node: Arc<Node>, secret: Secret },
@@ -37,6 +39,7 @@ impl State {
         let revisions = self.revisions.iter();
         std::iter::once(Record::Header(self.header.clone()))
             .chain(self.pools.values().cloned().map(Record::Pool))
+            .chain(self.access_records().cloned().map(Record::Access))
             .chain(self.root_keys.values().cloned().map(Record::RootKey))
             .chain(self.variables.values().cloned().map(Record::Variable))
             .chain(
@@ -88,6 +91,7 @@ impl Restorer {
             Record::Pool(pool) => drop(state.pools.insert(pool.name.clone(), pool)),
             Record::RootKey(key) => drop(state.root_keys.insert(key.id, key)),
             Record::Variable(it) => drop(state.store_variable(&it.key, Some(&it))),
+            Record::Access(record) => drop(state.access.store(&record.key(), Some(&record))),
             Record::Node { node, secret } => {
                 state.node_secrets.insert(node.info.id, secret);
                 state.store_node(node.info.id, Some(&node));

@@ -16,6 +16,7 @@ use waggon_model::{
 };
 use waggon_model::{RootKey, RootKeyId, Variable, VariableKey};
 
+use crate::access::AccessTables;
 use crate::timers::{Timed, Timer};
 use crate::{Table, Usage};
 
@@ -36,6 +37,7 @@ pub struct State {
     pub(crate) services: OrdMap<waggon_model::InstanceKey, Arc<waggon_model::Instance>>,
     pub(crate) node_secrets: OrdMap<NodeId, Secret>,
     pub(crate) pools: OrdMap<SmolStr, Arc<NodePool>>,
+    pub(crate) access: AccessTables,
     pub(crate) variables: OrdMap<VariableKey, Arc<Variable>>,
     pub(crate) root_keys: OrdMap<RootKeyId, Arc<RootKey>>,
 
@@ -69,6 +71,9 @@ pub struct Header {
     /// Of each job. Tagged versions, and the newest stable one, are kept besides.
     pub(crate) tracked_versions: u32,
     pub(crate) scheduler: SchedulerConfig,
+    /// The index at which access control was last bootstrapped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) bootstrap_index: Option<u64>,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,
 }
 
@@ -176,6 +181,10 @@ impl State {
             (Some(leaver), None) => self.edit_usage(leaver.node, |usage| usage.remove(leaver)),
             (Some(_), Some(_)) | (None, None) => {}
         }
+        let claim = |it: Option<&Arc<Alloc>>| {
+            it.filter(|it| it.is_live()).map(|it| it.held.capacity).unwrap_or_default()
+        };
+        self.access.reclaim(&either.job.namespace, claim(old), claim(new));
         let (before, after) = (old.map(|a| a.revision), new.map(|a| a.revision));
         if before != after {
             after.into_iter().for_each(|revision| self.retain(revision));

@@ -1,5 +1,6 @@
 //! Every route of the API, by subject.
 
+mod access;
 mod agent;
 mod allocs;
 mod cluster;
@@ -21,6 +22,7 @@ use crate::table::Table;
 
 pub(crate) fn all() -> Table {
     let mut table = Table::default();
+    access::add(&mut table);
     agent::add(&mut table);
     allocs::add(&mut table);
     cluster::add(&mut table);

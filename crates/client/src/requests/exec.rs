@@ -42,7 +42,17 @@ pub(super) async fn exec_in_task(
             "Permission denied: this node sets disable_remote_exec",
         ));
     }
-    let Allowed { request: ExecInTask { alloc, task, command, tty }, input, .. } = it;
+    let Allowed { request: ExecInTask { alloc, task, command, tty }, input, grants, .. } = it;
+    let assigned = node.allocs.get(alloc)?.assigned();
+    let driver = assigned.group().task(task.as_str()).and_then(|it| node.driver(&it.driver));
+    if driver.is_some_and(|driver| driver.isolation() == waggon_drivers::Isolation::None)
+        && !grants.allows(&assigned.alloc.job.namespace, waggon_protocol::Capability::AllocNodeExec)
+    {
+        return Err(Error::new(
+            ErrorKind::Denied,
+            "Permission denied: the task has no isolation, so entering it takes alloc-node-exec",
+        ));
+    }
     let running =
         node.allocs.get(alloc)?.ask(|reply| Command::Running(Some(task.clone()), reply)).await?;
     let not_running = || Error::new(ErrorKind::Conflict, format!("Task not running: {task}"));

@@ -6,38 +6,19 @@ mod stats;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
 use waggon_protocol::alloc_control::{
     ApplyNodeMeta, CollectAlloc, CollectEndedAllocs, NodeMeta, RestartAlloc, SignalAlloc,
 };
 use waggon_protocol::alloc_fs::{Chunk, ListFiles, ReadFile, ReadLogs, StatFile};
 use waggon_protocol::node_link::IdentifyClient;
 use waggon_protocol::usage::{GetAllocChecks, GetHostStats};
-use waggon_protocol::{
-    Allowed, Caller, Error, ErrorKind, Grants, Guard, Items, Need, Options, Router,
-};
+use waggon_protocol::{Allowed, Error, ErrorKind, Items, Router};
 
 use crate::allocs::Resident;
 use crate::files::{self, Follow};
 use crate::node::Node;
 use crate::runner::Command;
 use crate::{blocking, gc, host_stats};
-
-impl Guard for Node {
-    fn check<'a>(
-        &'a self,
-        need: Need<'a>,
-        _: &'a Options,
-        caller: &'a Caller,
-    ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
-        Box::pin(async move {
-            match (need, caller) {
-                (Need::BeNode(..), _) | (_, Caller::Client { .. }) => Err(Error::denied()),
-                (_, Caller::Local | Caller::Server) => Ok(Arc::new(Grants::everything())),
-            }
-        })
-    }
-}
 
 pub(crate) fn router() -> Router<Node> {
     let mut router = Router::<Node>::default();

@@ -72,7 +72,12 @@ fn link(servers: Arc<Servers>) -> Link {
             state.node = Some(it.info.clone());
             state.registrations += 1;
         });
-        Ok(Registered { stamp: servers.state.borrow().stamp, lease: lease(), dns_label: None })
+        Ok(Registered {
+            stamp: servers.state.borrow().stamp,
+            lease: lease(),
+            dns_label: None,
+            uses_acls: false,
+        })
     });
     router.on(move |_, _: Allowed<Heartbeat>| async move { Ok(lease()) });
     router.on(|servers, it: Allowed<ReportAllocs>| async move {

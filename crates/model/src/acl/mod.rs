@@ -2,8 +2,10 @@
 
 mod capability;
 mod grants;
+mod records;
 mod rules;
 
 pub use capability::*;
 pub use grants::*;
+pub use records::*;
 pub use rules::*;

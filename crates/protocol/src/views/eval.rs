@@ -101,7 +101,8 @@ pub struct Metrics {
     pub dimension_exhausted: Counts,
     #[serde(with = "null_if_empty")]
     pub resources_exhausted: BTreeMap<TaskName, FlatResources>,
-    pub quota_exhausted: (),
+    #[serde(with = "null_if_empty")]
+    pub quota_exhausted: Vec<String>,
     /// How many more than one could not be placed.
     pub coalesced_failures: u32,
 }
@@ -128,6 +129,7 @@ impl Metrics {
 
     fn of_failure(failure: &Failure, group: Option<&Group>) -> Self {
         let mut metrics = Self::of_reach(&failure.reach);
+        metrics.quota_exhausted.extend(failure.quota.clone());
         metrics.coalesced_failures = failure.unplaced.saturating_sub(1);
         for rejected in &failure.rejections {
             let (total, classes, reasons) = match rejected.reason.is_exhaustion() {

@@ -228,6 +228,11 @@ impl<'a> Placer<'a> {
             node_class: class.clone(),
             nodes,
         });
-        Failure { unplaced, reach: fleet.reach_of(self.spec.job), rejections: rejections.collect() }
+        Failure {
+            unplaced,
+            reach: fleet.reach_of(self.spec.job),
+            rejections: rejections.collect(),
+            quota: None,
+        }
     }
 }

@@ -28,6 +28,7 @@ pub(crate) async fn collect(server: &Server, keep: GcThresholds) -> Result<(), E
         deployments: before(keep.deployments),
         nodes: before(keep.nodes),
     };
+    crate::access::tokens::collect_expired(server, before(keep.tokens)).await?;
     let state = server.state();
     let found = server.platform().blocking(move || state.find_garbage(cutoffs)).await;
     let (jobs, nodes) = found.map_err(Error::internal)?;

@@ -52,6 +52,7 @@ async fn lead(server: &Server) -> Result<(), Error> {
         launches::run(server).boxed(),
         root_keys::run(server).boxed(),
         garbage::run(server).boxed(),
+        crate::access::replication::run(server).boxed(),
         raise_feature_level(server).boxed(),
     ];
     select_all(loops).await.0

@@ -13,7 +13,6 @@ use waggon_model::schema::{Block, Kind};
 
 /// Running without these would be wrong or unsafe. Each comes with what waggon lacks.
 pub const REFUSED: &[(&str, &str)] = &[
-    ("acl.enabled", "access control"),
     ("audit", "audit logs"),
     ("sentinel", "Sentinel policies"),
     ("keyring", "external key stores"),
@@ -30,7 +29,9 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("advertise.dns", "no agent is told another's DNS address"),
     ("vault", "waggon does not use Vault yet"),
     ("mesh", "waggon has no service mesh yet"),
-    ("acl", "waggon has no access control yet"),
+    ("acl.token_ttl", NO_CACHE),
+    ("acl.policy_ttl", NO_CACHE),
+    ("acl.role_ttl", NO_CACHE),
     ("ui", "waggon has no web UI yet"),
     ("telemetry", "waggon publishes no metrics yet"),
     ("plugin.docker", "waggon has no docker driver yet"),
@@ -62,7 +63,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("client.no_host_uuid", "a node's ID is always random"),
     ("client.gc_parallel_destroys", OWN_DESIGN),
     ("client.stats", OWN_DESIGN),
-    ("server.authoritative_region", "waggon replicates nothing between regions"),
     ("server.num_schedulers", ONE_SCHEDULER),
     ("server.enabled_schedulers", ONE_SCHEDULER),
     ("server.plan_", ONE_SCHEDULER),
@@ -76,7 +76,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.start_timeout", OWN_DESIGN),
     ("server.search", "waggon has no fuzzy search"),
     ("server.csi_", "waggon has no CSI"),
-    ("server.acl_token_gc_threshold", "waggon has no access control yet"),
     ("server.oidc_issuer", "waggon has no workload identities yet"),
     ("server.client_introduction", "waggon has no client introduction"),
     ("server.license_path", ENTERPRISE),
@@ -101,6 +100,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
 const CONSUL_FOR_TASKS: &str = "waggon uses Consul only to list and find its agents";
 const ENTERPRISE: &str = "it belongs to Nomad Enterprise";
 const LOGS: &str = "waggon logs to its standard error";
+const NO_CACHE: &str = "a client asks the servers about every request's token";
 const NO_PLUGINS: &str = "waggon's drivers are built in";
 const ONE_SCHEDULER: &str = "waggon runs one scheduler, on the leader";
 const OWN_DESIGN: &str = "it tunes a part that waggon does not have";

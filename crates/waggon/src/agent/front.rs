@@ -43,6 +43,7 @@ impl Front {
             "Server": {"Enabled": config.server.enabled},
             "Client": {"Enabled": config.client.enabled},
             "TLSConfig": {"EnableHTTP": config.tls.http, "EnableRPC": config.tls.rpc},
+            "ACL": {"Enabled": config.acl.enabled},
             "Region": config.region,
             "Datacenter": config.datacenter,
             "BindAddr": config.bind_addr,
@@ -77,15 +78,16 @@ impl Guard for Front {
     fn check<'a>(
         &'a self,
         need: Need<'a>,
-        _: &'a Options,
-        _: &'a Caller,
+        options: &'a Options,
+        caller: &'a Caller,
     ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
-        Box::pin(async move {
-            match need {
-                Need::BeNode(..) | Need::BeServer => Err(Error::denied()),
-                _ => Ok(Arc::new(Grants::everything())),
-            }
-        })
+        match (&self.upstream, &self.client) {
+            _ if matches!(need, Need::BeNode(..) | Need::BeServer) => {}
+            (Upstream::Own(server), _) => return server.check(need, options, caller),
+            (_, Some(client)) => return client.guard().check(need, options, caller),
+            (_, None) => {}
+        }
+        Box::pin(async { Err(Error::denied()) })
     }
 }
 

@@ -78,7 +78,7 @@ pub(super) fn link(settings: &Settings, tls: Option<Arc<Tls>>) -> Result<LinkCon
 pub(super) fn server(
     settings: &Settings,
 ) -> Result<Option<(waggon_cluster::Config, waggon_server::Config)>> {
-    let AgentConfig { server, autopilot, limits, .. } = &settings.config;
+    let AgentConfig { server, autopilot, limits, acl, .. } = &settings.config;
     let Some(((rpc_bind, rpc), (peer_bind, peer))) =
         settings.addresses.rpc.zip(settings.addresses.peer)
     else {
@@ -142,7 +142,17 @@ pub(super) fn server(
             batch_evals: server.batch_eval_gc_threshold.to_std(),
             deployments: server.deployment_gc_threshold.to_std(),
             nodes: server.node_gc_threshold.to_std(),
+            tokens: server.acl_token_gc_threshold.to_std(),
         },
+        acl: acl.enabled.then(|| waggon_server::AclConfig {
+            shortest_ttl: acl.token_min_expiration_ttl,
+            longest_ttl: acl.token_max_expiration_ttl,
+            replication_token: unless_default(acl.replication_token.clone())
+                .map(waggon_model::Secret::new),
+            reset_file: cluster.dir.as_ref().map(|dir| dir.join("acl-bootstrap-reset")),
+        }),
+        authoritative_region: unless_default(server.authoritative_region.as_str())
+            .map(waggon_model::Region::new),
         root_keys: waggon_server::RootKeyPeriods {
             rotation: server.root_key_rotation_threshold.to_std(),
             gc_interval: server.root_key_gc_interval.to_std(),
@@ -230,6 +240,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         cgroup_parent: unless_default(client.cgroup_parent.clone()).or(defaults.cgroup_parent),
         max_kill_timeout: client.max_kill_timeout.to_std(),
         disable_remote_exec: client.disable_remote_exec,
+        uses_acls: settings.config.acl.enabled,
         chroot_env: unless_default(roots.collect()).unwrap_or(defaults.chroot_env),
         options: client.options.clone(),
         raw_exec: plugins::raw_exec(settings)?,

@@ -48,6 +48,9 @@ impl Command for ExplainCommand {
                 "Group {:?} has {} that cannot be placed",
                 group.group, group.count
             ));
+            if let Some(why) = &group.quota {
+                say!("The namespace's quota is used up: {why}");
+            }
             let could = ["it has room for one more".to_owned()];
             let rows = group.nodes.iter().flat_map(|node| {
                 let reasons = if node.reasons.is_empty() { &could[..] } else { &node.reasons };

@@ -1,5 +1,6 @@
 //! The command line. Commands speak only the HTTP API, as any other tool does.
 
+mod acl;
 mod agent_state;
 mod alloc;
 mod config;
@@ -20,6 +21,7 @@ mod scheduler;
 mod server;
 mod service;
 mod status;
+mod tenants;
 mod tls;
 mod trust;
 mod var;
@@ -61,6 +63,14 @@ enum Cli {
     Service(Family<service::ServiceCommand>),
     /// Inspect scaling policies
     Scaling(Family<scaling::ScalingCommand>),
+    /// Manage namespaces
+    Namespace(Family<tenants::NamespaceCommand>),
+    /// Limit the CPU and memory of namespaces
+    Quota(Family<tenants::QuotaCommand>),
+    /// Manage tokens, policies, roles and ways to log in
+    Acl(Family<acl::AclCommand>),
+    /// Trade a JWT for a token
+    Login(Single<acl::logins::Login>),
     /// List, join and remove servers
     Server(Family<server::ServerCommand>),
     /// Maintain the cluster: Raft, autopilot, snapshots and keys
@@ -167,6 +177,10 @@ impl Cli {
             Self::Var(command) => command.run(),
             Self::Service(command) => command.run(),
             Self::Scaling(command) => command.run(),
+            Self::Namespace(command) => command.run(),
+            Self::Quota(command) => command.run(),
+            Self::Acl(command) => command.run(),
+            Self::Login(command) => command.run(),
             Self::Server(command) => command.run(),
             Self::Operator(command) => command.run(),
             Self::Tls(command) => command.run().map(|()| Exit::OK),

@@ -157,7 +157,8 @@ pub(crate) fn describe_failures(failures: &BTreeMap<GroupName, Metrics>, indent:
             "Task Group {group:?} (failed to place {count} allocation{}):",
             if count == 1 { "" } else { "s" }
         ));
-        if why.nodes_evaluated == 0 {
+        lines.extend(why.quota_exhausted.iter().map(|it| format!("  * Quota limit hit {it:?}")));
+        if why.nodes_evaluated == 0 && why.quota_exhausted.is_empty() {
             lines.push(match why.nodes_in_pool {
                 0 => "  * No nodes were eligible for evaluation: the job's node pool has none that is ready".into(),
                 _ => "  * No nodes were eligible for evaluation: none is in the job's datacenters".into(),

@@ -1,0 +1,105 @@
+//! Who may ask this client for what. The servers know the tokens, so it asks them each time.
+//!
+//! While no server answers, a token keeps what it was last granted: an outage is when operators
+//! need a task's logs most.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, SystemTime};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use waggon_model::Secret;
+use waggon_model::acl::Holder;
+use waggon_protocol::acl::ResolveToken;
+use waggon_protocol::{Call, Caller, Error, ErrorKind, Grants, Guard, Need, Options, Service};
+
+use crate::node::Node;
+
+/// For a server's answer, when there is an older one to fall back on.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// More than the people and tools that use one node.
+const MOST_REMEMBERED: usize = 512;
+
+pub(crate) struct Tokens {
+    is_enforced: AtomicBool,
+    /// By the digest of the secret.
+    remembered: Mutex<BTreeMap<[u8; 32], Arc<Grants>>>,
+}
+
+impl Tokens {
+    pub(crate) fn new(is_enforced: bool) -> Self {
+        Self { is_enforced: is_enforced.into(), remembered: Mutex::default() }
+    }
+
+    /// A client whose own configuration lacks `acl` must not be a way round the servers'.
+    pub(crate) fn enforce(&self) {
+        if !self.is_enforced.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "the servers use ACLs, so this client now checks tokens too; set acl.enabled here, \
+                 or it is open after each start until it reaches a server"
+            );
+        }
+    }
+
+    async fn grants(&self, servers: &dyn Service, options: &Options) -> Result<Arc<Grants>, Error> {
+        let token = options.token.clone();
+        let digest = token.clone().unwrap_or_else(|| Secret::new("")).digest();
+        let asked = servers.call(Call::new(ResolveToken, Options { token, ..Options::default() }));
+        let older = self.remembered.lock().get(&digest).cloned().filter(|it| !is_expired(it));
+        let answer = match &older {
+            Some(_) => tokio::time::timeout(PATIENCE, asked).await.map_err(Error::unavailable),
+            None => Ok(asked.await),
+        };
+        let mut remembered = self.remembered.lock();
+        match answer.flatten().and_then(|answer| answer.body.take::<Arc<Grants>>()) {
+            Ok(grants) => {
+                if remembered.insert(digest, grants.clone()).is_none()
+                    && remembered.len() > MOST_REMEMBERED
+                {
+                    remembered.pop_first();
+                }
+                Ok(grants)
+            }
+            Err(error) if error.kind == ErrorKind::Denied => {
+                remembered.remove(&digest);
+                Err(error)
+            }
+            Err(error) => older.ok_or(error),
+        }
+    }
+}
+
+fn is_expired(grants: &Grants) -> bool {
+    matches!(grants.holder, Holder::Token { expires: Some(end), .. } if end <= SystemTime::now().into())
+}
+
+impl Guard for Node {
+    fn check<'a>(
+        &'a self,
+        need: Need<'a>,
+        options: &'a Options,
+        caller: &'a Caller,
+    ) -> BoxFuture<'a, Result<Arc<Grants>, Error>> {
+        Box::pin(async move {
+            if matches!((need, caller), (Need::BeNode(..), _) | (_, Caller::Client { .. })) {
+                return Err(Error::denied());
+            }
+            if !need.takes_token() {
+                return Ok(Arc::default());
+            }
+            if !self.tokens.is_enforced.load(Ordering::Relaxed) {
+                return Ok(Arc::new(Grants::everything()));
+            }
+            let grants = self.tokens.grants(&*self.servers, options).await?;
+            let owner = match need {
+                Need::Alloc(id, _) => {
+                    Some(self.allocs.get(id)?.assigned().alloc.job.namespace.clone())
+                }
+                _ => None,
+            };
+            if need.is_met_by(&grants, owner.as_ref()) { Ok(grants) } else { Err(Error::denied()) }
+        })
+    }
+}

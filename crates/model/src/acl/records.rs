@@ -1,0 +1,264 @@
+//! What is stored about access: namespaces, quotas, policies, roles, tokens and ways to log in.
+//!
+//! They share one table, because they are written, deleted and copied between regions alike.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use smol_str::{SmolStr, ToSmolStr};
+
+use super::Rules;
+use crate::serde_forms::{duration_text, empty_if_none, null_if_empty, rfc3339};
+use crate::{AccessorId, Duration, Quota, Secret, Tenant, Timestamp, words};
+
+/// The policy that holds for callers without a token.
+pub const ANONYMOUS: &str = "anonymous";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    pub written: WrittenPolicy,
+    pub rules: Rules,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct WrittenPolicy {
+    pub name: SmolStr,
+    pub description: String,
+    pub rules: String,
+    #[serde(rename = "JobACL")]
+    pub workloads: Option<Workloads>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+/// The tasks whose identities a policy holds for. An empty name, from the end, stands for all.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Workloads {
+    pub namespace: SmolStr,
+    #[serde(rename = "JobID")]
+    pub job: SmolStr,
+    pub group: SmolStr,
+    pub task: SmolStr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Role {
+    #[serde(rename = "ID")]
+    pub id: SmolStr,
+    pub name: SmolStr,
+    pub description: String,
+    pub policies: Vec<PolicyLink>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct PolicyLink {
+    pub name: SmolStr,
+}
+
+/// A request may give either. Once stored, the ID counts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct RoleLink {
+    #[serde(rename = "ID")]
+    pub id: SmolStr,
+    pub name: SmolStr,
+}
+
+words!(TokenType { Client = "client", Management = "management" });
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct Token {
+    /// None only in a request for a new token.
+    #[serde(rename = "AccessorID", with = "empty_if_none")]
+    pub accessor: Option<AccessorId>,
+    /// None in listings and events.
+    #[serde(rename = "SecretID", skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Secret>,
+    pub name: String,
+    #[serde(rename = "Type")]
+    pub kind: TokenType,
+    #[serde(with = "null_if_empty")]
+    pub policies: Vec<SmolStr>,
+    #[serde(with = "null_if_empty")]
+    pub roles: Vec<RoleLink>,
+    /// Whether it holds in every region.
+    pub global: bool,
+    #[serde(with = "rfc3339")]
+    pub create_time: Option<Timestamp>,
+    #[serde(with = "rfc3339")]
+    pub expiration_time: Option<Timestamp>,
+    #[serde(rename = "ExpirationTTL", with = "duration_text")]
+    pub expiration_ttl: Duration,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+impl Token {
+    pub fn without_secret(&self) -> Self {
+        Self { secret: None, ..self.clone() }
+    }
+
+    pub fn is_expired(&self, now: Timestamp) -> bool {
+        self.expiration_time.is_some_and(|end| end <= now)
+    }
+}
+
+words!(AuthMethodType { Jwt = "JWT" | "jwt", Oidc = "OIDC" | "oidc" });
+words!(TokenLocality { Local = "local", Global = "global" });
+
+/// A way to trade a JWT of another system for a token.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct AuthMethod {
+    pub name: SmolStr,
+    #[serde(rename = "Type")]
+    pub kind: AuthMethodType,
+    pub token_locality: TokenLocality,
+    pub token_name_format: String,
+    #[serde(rename = "MaxTokenTTL", with = "duration_text")]
+    pub max_token_ttl: Duration,
+    pub default: bool,
+    pub config: JwtConfig,
+    #[serde(with = "rfc3339")]
+    pub create_time: Option<Timestamp>,
+    #[serde(with = "rfc3339")]
+    pub modify_time: Option<Timestamp>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct JwtConfig {
+    #[serde(rename = "JWTValidationPubKeys")]
+    pub public_keys: Vec<String>,
+    #[serde(rename = "JWKSURL")]
+    pub jwks_url: String,
+    #[serde(rename = "JWKSCACert")]
+    pub jwks_ca: String,
+    #[serde(rename = "OIDCDiscoveryURL")]
+    pub discovery_url: String,
+    #[serde(rename = "DiscoveryCaPem")]
+    pub discovery_cas: Vec<String>,
+    pub bound_audiences: Vec<String>,
+    pub bound_issuer: Vec<String>,
+    pub signing_algs: Vec<String>,
+    #[serde(with = "duration_text")]
+    pub expiration_leeway: Duration,
+    #[serde(with = "duration_text")]
+    pub not_before_leeway: Duration,
+    #[serde(with = "duration_text")]
+    pub clock_skew_leeway: Duration,
+    /// A claim's name or JSON pointer, and what selectors call it below `value`.
+    pub claim_mappings: BTreeMap<String, String>,
+    /// The same, below `list`.
+    pub list_claim_mappings: BTreeMap<String, String>,
+}
+
+words!(BindType { Role = "role", Policy = "policy", Management = "management" });
+
+/// What a login gets if its claims fit the selector.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub struct BindingRule {
+    #[serde(rename = "ID")]
+    pub id: SmolStr,
+    pub description: String,
+    pub auth_method: SmolStr,
+    pub selector: String,
+    pub bind_type: BindType,
+    pub bind_name: String,
+    #[serde(with = "rfc3339")]
+    pub create_time: Option<Timestamp>,
+    #[serde(with = "rfc3339")]
+    pub modify_time: Option<Timestamp>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+/// One kind of [`AccessRecord`].
+pub trait Recorded: Clone + Into<AccessRecord> + 'static {
+    const KIND: AccessKind;
+
+    fn within(record: &AccessRecord) -> Option<&Self>;
+}
+
+pub type AccessKey = (AccessKind, SmolStr);
+
+macro_rules! records {
+    ($($kind:ident, $noun:literal, |$it:ident| $key:expr, $indexed:expr;)*) => {
+        /// What others refer to comes first.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum AccessKind { $($kind,)* }
+
+        impl AccessKind {
+            pub fn noun(self) -> &'static str {
+                match self { $(Self::$kind => $noun,)* }
+            }
+        }
+
+        #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum AccessRecord { $($kind(Box<$kind>),)* }
+
+        impl AccessRecord {
+            pub fn key(&self) -> AccessKey {
+                match self { $(Self::$kind($it) => (AccessKind::$kind, $key),)* }
+            }
+
+            /// When it was created, and last modified.
+            pub fn indexes(&self) -> (u64, u64) {
+                match self { $(Self::$kind($it) => ($indexed.create_index, $indexed.modify_index),)* }
+            }
+
+            pub fn with_indexes(mut self, indexes: (u64, u64)) -> Self {
+                match &mut self {
+                    $(Self::$kind($it) => ($indexed.create_index, $indexed.modify_index) = indexes,)*
+                }
+                self
+            }
+        }
+
+        $(
+            impl From<$kind> for AccessRecord {
+                fn from(it: $kind) -> Self {
+                    Self::$kind(Box::new(it))
+                }
+            }
+
+            impl Recorded for $kind {
+                const KIND: AccessKind = AccessKind::$kind;
+
+                fn within(record: &AccessRecord) -> Option<&Self> {
+                    if let AccessRecord::$kind(it) = record { Some(it) } else { None }
+                }
+            }
+        )*
+    };
+}
+
+records! {
+    Quota, "quota", |it| it.name.clone(), it;
+    Tenant, "namespace", |it| it.name.as_str().into(), it;
+    Policy, "ACL policy", |it| it.written.name.clone(), it.written;
+    Role, "ACL role", |it| it.id.clone(), it;
+    Token, "ACL token", |it| it.accessor.map(|id| id.to_smolstr()).unwrap_or_default(), it;
+    AuthMethod, "ACL auth method", |it| it.name.clone(), it;
+    BindingRule, "ACL binding rule", |it| it.id.clone(), it;
+}
+
+impl AccessRecord {
+    /// Whether the authoritative region owns it, and every other keeps a copy.
+    pub fn is_global(&self) -> bool {
+        Token::within(self).is_none_or(|token| token.global)
+    }
+}

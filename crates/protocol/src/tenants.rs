@@ -1,0 +1,60 @@
+//! Requests about namespaces and quotas. Both are deleted by [`crate::acl::DeleteAccessRecord`].
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use waggon_model::{Namespace, Quota, QuotaLimit, Region, Tenant};
+
+use crate::{Access, Need, Served, Written, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListNamespaces {
+    pub prefix: String,
+}
+
+request!(ListNamespaces -> Vec<Tenant>, |_| Served::Reader, Need::Filtered);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetNamespace(pub Namespace);
+
+request!(GetNamespace -> Tenant, |it| Served::Reader, Need::Knowing(&it.0));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PutNamespace(pub Tenant);
+
+request!(PutNamespace -> Written, |_| Served::Leader, Need::Management);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListQuotas {
+    pub prefix: String,
+}
+
+request!(ListQuotas -> Vec<Quota>, |_| Served::Reader, Need::Quotas(Access::Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetQuota(pub SmolStr);
+
+request!(GetQuota -> Quota, |_| Served::Reader, Need::Quotas(Access::Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PutQuota(pub Quota);
+
+request!(PutQuota -> Written, |_| Served::Leader, Need::Quotas(Access::Write));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListQuotaUsages {
+    pub prefix: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct QuotaUsage {
+    pub name: SmolStr,
+    /// Of the region that answers.
+    pub used: BTreeMap<Region, QuotaLimit>,
+    pub create_index: u64,
+    pub modify_index: u64,
+}
+
+request!(ListQuotaUsages -> Vec<QuotaUsage>, |_| Served::Reader, Need::Quotas(Access::Read));

@@ -1,0 +1,103 @@
+//! Keeps this region's copy of what the authoritative region owns.
+//!
+//! While that region is out of reach the copy stays as it is, so tokens go on working.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_model::Region;
+use waggon_model::acl::{AccessKey, AccessRecord};
+use waggon_protocol::acl::ListGlobalRecords;
+use waggon_protocol::{Call, Error, Options, Router, Service};
+use waggon_state::{AccessEdit, State};
+
+use super::SUBJECT;
+use crate::Server;
+use crate::reads::ReadRoutes;
+
+/// Also the longest that a namespace stays after its last job here has ended.
+const WAIT: Duration = Duration::from_secs(60);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// Each round fetches everything, so a burst of writes must not cause a round for each.
+const ROUND_PAUSE: Duration = Duration::from_millis(200);
+/// Records in one command, so that other writes get their turn.
+const PER_COMMAND: usize = 64;
+
+pub(super) fn route(router: &mut Router<Server>) {
+    router.read(
+        |_| SUBJECT,
+        |state, _: &ListGlobalRecords| {
+            Ok(state.access_records().filter(|record| record.is_global()).cloned().collect())
+        },
+    );
+}
+
+/// One of the leader's loops.
+pub(crate) async fn run(server: &Server) -> Result<(), Error> {
+    let Some(region) = server.authority() else { return std::future::pending().await };
+    let (mut seen, mut trouble) = (0, None);
+    loop {
+        let pause = match fetch(server, region, seen).await {
+            Ok((theirs, index)) => {
+                let (put, delete) = differences(&server.state(), &theirs);
+                sync(server, put, delete).await?;
+                (seen, trouble) = (index, None);
+                ROUND_PAUSE
+            }
+            Err(error) => {
+                if trouble.replace(error.kind) != Some(error.kind) {
+                    tracing::warn!(%region, %error, "cannot replicate from the authoritative region");
+                }
+                seen = 0;
+                RETRY_PAUSE
+            }
+        };
+        tokio::time::sleep(server.platform().jitter(pause)).await;
+    }
+}
+
+async fn fetch(
+    server: &Server,
+    region: &Region,
+    seen: u64,
+) -> Result<(Vec<Arc<AccessRecord>>, u64), Error> {
+    let options = Options {
+        region: Some(region.clone()),
+        token: server.config.acl.as_ref().and_then(|acl| acl.replication_token.clone()),
+        min_index: seen,
+        wait: Some(WAIT),
+        ..Options::default()
+    };
+    let authority = server.cluster.to_region(region.clone());
+    let asked = authority.call(Call::new(ListGlobalRecords, options));
+    let answer = tokio::time::timeout(2 * WAIT, asked).await.map_err(Error::unavailable)??;
+    Ok((answer.body.take()?, answer.meta.map_or(0, |meta| meta.index)))
+}
+
+/// Each region counts its own indexes, so those are not compared.
+fn differences(ours: &State, theirs: &[Arc<AccessRecord>]) -> (Vec<AccessRecord>, Vec<AccessKey>) {
+    let differs = |record: &AccessRecord| {
+        let own = ours.access_record(&record.key());
+        own.is_none_or(|own| **own != record.clone().with_indexes(own.indexes()))
+    };
+    let kept: BTreeSet<_> = theirs.iter().map(|record| record.key()).collect();
+    let global = ours.access_records().filter(|it| it.is_global()).map(|it| it.key());
+    let put = theirs.iter().filter(|it| differs(it)).map(|it| (**it).clone());
+    (put.collect(), global.filter(|key| !kept.contains(key)).collect())
+}
+
+/// Revocations go first.
+pub(super) async fn sync(
+    server: &Server,
+    put: Vec<AccessRecord>,
+    delete: Vec<AccessKey>,
+) -> Result<(), Error> {
+    for keys in delete.rchunks(PER_COMMAND) {
+        server.edit_access(AccessEdit::Sync { put: Vec::new(), delete: keys.to_vec() }).await?;
+    }
+    for records in put.chunks(PER_COMMAND) {
+        server.edit_access(AccessEdit::Sync { put: records.to_vec(), delete: Vec::new() }).await?;
+    }
+    Ok(())
+}

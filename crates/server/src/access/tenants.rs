@@ -1,0 +1,86 @@
+//! Serves namespaces and quotas.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use waggon_model::{Quota, QuotaAmounts, QuotaLimit};
+use waggon_protocol::tenants::*;
+use waggon_protocol::{Allowed, Error, Grants, Router, Written};
+use waggon_state::{AccessEdit, State};
+
+use super::{SUBJECT, check_name, find};
+use crate::Server;
+use crate::paging::Pager;
+use crate::reads::{ReadRoutes, Subject, answer};
+
+pub(super) fn route(router: &mut Router<Server>) {
+    router.on(put_namespace);
+    router.on(put_quota);
+    router.list(
+        |_| SUBJECT,
+        |state, it: &ListNamespaces, grants| {
+            let all = state.namespaces().into_iter();
+            let asked = all.filter(|tenant| tenant.name.as_str().starts_with(&it.prefix));
+            Ok(asked.filter(|tenant| grants.knows(&tenant.name)).cloned().collect())
+        },
+    );
+    router.read(
+        |_| SUBJECT,
+        |state, it: &GetNamespace| {
+            state.namespace(&it.0).cloned().ok_or_else(|| Error::not_found("namespace"))
+        },
+    );
+    router.read(
+        |_| SUBJECT,
+        |state, it: &ListQuotas| Ok(state.all_recorded(&it.prefix).cloned().collect()),
+    );
+    router.read(|_| SUBJECT, |state, it: &GetQuota| find(state, &it.0));
+    router.on_answer(|server: Arc<Server>, allowed: Allowed<ListQuotaUsages>| {
+        let region = server.cluster.me().profile.region.clone();
+        let reply = move |state: &State, it: &ListQuotaUsages, _: &Grants, _: &mut Pager<'_>| {
+            let usages = state.all_recorded(&it.prefix).map(|quota: &Quota| {
+                let used = state.quota_usage(&quota.name);
+                let signed = |amount: u64| amount.try_into().unwrap_or(i64::MAX);
+                let amounts =
+                    QuotaAmounts { cpu: signed(used.cpu.0), memory: signed(used.memory.0) };
+                let here = QuotaLimit { region: region.clone(), region_limit: amounts };
+                QuotaUsage {
+                    name: quota.name.clone(),
+                    used: [(region.clone(), here)].into(),
+                    create_index: quota.create_index,
+                    modify_index: state.index(),
+                }
+            });
+            Ok(usages.collect())
+        };
+        answer(server, allowed, |_| Subject::Everything, reply)
+    });
+}
+
+async fn put_namespace(server: Arc<Server>, it: Allowed<PutNamespace>) -> Result<Written, Error> {
+    if let Some(region) = server.authority() {
+        return server.forward(region, it).await;
+    }
+    let tenant = it.request.0;
+    check_name("a namespace", tenant.name.as_str(), &tenant.description)?;
+    if tenant.pools.as_ref().is_some_and(|it| it.allowed.is_some() && !it.denied.is_empty()) {
+        return Err(Error::invalid("a namespace lists allowed or denied node pools, not both"));
+    }
+    server.edit_access(AccessEdit::Put(tenant.into())).await
+}
+
+async fn put_quota(server: Arc<Server>, it: Allowed<PutQuota>) -> Result<Written, Error> {
+    if let Some(region) = server.authority() {
+        return server.forward(region, it).await;
+    }
+    let quota = it.request.0;
+    check_name("a quota", &quota.name, &quota.description)?;
+    let mut regions = BTreeSet::new();
+    if let Some(twice) = quota.limits.iter().find(|limit| !regions.insert(limit.region.clone())) {
+        return Err(Error::invalid(format!(
+            "the quota has two limits for region {}",
+            twice.region
+        )));
+    }
+    server.edit_access(AccessEdit::Put(quota.into())).await
+}

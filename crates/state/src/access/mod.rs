@@ -1,0 +1,336 @@
+//! Namespaces, quotas and the records of access control, and what follows from them for a caller.
+//!
+//! A token is found by the digest of its secret, so the time of a lookup tells nothing of a secret.
+
+use std::sync::{Arc, LazyLock};
+
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
+use waggon_model::acl::*;
+use waggon_model::job::Job;
+use waggon_model::{Allowance, Capacity, JobKey, JobStatus, Namespace, Quota, Secret, Tenant};
+
+use crate::txn::Txn;
+use crate::{Change, Delta, Refusal, State};
+
+/// It exists without a record, until somebody changes it.
+static DEFAULT_TENANT: LazyLock<Tenant> = LazyLock::new(|| Tenant {
+    description: "Default shared namespace".into(),
+    create_index: 1,
+    modify_index: 1,
+    ..Tenant::default()
+});
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct AccessTables {
+    pub(crate) records: OrdMap<AccessKey, Arc<AccessRecord>>,
+    by_secret: OrdMap<[u8; 32], SmolStr>,
+    /// The policies for workloads: their namespace, their job or `""`, and their own name.
+    for_workloads: OrdSet<(SmolStr, SmolStr, SmolStr)>,
+    /// What each namespace's live allocations hold.
+    claimed: OrdMap<Namespace, Capacity>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AccessEdit {
+    Create(AccessRecord),
+    /// Refused if the record is gone, so that an update cannot undo a revocation.
+    Update(AccessRecord),
+    /// Creates or updates.
+    Put(AccessRecord),
+    Delete(AccessKey),
+    /// `reset` is what the operator has written to allow another bootstrap.
+    Bootstrap {
+        token: Box<Token>,
+        reset: Option<u64>,
+    },
+    /// Follows the authoritative region, or drops expired tokens. Nothing is checked, but a
+    /// namespace that is still in use here stays.
+    Sync {
+        put: Vec<AccessRecord>,
+        delete: Vec<AccessKey>,
+    },
+}
+
+impl AccessTables {
+    pub(crate) fn store(
+        &mut self,
+        key: &AccessKey,
+        new: Option<&Arc<AccessRecord>>,
+    ) -> Option<Arc<AccessRecord>> {
+        let old = match new {
+            Some(new) => self.records.insert(key.clone(), new.clone()),
+            None => self.records.remove(key),
+        };
+        let digest = |it: &Arc<AccessRecord>| Some(Token::within(it)?.secret.as_ref()?.digest());
+        old.as_ref().and_then(digest).and_then(|digest| self.by_secret.remove(&digest));
+        self.by_secret.extend(new.and_then(digest).map(|digest| (digest, key.1.clone())));
+        let target = |it: &Arc<AccessRecord>| {
+            let workloads = Policy::within(it)?.written.workloads.as_ref()?;
+            Some((workloads.namespace.clone(), workloads.job.clone(), key.1.clone()))
+        };
+        old.as_ref().and_then(target).and_then(|target| self.for_workloads.remove(&target));
+        self.for_workloads.extend(new.and_then(target));
+        old
+    }
+
+    pub(crate) fn reclaim(&mut self, namespace: &Namespace, before: Capacity, after: Capacity) {
+        if before != after {
+            let claimed = self.claimed.entry(namespace.clone()).or_default();
+            *claimed = *claimed - before + after;
+            if *claimed == Capacity::default() {
+                self.claimed.remove(namespace);
+            }
+        }
+    }
+}
+
+impl State {
+    pub fn access_records(&self) -> impl Iterator<Item = &Arc<AccessRecord>> {
+        self.access.records.values()
+    }
+
+    pub fn access_record(&self, key: &AccessKey) -> Option<&Arc<AccessRecord>> {
+        self.access.records.get(key)
+    }
+
+    /// By its name, or by its ID if it has one.
+    pub fn recorded<T: Recorded>(&self, key: &str) -> Option<&T> {
+        T::within(self.access.records.get(&(T::KIND, key.into()))?)
+    }
+
+    pub fn all_recorded<'a, T: Recorded>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a T> {
+        let from = self.access.records.range((T::KIND, SmolStr::new(prefix))..);
+        from.map_while(move |((_, key), it)| T::within(it).filter(|_| key.starts_with(prefix)))
+    }
+
+    pub fn namespace(&self, name: &Namespace) -> Option<&Tenant> {
+        self.recorded(name.as_str()).or((*name == DEFAULT_TENANT.name).then(|| &*DEFAULT_TENANT))
+    }
+
+    pub fn namespaces(&self) -> Vec<&Tenant> {
+        let mut all: Vec<&Tenant> = self.all_recorded("").collect();
+        if let Err(place) = all.binary_search_by(|it| it.name.cmp(&DEFAULT_TENANT.name)) {
+            all.insert(place, &DEFAULT_TENANT);
+        }
+        all
+    }
+
+    pub fn role_named(&self, name: &str) -> Option<&Role> {
+        self.all_recorded::<Role>("").find(|role| role.name == name)
+    }
+
+    /// It may have expired.
+    pub fn token_with(&self, secret: &Secret) -> Option<&Token> {
+        self.recorded(self.access.by_secret.get(&secret.digest())?)
+    }
+
+    /// The names of a token's policies, with those of its roles. They need not exist.
+    pub fn policies_of<'a>(&'a self, token: &'a Token) -> impl Iterator<Item = &'a SmolStr> {
+        let roles = token.roles.iter().filter_map(|link| self.recorded::<Role>(&link.id));
+        token.policies.iter().chain(roles.flat_map(|role| &role.policies).map(|link| &link.name))
+    }
+
+    pub fn policies_for(&self, workload: &Workload) -> Vec<&Policy> {
+        let namespace = SmolStr::new(workload.job.namespace.as_str());
+        let of_job = |job: &str| {
+            let (namespace, job) = (namespace.clone(), SmolStr::new(job));
+            let first = (namespace.clone(), job.clone(), SmolStr::default());
+            let from = self.access.for_workloads.range(first..);
+            from.take_while(move |it| it.0 == namespace && it.1 == job)
+        };
+        let is_any_or = |pattern: &str, name: &str| pattern.is_empty() || pattern == name;
+        let holds = |policy: &&Policy| {
+            policy.written.workloads.as_ref().is_some_and(|it| {
+                is_any_or(&it.group, workload.group.as_str())
+                    && is_any_or(&it.task, workload.task.as_str())
+            })
+        };
+        let named = of_job("").chain(of_job(workload.job.id.as_str()));
+        named.filter_map(|(.., name)| self.recorded(name)).filter(holds).collect()
+    }
+
+    pub fn anonymous_grants(&self) -> Grants {
+        grants(Holder::Anonymous, self.recorded(ANONYMOUS))
+    }
+
+    pub fn grants_of_token(&self, token: &Token) -> Grants {
+        let (name, expires) = (token.name.clone(), token.expiration_time);
+        let holder = token.accessor.map(|accessor| Holder::Token { accessor, name, expires });
+        let policies = self.policies_of(token).filter_map(|name| self.recorded(name));
+        let is_management = token.kind == TokenType::Management;
+        Grants { is_management, ..grants(holder.unwrap_or_default(), policies) }
+    }
+
+    pub fn grants_of_task(&self, workload: Workload) -> Grants {
+        let policies = self.policies_for(&workload);
+        grants(Holder::Task(workload), policies)
+    }
+
+    /// What the live allocations of all namespaces under this quota hold.
+    pub fn quota_usage(&self, quota: &str) -> Capacity {
+        let is_under = |name| self.namespace(name).is_some_and(|it| it.quota == quota);
+        self.access.claimed.iter().filter(|(name, _)| is_under(name)).map(|(_, held)| *held).sum()
+    }
+
+    pub fn has_quota(&self, namespace: &Namespace) -> bool {
+        self.namespace(namespace).is_some_and(|tenant| !tenant.quota.is_empty())
+    }
+
+    /// None if no quota limits the job.
+    pub fn allowance(&self, job: &JobKey) -> Option<Allowance> {
+        let name = &self.namespace(&job.namespace).filter(|it| !it.quota.is_empty())?.quota;
+        let limit = self.recorded::<Quota>(name)?.limit_in(&self.current_job(job)?.1.region)?;
+        Some(Allowance { limit, used: self.quota_usage(name) })
+    }
+
+    pub(crate) fn check_tenancy(&self, job: &Job) -> Result<(), Refusal> {
+        let name = || job.namespace.as_str().into();
+        let tenant =
+            self.namespace(&job.namespace).ok_or_else(|| Refusal::NoSuchNamespace(name()))?;
+        tenant
+            .forbids(job)
+            .map_or(Ok(()), |what| Err(Refusal::Forbidden { what, namespace: name() }))
+    }
+
+    fn check_references(&self, record: &AccessRecord) -> Result<(), Refusal> {
+        let exists = |kind, name: &SmolStr| match self.access_record(&(kind, name.clone())) {
+            Some(_) => Ok(()),
+            None => Err(Refusal::Dangling(kind.noun(), name.clone())),
+        };
+        match record {
+            AccessRecord::Tenant(it) if !it.quota.is_empty() => {
+                exists(AccessKind::Quota, &it.quota)
+            }
+            AccessRecord::Role(it) if self.role_named(&it.name).is_some_and(|x| x.id != it.id) => {
+                Err(Refusal::Taken(AccessKind::Role.noun(), it.name.clone()))
+            }
+            AccessRecord::Role(it) => {
+                it.policies.iter().try_for_each(|link| exists(AccessKind::Policy, &link.name))
+            }
+            AccessRecord::Token(it) => {
+                let twin = it.secret.as_ref().and_then(|secret| self.token_with(secret));
+                if twin.is_some_and(|twin| twin.accessor != it.accessor) {
+                    return Err(Refusal::Taken("a token with", "that secret".into()));
+                }
+                it.roles.iter().try_for_each(|link| exists(AccessKind::Role, &link.id))
+            }
+            AccessRecord::AuthMethod(it) if it.default => {
+                match self.all_recorded::<AuthMethod>("").find(|x| x.default && x.name != it.name) {
+                    Some(other) => Err(Refusal::Taken("default auth method", other.name.clone())),
+                    None => Ok(()),
+                }
+            }
+            AccessRecord::BindingRule(it) => exists(AccessKind::AuthMethod, &it.auth_method),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_unused(&self, (kind, name): &AccessKey) -> Result<(), Refusal> {
+        let user = match kind {
+            AccessKind::Tenant if name == DEFAULT_TENANT.name.as_str() => {
+                Some("it is built in".into())
+            }
+            AccessKind::Tenant => {
+                let namespace = Namespace::new(name);
+                let mut jobs = self.jobs_starting_with(&namespace, "");
+                let alive = jobs.find(|job| job.status != JobStatus::Dead);
+                alive.map(|job| format!("it has non-terminal jobs, such as {:?}", job.key.id))
+            }
+            AccessKind::Quota => {
+                let tenant = self.all_recorded::<Tenant>("").find(|it| it.quota == *name);
+                tenant.map(|it| format!("namespace {:?} uses it", it.name))
+            }
+            _ => None,
+        };
+        user.map_or(Ok(()), |why| {
+            Err(Refusal::InUse { noun: kind.noun(), name: name.clone(), why })
+        })
+    }
+}
+
+fn grants<'a>(holder: Holder, policies: impl IntoIterator<Item = &'a Policy>) -> Grants {
+    let mut rules = Rules::default();
+    policies.into_iter().for_each(|policy| rules.add(&policy.rules));
+    Grants { holder, is_management: false, rules }
+}
+
+impl Txn<'_> {
+    pub(crate) fn edit_access(&mut self, edit: AccessEdit) -> Result<(), Refusal> {
+        let exists = |record: &AccessRecord| self.state.access_record(&record.key()).is_some();
+        match edit {
+            AccessEdit::Create(record) if exists(&record) => {
+                let (kind, name) = record.key();
+                return Err(Refusal::Taken(kind.noun(), name));
+            }
+            AccessEdit::Update(record) if !exists(&record) => {
+                return Err(Refusal::NotFound(record.key().0.noun()));
+            }
+            AccessEdit::Create(record) | AccessEdit::Update(record) | AccessEdit::Put(record) => {
+                self.state.check_references(&record)?;
+                self.put_access(record);
+            }
+            AccessEdit::Delete(key) => {
+                self.state.check_unused(&key)?;
+                self.state.access_record(&key).ok_or(Refusal::NotFound(key.0.noun()))?;
+                self.delete_access(&key);
+            }
+            AccessEdit::Bootstrap { token, reset } => {
+                if let Some(done) =
+                    self.state.header.bootstrap_index.filter(|it| reset != Some(*it))
+                {
+                    return Err(Refusal::Bootstrapped(done));
+                }
+                let same_secret = token.secret.as_ref().and_then(|it| self.state.token_with(it));
+                if let Some(older) = same_secret.cloned() {
+                    self.delete_access(&AccessRecord::from(older).key());
+                }
+                self.state.header.bootstrap_index = Some(self.index);
+                self.put_access(AccessRecord::Token(token));
+            }
+            AccessEdit::Sync { put, delete } => {
+                for key in delete.iter().rev() {
+                    if key.0 != AccessKind::Tenant || self.state.check_unused(key).is_ok() {
+                        self.delete_access(key);
+                    }
+                }
+                put.into_iter().for_each(|record| self.put_access(record));
+            }
+        }
+        Ok(())
+    }
+
+    fn put_access(&mut self, record: AccessRecord) {
+        let key = record.key();
+        let created = self.state.access_record(&key).map_or(self.index, |old| old.indexes().0);
+        let new = Arc::new(record.with_indexes((created, self.index)));
+        let old = self.state.access.store(&key, Some(&new));
+        self.changes.push(Change::Access(Delta::stored(old, new)));
+    }
+
+    /// What would come back to life under a later record of the same name goes with it.
+    fn delete_access(&mut self, key: &AccessKey) {
+        let old = self.state.access.store(key, None);
+        self.changes.extend(old.map(Delta::Removed).map(Change::Access));
+        match key {
+            (AccessKind::AuthMethod, name) => {
+                let rules = self.state.all_recorded::<BindingRule>("");
+                let own = rules.filter(|it| it.auth_method == *name).map(|it| it.id.clone());
+                for id in own.collect::<Vec<_>>() {
+                    self.delete_access(&(AccessKind::BindingRule, id));
+                }
+            }
+            (AccessKind::Tenant, name) => {
+                let namespace = Namespace::new(name);
+                let dead = self.state.jobs_starting_with(&namespace, "").map(|it| it.key.clone());
+                dead.collect::<Vec<_>>().iter().for_each(|job| self.remove_job(job));
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
