@@ -73,13 +73,13 @@ impl Client {
             id: identity.id,
             secret: identity.secret,
             inherited_env: env::inherited(&config),
+            drivers: node::drivers(&config, &info, &supervisors),
             info: watch::Sender::new(Arc::new(info)),
             servers,
             connected: watch::Sender::new(false),
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
             tokens: crate::guard::Tokens::new(config.uses_acls),
             store,
-            drivers: node::drivers(&config, &supervisors),
             supervisors,
             networks,
             allocs: Allocs::default(),
@@ -101,7 +101,7 @@ impl Client {
         node.allocs.restore(&node, stored);
         crate::network::sweep(&node).await;
         node.spawn(crate::network::guard_firewall(node.clone()));
-        detect_drivers(&node).await;
+        fingerprint::drivers::detect(&node).await;
         let hang_up = CancellationToken::new();
         node.spawn(
             hang_up
@@ -201,32 +201,4 @@ fn cgroups(config: &Config) -> Option<Cgroups> {
         );
     };
     Cgroups::prepare(Path::new(CGROUP_ROOT), parent).inspect_err(warn).ok()
-}
-
-/// A driver that is slow to answer is added after the node has registered. But a node with work
-/// waits for it, so that the servers never see that work on a node without its driver.
-async fn detect_drivers(node: &Arc<Node>) {
-    for driver in node.drivers.iter().filter(|it| node::is_driver_allowed(&node.config, it.name()))
-    {
-        let (name, is_slow) = (driver.name(), driver.is_slow_to_detect());
-        let (shared, driver) = (node.clone(), driver.clone());
-        let detect = async move {
-            let status = driver.status().await;
-            tracing::debug!(driver = name, healthy = status.healthy, "{}", status.description);
-            shared.change_info(|info| fingerprint::set_driver(info, name, status));
-        };
-        let uses_it = |resident: &Arc<crate::allocs::Resident>| {
-            !resident.has_ended()
-                && resident.assigned().group().tasks.iter().any(|task| task.driver == name)
-        };
-        if is_slow && !node.allocs.all().iter().any(uses_it) {
-            let mut connected = node.connected.subscribe();
-            node.spawn(async move {
-                let _ = connected.wait_for(|&connected| connected).await;
-                detect.await;
-            });
-        } else {
-            detect.await;
-        }
-    }
 }

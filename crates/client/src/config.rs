@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use smol_str::SmolStr;
-use waggon_drivers::{ExecOptions, RawExecOptions};
+use waggon_drivers::{ContainerOptions, ExecOptions, Flavor, RawExecOptions};
 use waggon_model::job::Wait;
 use waggon_model::{
     Attributes, Capacity, CpuMhz, DiskMb, HostVolume, HttpAddr, MemoryMb, NetworkRule,
@@ -68,6 +68,8 @@ pub struct Config {
     pub raw_exec: RawExecOptions,
     pub exec: ExecOptions,
     pub java: ExecOptions,
+    pub docker: ContainerOptions,
+    pub podman: ContainerOptions,
     pub gc: GcConfig,
     pub artifact: ArtifactConfig,
     pub template: TemplateConfig,
@@ -192,6 +194,8 @@ impl Config {
             raw_exec: RawExecOptions::default(),
             exec: ExecOptions::default(),
             java: ExecOptions::default(),
+            docker: ContainerOptions::new(Flavor::Docker),
+            podman: ContainerOptions::new(Flavor::Podman),
             artifact: ArtifactConfig::default(),
             template: TemplateConfig::default(),
             gc: GcConfig {

@@ -48,7 +48,8 @@ pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
 pub use waggon_drivers::{
-    DeniedIds, ExecOptions, NamespaceMode, RawExecOptions, supervise_if_asked,
+    ContainerOptions, DeniedIds, ExecOptions, Flavor, NamespaceMode, RawExecOptions,
+    container_problems, supervise_if_asked,
 };
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use waggon_drivers::{Driver, Exec, Java, RawExec, Supervisors};
+use waggon_drivers::{ContainerOptions, Containers, Driver, Exec, Java, RawExec, Supervisors};
 use waggon_model::job::TextMap;
 use waggon_model::{NodeId, NodeInfo, Secret};
 use waggon_protocol::Service;
@@ -72,8 +72,7 @@ impl Node {
 
     /// The speed of one core, as the scheduler counts it.
     pub(crate) fn core_mhz(&self) -> f64 {
-        let info = self.info();
-        info.total.cpu.0 as f64 / f64::from(info.core_count.max(1))
+        core_mhz(&self.info())
     }
 
     /// Lays the stored run-time metadata over the config's, and offers the result to the servers.
@@ -97,14 +96,28 @@ impl Node {
     }
 }
 
+fn core_mhz(info: &NodeInfo) -> f64 {
+    info.total.cpu.0 as f64 / f64::from(info.core_count.max(1))
+}
+
 /// Every built-in driver. One that the config denies can still end the tasks that it started.
-pub(crate) fn drivers(config: &Config, supervisors: &Arc<Supervisors>) -> Vec<Arc<dyn Driver>> {
+pub(crate) fn drivers(
+    config: &Config,
+    info: &NodeInfo,
+    supervisors: &Arc<Supervisors>,
+) -> Vec<Arc<dyn Driver>> {
     let isolated = |options: &waggon_drivers::ExecOptions| Exec {
         options: options.clone(),
         chroot_env: config.chroot_env.clone(),
         supervisors: supervisors.clone(),
     };
+    let containers = |options: &ContainerOptions| {
+        let (dir, id) = (&config.state_dir, info.id.to_string());
+        Containers::new(options.clone(), dir, id, core_mhz(info), supervisors.clone())
+    };
     vec![
+        Arc::new(containers(&config.docker)),
+        Arc::new(containers(&config.podman)),
         Arc::new(RawExec { options: config.raw_exec.clone(), supervisors: supervisors.clone() }),
         Arc::new(isolated(&config.exec)),
         Arc::new(Java(isolated(&config.java))),

@@ -19,6 +19,10 @@ pub(crate) const DEFAULT: [&str; 13] = [
     "sys_chroot",
 ];
 
+pub(crate) fn default_set() -> CapabilitySet {
+    parse(&DEFAULT, CapabilitySet::empty()).expect("the names above are known")
+}
+
 /// Takes any letter case, with or without `cap_`. The name `all` stands for `all`.
 pub(crate) fn parse(
     names: &[impl AsRef<str>],

@@ -16,6 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Dns, Signal};
 
+/// Takes news for the task's story.
+pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
+
 pub trait Driver: Send + Sync {
     fn name(&self) -> &'static str;
 
@@ -24,6 +27,16 @@ pub trait Driver: Send + Sync {
     /// Whether `status` asks another program, and so would hold up the agent's start.
     fn is_slow_to_detect(&self) -> bool {
         false
+    }
+
+    /// Resolves when `status` is worth asking again.
+    fn may_have_changed(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::pending())
+    }
+
+    /// Removes what no task needs. `is_live` says whether an allocation is here and has not ended.
+    fn tidy<'a>(&'a self, _is_live: &'a (dyn Fn(&str) -> bool + Sync)) -> BoxFuture<'a, ()> {
+        Box::pin(std::future::ready(()))
     }
 
     fn isolation(&self) -> Isolation;
@@ -43,6 +56,15 @@ pub trait Driver: Send + Sync {
 
     fn release_network<'a>(&'a self, _alloc: &'a str) -> BoxFuture<'a, ()> {
         Box::pin(std::future::ready(()))
+    }
+
+    /// The slow part of a start, such as a download. Unlike `start`, it may be dropped at any point.
+    fn fetch<'a>(
+        &'a self,
+        _task: &'a TaskSpec,
+        _progress: Progress<'a>,
+    ) -> BoxFuture<'a, Result<(), StartError>> {
+        Box::pin(std::future::ready(Ok(())))
     }
 
     fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>>;
@@ -67,6 +89,11 @@ pub trait Handle: Send + Sync {
 
     /// Signals the task's main process. Does nothing if it has ended.
     fn signal(&self, signal: Signal) -> BoxFuture<'_, ()>;
+
+    /// Sends the signal that stops a task whose job names none.
+    fn ask_to_stop(&self) -> BoxFuture<'_, ()> {
+        self.signal(Signal::INT)
+    }
 
     fn usage(&self) -> BoxFuture<'_, io::Result<Usage>>;
 
@@ -122,6 +149,12 @@ impl RunId {
     }
 }
 
+impl From<&str> for RunId {
+    fn from(text: &str) -> Self {
+        Self(text.to_owned())
+    }
+}
+
 impl fmt::Display for RunId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -136,6 +169,8 @@ pub struct TaskSpec {
     pub config: BTreeMap<String, serde_json::Value>,
     pub env: BTreeMap<String, String>,
     pub user: Option<crate::User>,
+    /// As the job has it, for a driver whose images have their own users.
+    pub user_name: Option<String>,
     pub task_dir: PathBuf,
     /// The directory that the allocation's tasks share.
     pub shared_dir: PathBuf,
@@ -209,12 +244,15 @@ pub struct Mount {
     pub task_path: PathBuf,
     pub read_only: bool,
     pub propagation: Propagation,
+    /// `z` or `Z`, for a container engine to relabel it by.
+    pub selinux_label: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Propagation {
     Private,
     HostToTask,
+    Bidirectional,
 }
 
 pub struct ExecIo {
@@ -283,6 +321,9 @@ pub enum StartError {
     /// The program could not be run. Trying again would not help.
     #[error("{0}")]
     Launch(String),
+    /// The container engine or a registry failed, which may pass.
+    #[error("{0}")]
+    Engine(String),
     /// The node is in trouble, which may pass.
     #[error("cannot start a supervisor: {0}")]
     Supervisor(#[from] io::Error),

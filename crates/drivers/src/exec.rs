@@ -12,8 +12,8 @@ use rustix::thread::CapabilitySet;
 use crate::keys::Keys;
 use crate::supervisor::wire::{Jail, Launch};
 use crate::{
-    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, Mount, RunId, StartError,
-    Supervisors, TaskSpec, capabilities, names,
+    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, Mount, Propagation, RunId,
+    StartError, Supervisors, TaskSpec, capabilities, names,
 };
 
 const NAME: &str = "exec";
@@ -105,6 +105,10 @@ impl Exec {
         if let Some(why) = self.obstacle() {
             return Err(StartError::Config(format!("this node cannot isolate tasks: {why}")));
         }
+        if task.mounts.iter().any(|mount| mount.propagation == Propagation::Bidirectional) {
+            let why = "propagation_mode \"bidirectional\" needs a privileged container";
+            return Err(StartError::Config(why.to_owned()));
+        }
         self.options.denied_ids.check(task.user.as_ref())?;
         let jail = Some(Jail {
             root: task.task_dir.clone(),
@@ -126,7 +130,7 @@ impl Exec {
         let of_plugin = |why| StartError::Config(format!("this node's allow_caps {why}"));
         let allowed =
             capabilities::parse(&self.options.allow_caps, available).map_err(of_plugin)?;
-        let default = capabilities::parse(&capabilities::DEFAULT, available).map_err(of_plugin)?;
+        let default = capabilities::default_set();
         let mut read = |key| {
             capabilities::parse(&keys.list(key)?, available).map_err(|why| keys.refuse(key, why))
         };

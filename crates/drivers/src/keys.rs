@@ -1,28 +1,35 @@
-//! Reads a task's `config` block, key by key.
+//! Reads a task's or a plugin's `config` block, key by key.
 //!
 //! Promise: a key that no driver asked for is refused by name. Numbers and booleans pass for
 //! strings, and strings for them, as HCL converts them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
 
 use serde_json::Value;
 
 use crate::StartError;
 
+/// More keys than these are not read in an error, which then names only the likeliest.
+const MOST_LISTED: usize = 12;
+
 pub(crate) struct Keys {
     driver: &'static str,
+    /// The blocks that these keys are in, each with a dot after it.
+    path: String,
     unread: BTreeMap<String, Value>,
     known: Vec<&'static str>,
 }
 
 impl Keys {
     pub(crate) fn new(driver: &'static str, config: BTreeMap<String, Value>) -> Self {
-        Self { driver, unread: config, known: Vec::new() }
+        Self { driver, path: String::new(), unread: config, known: Vec::new() }
     }
 
     pub(crate) fn refuse(&self, key: &str, why: impl std::fmt::Display) -> StartError {
-        StartError::Config(format!("`{key}` in the {} config {why}", self.driver))
+        StartError::Config(format!("`{}{key}` in the {} config {why}", self.path, self.driver))
     }
 
     pub(crate) fn take(&mut self, key: &'static str) -> Option<Value> {
@@ -56,9 +63,104 @@ impl Keys {
         }
     }
 
+    pub(crate) fn peek(&self, key: &str) -> Option<&Value> {
+        self.unread.get(key)
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.peek(key).is_some_and(|value| !value.is_null() && value != "")
+    }
+
+    /// One of the words that `T` knows, or anything else that it parses.
+    pub(crate) fn word<T: FromStr>(
+        &mut self,
+        key: &'static str,
+        expected: &str,
+    ) -> Result<Option<T>, StartError> {
+        let parsed = self.text(key)?.map(|text| text.trim().parse());
+        parsed.transpose().map_err(|_| self.refuse(key, format!("must be {expected}")))
+    }
+
+    pub(crate) fn number<T: FromStr>(
+        &mut self,
+        key: &'static str,
+    ) -> Result<Option<T>, StartError> {
+        self.word(key, "a whole number in its range")
+    }
+
+    pub(crate) fn duration(&mut self, key: &'static str) -> Result<Option<Duration>, StartError> {
+        let time = self.word::<waggon_model::Duration>(key, "a duration such as \"5m\"")?;
+        Ok(time.map(waggon_model::Duration::to_std))
+    }
+
+    pub(crate) fn flag(&mut self, key: &'static str) -> Result<Option<bool>, StartError> {
+        match self.text(key)?.map(|text| text.to_lowercase()).as_deref() {
+            None => Ok(None),
+            Some("true" | "1") => Ok(Some(true)),
+            Some("false" | "0") => Ok(Some(false)),
+            Some(_) => Err(self.refuse(key, "must be true or false")),
+        }
+    }
+
+    pub(crate) fn is_on(&mut self, key: &'static str) -> Result<bool, StartError> {
+        Ok(self.flag(key)? == Some(true))
+    }
+
+    /// A block arrives as a map, or as a list of maps if it may repeat.
+    pub(crate) fn blocks(&mut self, key: &'static str) -> Result<Vec<Self>, StartError> {
+        let (mut left, mut blocks) = (Vec::from_iter(self.take(key)), Vec::new());
+        while let Some(value) = left.pop() {
+            match value {
+                Value::Array(items) => left.extend(items.into_iter().rev()),
+                Value::Object(map) => blocks.push(Self {
+                    path: format!("{}{key}.", self.path),
+                    ..Self::new(self.driver, map.into_iter().collect())
+                }),
+                _ => return Err(self.refuse(key, "must be a block")),
+            }
+        }
+        Ok(blocks)
+    }
+
+    pub(crate) fn each<T>(
+        &mut self,
+        key: &'static str,
+        read: fn(&mut Self) -> Result<T, StartError>,
+    ) -> Result<Vec<T>, StartError> {
+        let whole = |mut block| read(&mut block).and_then(|value| block.finish().map(|()| value));
+        self.blocks(key)?.into_iter().map(whole).collect()
+    }
+
+    fn merged(&mut self, key: &'static str) -> Result<Option<Self>, StartError> {
+        Ok(self.blocks(key)?.into_iter().reduce(|mut all, next| {
+            all.unread.extend(next.unread);
+            all
+        }))
+    }
+
+    /// Reads a block whose repeats add to it.
+    pub(crate) fn within<T>(
+        &mut self,
+        key: &'static str,
+        read: impl FnOnce(&mut Self) -> Result<T, StartError>,
+    ) -> Result<Option<T>, StartError> {
+        let Some(mut block) = self.merged(key)? else { return Ok(None) };
+        read(&mut block).and_then(|value| block.finish().map(|()| Some(value)))
+    }
+
+    pub(crate) fn map(&mut self, key: &'static str) -> Result<HashMap<String, String>, StartError> {
+        let entries = self.merged(key)?.into_iter().flat_map(|block| block.unread);
+        let texts: Option<_> = entries.map(|(name, value)| Some((name, as_text(value)?))).collect();
+        texts.ok_or_else(|| self.refuse(key, "must map names to strings or numbers"))
+    }
+
     pub(crate) fn finish(&self) -> Result<(), StartError> {
         let Some(key) = self.unread.keys().next() else { return Ok(()) };
-        Err(self.refuse(key, format!("is unknown; the keys are {}", self.known.join(", "))))
+        let help = match self.known.len() {
+            ..=MOST_LISTED => format!("; the keys are {}", self.known.join(", ")),
+            _ => waggon_model::job::suggestion(key, self.known.clone()),
+        };
+        Err(self.refuse(key, format!("is unknown{help}")))
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod capabilities;
 mod cgroups;
+mod container;
 mod driver;
 mod exec;
 mod java;
@@ -19,9 +20,10 @@ mod sys;
 mod users;
 
 pub use cgroups::{CgroupVersion, Cgroups, format_cpu_list, parse_cpu_list};
+pub use container::{ContainerOptions, Containers, Flavor, container_problems};
 pub use driver::{
     Driver, DriverAddress, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs,
-    Mount, Names, OwnNetwork, Port, Propagation, RunId, StartError, TaskSpec, Usage,
+    Mount, Names, OwnNetwork, Port, Progress, Propagation, RunId, StartError, TaskSpec, Usage,
 };
 pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
 pub use java::Java;

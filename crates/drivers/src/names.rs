@@ -76,7 +76,13 @@ fn provide(task: &TaskSpec, name: &str, text: &str) -> io::Result<Mount> {
     fs::write(&host_path, text)?;
     fs::set_permissions(&host_path, fs::Permissions::from_mode(0o644))?;
     let task_path = format!("/etc/{name}").into();
-    Ok(Mount { host_path, task_path, read_only: false, propagation: Propagation::Private })
+    Ok(Mount {
+        host_path,
+        task_path,
+        read_only: false,
+        propagation: Propagation::Private,
+        selinux_label: None,
+    })
 }
 
 #[cfg(test)]

@@ -28,6 +28,11 @@ impl ProcessId {
         boot_id().is_ok_and(|boot| boot == self.boot)
     }
 
+    pub(crate) fn is_alive(&self) -> bool {
+        Stat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks)
+            && self.is_from_this_boot()
+    }
+
     /// Kills what is left of the session that this process led.
     pub(crate) fn kill_session(&self) {
         // The kernel reuses no PID while a session bears it, so a stranger there means it is empty.

@@ -22,7 +22,7 @@ use crate::cgroups::TaskCgroup;
 use crate::process::ProcessId;
 use crate::supervisor::SPAWNER_ARGUMENT;
 use crate::supervisor::record::Record;
-use crate::supervisor::wire::{self, Answer, Ask, Launch};
+use crate::supervisor::wire::{self, Answer, Ask, Launch, Relay};
 use crate::{Cgroups, ExecIo, Exit, Found, Handle, RunId, Signal, StartError, TaskSpec, Usage};
 
 /// Killed processes that are not our children give no sign when they are gone, so their cgroup is
@@ -71,6 +71,11 @@ impl Supervisors {
         self.dir.join(format!("{run}.record"))
     }
 
+    /// Where a container's driver keeps what it knows of a run.
+    pub(crate) fn container_path(&self, run: &RunId) -> PathBuf {
+        self.dir.join(format!("{run}.container"))
+    }
+
     /// What the drivers have in common: no isolation, and a cgroup if the node has them.
     pub(crate) fn plain_launch(&self, task: &TaskSpec, argv: Vec<String>) -> Launch {
         Launch {
@@ -94,7 +99,26 @@ impl Supervisors {
         task: &TaskSpec,
         launch: Launch,
     ) -> Result<Arc<dyn Handle>, StartError> {
-        let run = &task.run;
+        self.supervise(&task.run, task.log_dir.as_fd(), Ask::Start(Box::new(launch))).await
+    }
+
+    /// Has a container's output copied, by a supervisor that follows any that the run had before.
+    pub(crate) async fn relay(
+        self: &Arc<Self>,
+        run: &RunId,
+        log_dir: BorrowedFd<'_>,
+        relay: Relay,
+    ) -> Result<(), StartError> {
+        self.forget_supervisor(run);
+        self.supervise(run, log_dir, Ask::Relay(Box::new(relay))).await.map(drop)
+    }
+
+    async fn supervise(
+        self: &Arc<Self>,
+        run: &RunId,
+        log_dir: BorrowedFd<'_>,
+        first: Ask,
+    ) -> Result<Arc<dyn Handle>, StartError> {
         let listener = UnixListener::bind(self.socket_path(run))?;
         let record = File::options()
             .append(true)
@@ -102,9 +126,9 @@ impl Supervisors {
             .mode(0o600)
             .open(self.record_path(run))?;
         let mut socket = UnixStream::connect(self.socket_path(run)).await?;
-        self.fork_supervisor([listener.as_fd(), record.as_fd(), task.log_dir.as_fd()]).await?;
+        self.fork_supervisor([listener.as_fd(), record.as_fd(), log_dir]).await?;
         drop((listener, record));
-        socket.write_all(&wire::line(&Ask::Start(Box::new(launch)))?).await?;
+        socket.write_all(&wire::line(&first)?).await?;
         if read_answer(&mut socket).await.is_ok() {
             return Ok(self.handle(run, socket)?);
         }
@@ -180,6 +204,11 @@ impl Supervisors {
     }
 
     pub(crate) fn forget(&self, run: &RunId) {
+        self.forget_supervisor(run);
+        let _ = fs::remove_file(self.container_path(run));
+    }
+
+    fn forget_supervisor(&self, run: &RunId) {
         let _ = fs::remove_file(self.socket_path(run));
         let _ = fs::remove_file(self.record_path(run));
     }
@@ -190,7 +219,7 @@ impl Supervisors {
         for entry in fs::read_dir(&self.dir)? {
             let path = entry?.path();
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            let run = serde_json::from_value(name.into())?;
+            let run = RunId::from(&*name);
             if !is_known(&run) {
                 if let Found::Running(handle) = self.recover(&run).await? {
                     handle.signal(Signal::KILL).await;

@@ -68,6 +68,7 @@ impl Node {
             config: serde_json::from_value(config).unwrap(),
             env: BTreeMap::from([("GREETING".into(), "hello".into())]),
             user: None,
+            user_name: None,
             task_dir: self.path("task"),
             shared_dir: self.path("alloc"),
             log_dir: File::open(self.path("alloc/logs")).unwrap().into(),

@@ -69,6 +69,12 @@ impl<'a> Requirements<'a> {
         self.reaches(node) && self.rejections(node).next().is_none()
     }
 
+    /// For what runs there already, which a driver that is down for a while does not end.
+    pub(crate) fn still_suit(&self, node: &NodeInfo) -> bool {
+        let may_pass = |rejection: Rejection| matches!(rejection, Rejection::Driver { name } if node.drivers.get(&name).is_some_and(|it| it.detected));
+        self.reaches(node) && self.rejections(node).all(may_pass)
+    }
+
     /// Decided once for each class, on any one of its nodes.
     pub(crate) fn admit_class<'n>(
         &mut self,

@@ -174,6 +174,7 @@ impl Server {
         self.check_priority("priority", Some(job.priority))?;
         self.check_count(job.groups.iter().map(|group| u64::from(group.count)).sum())?;
         let absent = job.absent_features().into_iter().map(Problem::from);
+        let absent = absent.chain((self.config.driver_problems)(&job));
         let warnings =
             completed.warnings.into_iter().chain(absent).map(|it| it.to_string()).collect();
         Ok(Admitted { job: Arc::new(job), warnings })

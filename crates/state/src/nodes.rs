@@ -54,6 +54,9 @@ impl Txn<'_> {
         {
             self.add_event(&mut node, "Network", &message);
         }
+        for message in old.as_ref().map_or(Vec::new(), |old| driver_news(&old.info, &node.info)) {
+            self.add_event(&mut node, "Driver", &message);
+        }
         match old.map(|old| old.status) {
             None => self.add_event(&mut node, "Cluster", "Node registered"),
             Some(NodeStatus::Ready) => {}
@@ -201,6 +204,13 @@ impl Txn<'_> {
         let old = self.state.store_node(new.info.id, Some(&new));
         self.changes.push(Change::Node(Delta::stored(old, new)));
     }
+}
+
+fn driver_news(old: &NodeInfo, new: &NodeInfo) -> Vec<String> {
+    let changed = new.drivers.iter().filter(|(name, now)| {
+        old.drivers.get(*name).is_some_and(|before| before.healthy != now.healthy)
+    });
+    changed.map(|(name, now)| format!("Driver {name}: {}", now.health_description)).collect()
 }
 
 fn address_news(old: &NodeInfo, new: &NodeInfo) -> Vec<String> {

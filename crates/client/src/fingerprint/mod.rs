@@ -3,6 +3,7 @@
 //! Promise: it reads only local files and netlink, and takes a few milliseconds.
 
 pub(crate) mod cpu;
+pub(crate) mod drivers;
 pub(crate) mod network;
 
 use std::collections::BTreeSet;

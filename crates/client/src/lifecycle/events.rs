@@ -54,6 +54,10 @@ pub(crate) fn invalid(error: impl Display) -> TaskEvent {
     event("Failed Validation", &error, &[("validation_error", &error)])
 }
 
+pub(crate) fn driver(message: impl Display) -> TaskEvent {
+    event("Driver", &message, &[("driver_message", &message)])
+}
+
 pub(crate) fn driver_failure(error: impl Display) -> TaskEvent {
     event("Driver Failure", &error, &[("driver_error", &error)])
 }

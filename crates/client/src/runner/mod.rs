@@ -13,7 +13,7 @@ use std::sync::Arc;
 use futures::future::{AbortHandle, Abortable, BoxFuture, FutureExt, OptionFuture};
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::mpsc;
-use waggon_drivers::{Driver, Exit, Found, Handle, Signal, StartError, TaskSpec, Usage};
+use waggon_drivers::{Driver, Exit, Found, Handle, Signal, TaskSpec, Usage};
 use waggon_model::TaskName;
 
 pub(crate) use self::commands::{Command, RunningTask};
@@ -22,7 +22,7 @@ pub(crate) use self::prepare::Setting;
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
 use crate::lifecycle::task::{Action, Event, Failure, Phase};
-use crate::lifecycle::{Actions, Context, Lifecycle, events};
+use crate::lifecycle::{Actions, Context, Lifecycle};
 use crate::node::Node;
 use crate::sampler::Sampler;
 use crate::store::Journal;
@@ -213,8 +213,11 @@ impl Runner {
             Action::Start => self.start(task),
             Action::SendStopSignal => {
                 let setting = self.live.get(&task).and_then(|live| live.setting.as_ref());
-                self.signal(&task, setting.map_or(Signal::INT, |setting| setting.stop_signal))
-                    .await;
+                match (setting.and_then(|setting| setting.stop_signal), self.handle(&task)) {
+                    (None, Some(handle)) => handle.ask_to_stop().await,
+                    (Some(signal), _) => self.signal(&task, signal).await,
+                    (None, None) => {}
+                }
             }
             Action::Kill => self.signal(&task, Signal::KILL).await,
             Action::Forget(run) => {
@@ -266,13 +269,10 @@ impl Runner {
             return self.step(&task, Event::NeverStarted);
         };
         let start = async move {
-            let (event, may_pass) = match driver.start(spec).await {
-                Ok(handle) => return Outcome::Started(task, handle),
-                Err(error @ StartError::Config(_)) => (events::invalid(error), false),
-                Err(error @ StartError::Launch(_)) => (events::driver_failure(error), false),
-                Err(error @ StartError::Supervisor(_)) => (events::driver_failure(error), true),
-            };
-            Outcome::Event(task, Event::Failed(Failure { event: event.into(), may_pass }))
+            match driver.start(spec).await {
+                Ok(handle) => Outcome::Started(task, handle),
+                Err(error) => Outcome::Event(task, Event::Failed(prepare::not_started(error))),
+            }
         };
         self.background.push(start.map(Some).boxed());
     }

@@ -10,7 +10,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::FutureExt;
 use waggon_drivers::{
-    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, Signal, TaskSpec, User,
+    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, Signal, StartError, TaskSpec,
+    User,
 };
 use waggon_model::TaskName;
 use waggon_model::job::{MemoryMax, NetworkMode, PropagationMode, Task, VolumeMount};
@@ -36,7 +37,8 @@ pub(crate) struct Setting {
     pub dir: AllocDir,
     pub isolation: Isolation,
     pub user: Option<User>,
-    pub stop_signal: Signal,
+    /// `None` leaves it to the driver.
+    pub stop_signal: Option<Signal>,
     /// Its position in its group.
     index: usize,
 }
@@ -56,6 +58,14 @@ pub(crate) fn passing(why: impl Display) -> Failure {
     Failure { event: events::setup_failure(why).into(), may_pass: true }
 }
 
+pub(super) fn not_started(error: StartError) -> Failure {
+    let may_pass = matches!(error, StartError::Supervisor(_) | StartError::Engine(_));
+    match error {
+        StartError::Config(_) => refused(error),
+        _ => Failure { event: events::driver_failure(error).into(), may_pass },
+    }
+}
+
 impl Setting {
     /// Finds the task's user and builds its directory. It blocks.
     pub(super) fn set_up(
@@ -73,7 +83,7 @@ impl Setting {
         let (isolation, default_user) = (driver.isolation(), driver.default_user());
         let dir = AllocDir::new(&node.config.alloc_dir, assigned.alloc.id);
         let mut setting =
-            Self { node, assigned, dir, isolation, user: None, stop_signal: Signal::INT, index };
+            Self { node, assigned, dir, isolation, user: None, stop_signal: None, index };
 
         let (env, task) = (setting.env(), setting.task());
         let (user, signal) = (env.resolved(&task.user), env.resolved(&task.kill_signal));
@@ -81,10 +91,13 @@ impl Setting {
             Some(task.resources.secrets.0).filter(|&mb| mb > 0).unwrap_or(DEFAULT_SECRETS_MB);
         if !signal.is_empty() {
             setting.stop_signal =
-                signal.parse().map_err(|why| refused(format!("kill_signal: {why}")))?;
+                Some(signal.parse().map_err(|why| refused(format!("kill_signal: {why}")))?);
         }
         let user = Some(user.as_str()).filter(|user| !user.is_empty()).or(default_user);
-        setting.user = user.map(|name| setting.find_user(name)).transpose()?;
+        match isolation {
+            Isolation::Image => setting.check_image_user(user.unwrap_or("root"))?,
+            _ => setting.user = user.map(|name| setting.find_user(name)).transpose()?,
+        }
 
         let Self { dir, node, user, .. } = &setting;
         let built =
@@ -109,6 +122,22 @@ impl Setting {
             )));
         }
         Ok(user)
+    }
+
+    /// An image has its own users, so only a name or a number can be compared.
+    fn check_image_user(&self, user: &str) -> Result<(), Failure> {
+        let (config, name) = (&self.node.config, user.split(':').next().unwrap_or(user));
+        let is_denied = |denied: &&str| {
+            *denied == name || User::find(denied).is_ok_and(|it| name.parse() == Ok(it.uid))
+        };
+        if config.option_list("user.checked_drivers", "").contains(&self.task().driver.as_str())
+            && config.option_list("user.denylist", "root").iter().any(is_denied)
+        {
+            return Err(refused(format!(
+                "running as user {name:?} is disallowed by this node's user.denylist"
+            )));
+        }
+        Ok(())
     }
 
     /// As the job has it, with its references unresolved.
@@ -161,7 +190,12 @@ impl Setting {
             env.variables.extend(variables);
             rendered.push(done);
         }
-        Ok(Prepared { spec: self.spec(env)?, rendered })
+        let spec = self.spec(env)?;
+        if let Some(driver) = self.node.driver(&self.task().driver) {
+            let progress = |text| resident.note(Some(&self.task().name), events::driver(text));
+            driver.fetch(&spec, &progress).await.map_err(not_started)?;
+        }
+        Ok(Prepared { spec, rendered })
     }
 
     async fn write_payload(&self, env: &TaskEnv) -> Result<(), Failure> {
@@ -242,6 +276,7 @@ impl Setting {
             mounts: mounts.collect::<Result<_, _>>()?,
             limits: self.limits(),
             user: self.user.clone(),
+            user_name: Some(task.user.clone()).filter(|name| !name.is_empty()),
             task_dir: self.dir.task_path(&task.name),
             shared_dir: self.dir.path().join(SHARED),
             log_dir: log_dir.into(),
@@ -284,14 +319,11 @@ impl Setting {
             host_path: volume.path.clone().into(),
             task_path: mount.destination.clone().into(),
             read_only: volume.read_only || claim.read_only || mount.read_only,
+            selinux_label: Some(mount.selinux_label.clone()).filter(|label| !label.is_empty()),
             propagation: match mount.propagation_mode {
                 PropagationMode::Private => Propagation::Private,
                 PropagationMode::HostToTask => Propagation::HostToTask,
-                PropagationMode::Bidirectional => {
-                    return Err(refused(
-                        "propagation_mode \"bidirectional\" needs a privileged container",
-                    ));
-                }
+                PropagationMode::Bidirectional => Propagation::Bidirectional,
             },
         })
     }

@@ -169,7 +169,7 @@ impl<'a> Sources<'a> {
             let access = if volume.read_only { READ_ONLY } else { WRITABLE };
             let propagation = match volume.propagation {
                 Propagation::Private => PRIVATE,
-                Propagation::HostToTask => FOLLOWS_HOST,
+                Propagation::HostToTask | Propagation::Bidirectional => FOLLOWS_HOST,
             };
             bind(source.as_fd(), &target, access, propagation)?;
             covered.insert(target);

@@ -24,7 +24,7 @@ use crate::sys::{self, SingleThreaded};
 use crate::{Exit, Signal};
 
 /// Only the pages that output has filled are ever resident, so a quiet task does not pay for it.
-const COPY_BYTES: usize = 32 * 1024;
+pub(super) const COPY_BYTES: usize = 32 * 1024;
 /// A pipe holds 1 MiB at most. More means a writer outside the task, who is not waited for.
 const LAST_COPIES: usize = 1024 * 1024 / COPY_BYTES + 1;
 
@@ -39,9 +39,17 @@ pub(super) fn supervise(alone: SingleThreaded, fds: [OwnedFd; 3]) -> io::Result<
     rustix::process::set_child_subreaper(Some(own_pid))?;
 
     let mut agent = Connection::new(listener.accept()?.0);
-    let launch = agent.read_launch()?;
-    let (supervisor, cgroup) = (Some(ProcessId::of(own_pid)?), launch.cgroup.clone());
-    Record { format: Some(VERSION), supervisor, cgroup, ..Record::default() }.append_to(&record)?;
+    let supervisor = Some(ProcessId::of(own_pid)?);
+    let head = Record { format: Some(VERSION), supervisor, ..Record::default() };
+    let launch = match agent.read_first()? {
+        Ask::Start(launch) => launch,
+        Ask::Relay(relay) => {
+            head.append_to(&record)?;
+            return super::relay::relay(&relay, agent, &listener, &log_dir, &record);
+        }
+        _ => return Err(io::ErrorKind::InvalidData.into()),
+    };
+    Record { cgroup: launch.cgroup.clone(), ..head }.append_to(&record)?;
 
     let mut run = Run {
         launcher: Launcher { alone, launch: &launch, init: None },
@@ -213,8 +221,8 @@ impl Output<'_> {
     }
 }
 
-struct Connection {
-    socket: UnixStream,
+pub(super) struct Connection {
+    pub(super) socket: UnixStream,
     unread: Vec<u8>,
     fds: Vec<OwnedFd>,
     /// The command that this connection asked for, while it runs.
@@ -222,31 +230,28 @@ struct Connection {
 }
 
 impl Connection {
-    fn new(socket: UnixStream) -> Self {
+    pub(super) fn new(socket: UnixStream) -> Self {
         Self { socket, unread: Vec::new(), fds: Vec::new(), command: None }
     }
 
-    fn fill(&mut self) -> io::Result<()> {
+    pub(super) fn fill(&mut self) -> io::Result<()> {
         let mut bytes = [0; 4096];
         let count = wire::receive(self.socket.as_fd(), &mut bytes, &mut self.fds)?;
         self.unread.extend_from_slice(&bytes[..count]);
         if count == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
     }
 
-    fn next_ask(&mut self) -> Option<serde_json::Result<Ask>> {
+    pub(super) fn next_ask(&mut self) -> Option<serde_json::Result<Ask>> {
         let end = self.unread.iter().position(|&byte| byte == b'\n')?;
         let rest = self.unread.split_off(end + 1);
         Some(serde_json::from_slice(&std::mem::replace(&mut self.unread, rest)))
     }
 
-    fn read_launch(&mut self) -> io::Result<Box<Launch>> {
+    fn read_first(&mut self) -> io::Result<Ask> {
         while !self.unread.ends_with(b"\n") {
             self.fill()?;
         }
-        match self.next_ask() {
-            Some(Ok(Ask::Start(launch))) => Ok(launch),
-            _ => Err(io::ErrorKind::InvalidData.into()),
-        }
+        Ok(self.next_ask().ok_or(io::ErrorKind::InvalidData)??)
     }
 
     /// Returns whether the connection stays open.
@@ -268,13 +273,13 @@ impl Connection {
                         Err(error) => self.answer(&Answer::ExecFailed(error.to_string())),
                     }
                 }
-                Ok(Ask::Start(_)) | Err(_) => return false,
+                Ok(Ask::Start(_) | Ask::Relay(_)) | Err(_) => return false,
             }
         }
         true
     }
 
-    fn answer(&mut self, answer: &Answer) {
+    pub(super) fn answer(&mut self, answer: &Answer) {
         // An agent that has gone reads the record when it is back.
         let _ = wire::line(answer).and_then(|line| self.socket.write_all(&line));
     }

@@ -25,6 +25,8 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) enum Ask {
     /// Opens the first connection, which then watches. It is never stored: it holds secrets.
     Start(Box<Launch>),
+    /// Opens the first connection in place of `Start`, where an engine runs the task.
+    Relay(Box<Relay>),
     /// Keeps the connection open until the task's end is in the record.
     Watch,
     Signal(Signal),
@@ -59,6 +61,16 @@ pub(crate) struct Launch {
     pub foreign_cgroups: Vec<PathBuf>,
     pub jail: Option<Jail>,
     pub network: Option<OwnNetwork>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Relay {
+    pub endpoint: String,
+    /// The method and the path that give a container's output.
+    pub request: String,
+    /// The output of a container with no terminal comes in frames, which tell its streams apart.
+    pub is_framed: bool,
+    pub logs: Logs,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

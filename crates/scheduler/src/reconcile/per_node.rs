@@ -34,7 +34,7 @@ pub(super) fn reconcile<'a>(
     for member in members {
         let alloc = member.alloc;
         let suits =
-            || scene.state.node(alloc.node).is_some_and(|it| requirements.are_met_by(&it.info));
+            || scene.state.node(alloc.node).is_some_and(|it| requirements.still_suit(&it.info));
         let stop = match member.standing {
             Standing::Running(_) if group.count == 0 => Some(StopReason::NotNeeded),
             Standing::Running(_) if must_leave(scene, alloc) == Leave::Now => {

@@ -34,7 +34,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("acl.role_ttl", NO_CACHE),
     ("ui", "waggon has no web UI yet"),
     ("telemetry", "waggon publishes no metrics yet"),
-    ("plugin.docker", "waggon has no docker driver yet"),
     ("client.template.max_stale", "templates always read from the leader"),
     ("client.template.consul_retry", "templates read nothing from Consul yet"),
     ("client.template.vault_retry", "templates read nothing from a server yet"),
@@ -106,7 +105,7 @@ const ONE_SCHEDULER: &str = "waggon runs one scheduler, on the leader";
 const OWN_DESIGN: &str = "it tunes a part that waggon does not have";
 
 /// The `plugin` blocks that waggon reads.
-const DRIVERS: &[&str] = &["raw_exec", "exec", "java", "docker"];
+const DRIVERS: &[&str] = &["raw_exec", "exec", "java", "docker", "nomad-driver-podman", "podman"];
 
 /// Drops what belongs to systems that waggon cannot be set up for: a second Consul or Vault, and
 /// the keys of a key store, which differ for each.

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use waggon_client::{DeniedIds, ExecOptions, RawExecOptions};
+use waggon_client::{ContainerOptions, DeniedIds, ExecOptions, Flavor, RawExecOptions};
 use waggon_model::job::suggestion;
 use waggon_model::schema::FreeForm;
 use waggon_spec::agent::AgentConfig;
@@ -102,4 +102,16 @@ pub(super) fn isolated(settings: &Settings, name: &str) -> Result<ExecOptions> {
             denied_ids: keys.denied_ids()?,
         })
     })
+}
+
+/// `names` are those that the plugin's block may have.
+pub(super) fn containers(
+    settings: &Settings,
+    flavor: Flavor,
+    names: &[&str],
+) -> Result<ContainerOptions> {
+    let block = names.iter().find_map(|name| settings.config.plugins.get(*name));
+    let older = &settings.config.client.options;
+    let options = ContainerOptions::read(flavor, block.map(|block| &block.config), older);
+    settings.at(&[AgentConfig::PLUGINS], options)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use waggon_client::CloudConfig;
-use waggon_client::GcConfig;
+use waggon_client::{Flavor, GcConfig};
 use waggon_cluster::{AutopilotSettings, LinkConfig, Profile, Seed, Tls, Tuning};
 use waggon_model::schema::Key;
 use waggon_model::{
@@ -131,6 +131,7 @@ pub(super) fn server(
         scheduler: server.default_scheduler_config.as_ref().map(scheduler).unwrap_or_default(),
         job_default_priority: server.job_default_priority,
         job_max_priority: server.job_max_priority,
+        driver_problems: waggon_client::container_problems,
         job_max_count: server.job_max_count.into(),
         job_max_source_size: source_size.as_u64().try_into()?,
         job_tracked_versions: server.job_tracked_versions,
@@ -246,6 +247,8 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         raw_exec: plugins::raw_exec(settings)?,
         exec: plugins::isolated(settings, "exec")?,
         java: plugins::isolated(settings, "java")?,
+        docker: plugins::containers(settings, Flavor::Docker, &["docker"])?,
+        podman: plugins::containers(settings, Flavor::Podman, &["nomad-driver-podman", "podman"])?,
         gc: GcConfig {
             interval: client.gc_interval.to_std(),
             max_allocs: client.gc_max_allocs as usize,

@@ -8,7 +8,7 @@ use waggon_model::Submission;
 use waggon_model::job::Job;
 use waggon_spec::job::{Options, ParsedJob, parse};
 use waggon_spec::limits::MAX_FILE_BYTES;
-use waggon_spec::{Diagnostic, Files, Source};
+use waggon_spec::{Diagnostic, Files, Severity, Source};
 
 use crate::cli::key_and_value;
 use crate::local_files::LocalFiles;
@@ -95,7 +95,9 @@ impl JobFile {
 
     /// Prints the warnings about the job, each with its line, and returns how they read without it.
     pub(crate) fn validate(&self) -> Result<(Job, Vec<String>)> {
-        let valid = self.parsed.validate()?;
+        let mut valid = self.parsed.validate()?;
+        let refused = waggon_client::container_problems(&valid.job);
+        valid.warnings.extend(self.parsed.place(Severity::Warning, &refused));
         warn(&valid.warnings);
         Ok((valid.job, valid.warnings.into_iter().map(|warning| warning.message).collect()))
     }

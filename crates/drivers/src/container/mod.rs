@@ -1,0 +1,293 @@
+//! The `docker` and `podman` drivers: a task as a container, through Docker's Engine API.
+//!
+//! Promise: every container carries the node's id, and no other is ever touched. An engine that is
+//! away makes the driver unhealthy, and ends no task whose process lives on.
+
+mod credentials;
+mod engine;
+mod holder;
+mod images;
+mod inside;
+mod options;
+mod reference;
+mod request;
+mod run;
+mod task;
+#[cfg(test)]
+mod tests;
+mod volumes;
+
+use std::collections::HashMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use bollard::models::ContainerSummary;
+use bollard::query_parameters::ListContainersOptions;
+use futures::future::BoxFuture;
+use serde_json::Value;
+use waggon_model::job::{Group, Job, Problem, Task};
+use waggon_model::schema;
+
+use self::engine::Engine;
+use self::images::Brought;
+pub use self::options::{ContainerOptions, Flavor};
+use self::request::{ALLOC_LABEL, NODE_LABEL, RUN_LABEL};
+use self::run::{Facts, Run};
+use self::task::TaskConfig;
+use self::volumes::Volumes;
+use crate::keys::Keys;
+use crate::{
+    Driver, DriverStatus, Found, Handle, Isolation, Names, Progress, RunId, StartError,
+    Supervisors, TaskSpec,
+};
+
+pub struct Containers {
+    engine: Arc<Engine>,
+    has_answered: AtomicBool,
+    /// When stray containers were last looked for, since the engine was last away.
+    swept: std::sync::Mutex<Option<Instant>>,
+}
+
+/// What would keep a job's containers from starting on any node.
+pub fn container_problems(job: &Job) -> Vec<Problem> {
+    let mut found = Vec::new();
+    for (at, group) in schema::Path::default().each(Job::GROUPS, &job.groups) {
+        for (at, task) in at.each(Group::TASKS, &group.tasks) {
+            found.extend(config_problem(&task.driver, &task.config).map(|why| Problem {
+                path: at.key(Task::CONFIG),
+                message: format!("the task will not start: {why}"),
+            }));
+        }
+    }
+    found
+}
+
+/// A key whose value has a reference to resolve is checked only by its name.
+fn config_problem(driver: &str, config: &serde_json::Map<String, Value>) -> Option<String> {
+    let flavor = [Flavor::Docker, Flavor::Podman].into_iter().find(|it| it.name() == driver)?;
+    let known = config.iter().map(|(key, value)| match value.to_string().contains("${") {
+        true if key == "image" => (key.clone(), "image".into()),
+        true => (key.clone(), Value::Null),
+        false => (key.clone(), value.clone()),
+    });
+    let read = TaskConfig::read(flavor, &mut Keys::new(flavor.name(), known.collect()));
+    read.err().map(|error| error.to_string())
+}
+
+impl Containers {
+    /// `core_mhz` is the speed of one core, as the scheduler counts it.
+    pub fn new(
+        options: ContainerOptions,
+        state_dir: &Path,
+        node_id: String,
+        core_mhz: f64,
+        supervisors: Arc<Supervisors>,
+    ) -> Self {
+        let brought =
+            Brought::open(state_dir.join(format!("{}-images.json", options.flavor.name())));
+        let engine = Arc::new(Engine { options, node_id, core_mhz, supervisors, brought });
+        Self { engine, has_answered: AtomicBool::new(false), swept: Default::default() }
+    }
+
+    fn read(&self, task: &TaskSpec) -> Result<TaskConfig, StartError> {
+        let flavor = self.engine.options.flavor;
+        TaskConfig::read(flavor, &mut Keys::new(flavor.name(), task.config.clone()))
+    }
+
+    async fn fetch_image(&self, task: &TaskSpec, progress: Progress<'_>) -> Result<(), StartError> {
+        let (engine, config) = (&self.engine, self.read(task)?);
+        // What the node refuses is refused before a long download.
+        engine.site().request(self.read(task)?, task)?;
+        for label in config.port_map.keys() {
+            if task.ports.iter().all(|port| port.label != *label) {
+                progress(format!("port_map has {label:?}, which is no port of this task"));
+            }
+        }
+        let volumes = Volumes { options: &engine.options, task };
+        let archive =
+            config.image.load.as_ref().map(|file| volumes.host_path(&format!("local/{file}")));
+        let archive =
+            archive.transpose().map_err(|why| StartError::Config(format!("`load` {why}")))?;
+        let provided = engine.provide_image(&config.image, archive.map(PathBuf::from), progress);
+        provided.await.map_err(StartError::Engine)
+    }
+
+    async fn launch(&self, task: TaskSpec) -> Result<Arc<dyn Handle>, StartError> {
+        let (engine, config) = (&self.engine, self.read(&task)?);
+        let attempts = config.create_attempts.unwrap_or(engine.options.create_attempts);
+        let (tty, advertises_ipv6) = (config.body.tty == Some(true), config.advertises_ipv6);
+        let body = engine.site().request(config, &task)?;
+        let name = request::container_name(&task.names.task, &task.names.alloc);
+        let id = engine.create(&name, body, attempts).await.map_err(|error| {
+            let why = format!("cannot create the container: {}", engine.trouble(&error));
+            let is_final = engine::status_of(&error) == Some(400);
+            if is_final { StartError::Launch(why) } else { StartError::Engine(why) }
+        })?;
+        let logs = task.logs.filter(|_| engine.options.collects_logs);
+        let logs = logs.map(|logs| (task.shared_dir.join("logs"), logs));
+        let facts = Facts::new(id, logs, tty, advertises_ipv6)?;
+        Run { engine: engine.clone(), run: task.run, facts }.start().await
+    }
+
+    fn last_sweep(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
+        self.swept.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    async fn sweep(
+        &self,
+        is_live: &(dyn Fn(&str) -> bool + Sync),
+    ) -> Result<(), bollard::errors::Error> {
+        let (engine, options) = (&self.engine, &self.engine.options);
+        let is_due = |period| self.last_sweep().is_none_or(|last| last.elapsed() >= period);
+        let removes_strays = options.dangling_period.is_some_and(is_due);
+        if !removes_strays && engine.brought.is_empty() {
+            return Ok(());
+        }
+        let own = vec![format!("{NODE_LABEL}={}", engine.node_id)];
+        let filters = Some(HashMap::from([("label".to_owned(), own)]));
+        let all = ListContainersOptions { all: true, filters, ..Default::default() };
+        for container in engine.api()?.list_containers(Some(all)).await? {
+            container.image_id.as_ref().inspect(|image| engine.brought.touch(image));
+            let id = container.id.as_deref().unwrap_or_default();
+            if removes_strays && self.is_stray(&container, is_live) {
+                tracing::info!(
+                    dry_run = options.dangling_dry_run,
+                    "removing the stray container {id}"
+                );
+                if !options.dangling_dry_run && engine.remove(id).await.is_err() {
+                    tracing::warn!("cannot remove the stray container {id}");
+                }
+            }
+        }
+        if removes_strays {
+            *self.last_sweep() = Some(Instant::now());
+        }
+        engine.remove_idle_images().await;
+        Ok(())
+    }
+
+    /// A live allocation's container is a stray only if it runs without being its task's run. Any
+    /// other is about to start, or is removed by the next start or by the allocation's end.
+    fn is_stray(
+        &self,
+        container: &ContainerSummary,
+        is_live: &(dyn Fn(&str) -> bool + Sync),
+    ) -> bool {
+        let label = |key| container.labels.as_ref().and_then(|labels| labels.get(key));
+        let is_running = container.state.is_some_and(|state| state.to_string() == "running");
+        let run = label(RUN_LABEL).map(|run| RunId::from(run.as_str()));
+        let made = UNIX_EPOCH + Duration::from_secs(container.created.unwrap_or(0).unsigned_abs());
+        let options = &self.engine.options;
+        let is_unowned = match label(ALLOC_LABEL).is_some_and(|alloc| is_live(alloc)) {
+            true => {
+                is_running
+                    && run.is_some_and(|run| !self.engine.supervisors.container_path(&run).exists())
+            }
+            false => is_running || run.is_none() || options.removes_containers,
+        };
+        is_unowned && made + options.dangling_grace <= SystemTime::now()
+    }
+}
+
+impl Driver for Containers {
+    fn name(&self) -> &'static str {
+        self.engine.options.flavor.name()
+    }
+
+    fn status(&self) -> BoxFuture<'_, DriverStatus> {
+        Box::pin(async {
+            let status = self.engine.status().await;
+            if !status.healthy {
+                *self.last_sweep() = None;
+            }
+            let detected =
+                self.has_answered.fetch_or(status.healthy, Ordering::Relaxed) || status.healthy;
+            DriverStatus { detected, ..status }
+        })
+    }
+
+    fn is_slow_to_detect(&self) -> bool {
+        self.engine.api().is_ok()
+    }
+
+    fn may_have_changed(&self) -> BoxFuture<'_, ()> {
+        /// Most nodes have no such engine, and should not wake for it often.
+        const NEVER_SEEN_PAUSE: Duration = Duration::from_secs(10);
+        match self.has_answered.load(Ordering::Relaxed) || self.engine.api().is_ok() {
+            true => Box::pin(self.engine.may_have_changed()),
+            false => Box::pin(tokio::time::sleep(NEVER_SEEN_PAUSE)),
+        }
+    }
+
+    fn tidy<'a>(&'a self, is_live: &'a (dyn Fn(&str) -> bool + Sync)) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            if let Err(error) = self.sweep(is_live).await {
+                tracing::warn!("cannot look for stray containers: {}", self.engine.trouble(&error));
+            }
+        })
+    }
+
+    fn isolation(&self) -> Isolation {
+        Isolation::Image
+    }
+
+    fn default_user(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn hold_network<'a>(
+        &'a self,
+        alloc: &'a Names,
+        hostname: &'a str,
+    ) -> BoxFuture<'a, io::Result<Option<PathBuf>>> {
+        Box::pin(async move {
+            match self.engine.options.flavor {
+                Flavor::Docker => {
+                    self.engine.hold(alloc, hostname).await.map(Some).map_err(io::Error::other)
+                }
+                Flavor::Podman => Ok(None),
+            }
+        })
+    }
+
+    fn release_network<'a>(&'a self, alloc: &'a str) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            // If the engine is away, the container is a stray when that is back.
+            if self.engine.options.flavor == Flavor::Docker {
+                let _ = self.engine.remove(&holder::name(alloc)).await;
+            }
+        })
+    }
+
+    fn fetch<'a>(
+        &'a self,
+        task: &'a TaskSpec,
+        progress: Progress<'a>,
+    ) -> BoxFuture<'a, Result<(), StartError>> {
+        Box::pin(self.fetch_image(task, progress))
+    }
+
+    fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>> {
+        Box::pin(self.launch(task))
+    }
+
+    fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
+        Box::pin(async move {
+            let Some(run) = Run::open(&self.engine, run)? else { return Ok(Found::NeverStarted) };
+            Ok(run.recover().await)
+        })
+    }
+
+    fn forget(&self, run: &RunId) {
+        let found = Run::open(&self.engine, run).ok().flatten();
+        self.engine.supervisors.forget(run);
+        if let Some(Run { engine, facts, .. }) =
+            found.filter(|_| self.engine.options.removes_containers)
+        {
+            tokio::spawn(async move { engine.remove(&facts.id).await });
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! From a `config` block to a container request, with no engine.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::request::Site;
+use super::task::TaskConfig;
+use super::{ContainerOptions, Flavor, config_problem};
+use crate::keys::Keys;
+use crate::{Dns, Limits, Names, OwnNetwork, Port, RunId, TaskSpec};
+
+fn port(label: &str, host: &str, to: u16) -> Port {
+    Port { label: label.into(), host: host.parse().unwrap(), to, is_own: false }
+}
+
+fn task(alloc: &Path, config: &Value) -> TaskSpec {
+    fs::create_dir_all(alloc.join("web/local")).unwrap();
+    TaskSpec {
+        run: RunId::new("a1", 1),
+        config: serde_json::from_value(config.clone()).unwrap(),
+        env: BTreeMap::new(),
+        user: None,
+        user_name: None,
+        task_dir: alloc.join("web"),
+        shared_dir: alloc.join("alloc"),
+        log_dir: fs::File::open(alloc).unwrap().into(),
+        logs: None,
+        limits: Limits { cpu_shares: 500, memory_max_bytes: Some(64 << 20), ..Limits::default() },
+        mounts: Vec::new(),
+        names: Names {
+            alloc: "a1".into(),
+            task: "web".into(),
+            job_name: "shop".into(),
+            ..Names::default()
+        },
+        network: None,
+        ports: vec![port("http", "10.0.0.1:25000", 80), port("admin", "[fd00::1]:25001", 81)],
+        dns: None,
+    }
+}
+
+fn request(flavor: Flavor, plugin: &Value, task: &TaskSpec) -> Result<Value, String> {
+    let options = ContainerOptions::read(flavor, plugin.as_object(), &BTreeMap::new())?;
+    let site = Site { options: &options, node_id: "n1", core_mhz: 2000.0 };
+    let config = TaskConfig::read(flavor, &mut Keys::new(flavor.name(), task.config.clone()));
+    let body = config.and_then(|config| site.request(config, task));
+    body.map(|body| serde_json::to_value(body).unwrap()).map_err(|error| error.to_string())
+}
+
+fn docker(plugin: Value, mut config: Value) -> Result<Value, String> {
+    config["image"] = "app".into();
+    request(Flavor::Docker, &plugin, &task(tempfile::tempdir().unwrap().path(), &config))
+}
+
+#[test]
+fn only_the_named_ports_are_published_and_each_on_its_own_address() {
+    let body = docker(json!({}), json!({"ports": ["admin"]})).unwrap();
+    let binding = json!([{"HostIp": "fd00::1", "HostPort": "25001"}]);
+    assert_eq!(body["HostConfig"]["PortBindings"], json!({"81/tcp": binding, "81/udp": binding}));
+    let on_host = docker(json!({}), json!({"ports": ["admin"], "network_mode": "host"})).unwrap();
+    assert_eq!(on_host["HostConfig"]["PortBindings"], Value::Null);
+}
+
+#[test]
+fn keys_reach_the_engine_in_its_units() {
+    let config = json!({
+        "command": "serve", "args": [8], "cpu_hard_limit": "true", "memory_hard_limit": 128,
+        "ulimit": [{"nofile": "10:20"}], "cap_drop": ["CAP_MKNOD"], "logging": [{"type": "syslog"}],
+        "devices": [{"host_path": "/dev/fuse"}], "labels": {"n": 1},
+    });
+    let body = docker(json!({"extra_labels": ["job_*"], "pids_limit": 9}), config).unwrap();
+    for (path, value) in [
+        ("/Image", json!("app:latest")),
+        ("/Cmd", json!(["serve", "8"])),
+        ("/Entrypoint", Value::Null),
+        ("/Labels/n", json!("1")),
+        ("/Labels/com.hashicorp.nomad.job_name", json!("shop")),
+        ("/HostConfig/CpuQuota", json!(25_000)),
+        ("/HostConfig/Memory", json!(128 << 20)),
+        ("/HostConfig/MemoryReservation", json!(64 << 20)),
+        ("/HostConfig/PidsLimit", json!(9)),
+        ("/HostConfig/Ulimits", json!([{"Name": "nofile", "Soft": 10, "Hard": 20}])),
+        ("/HostConfig/CapDrop", json!(["NET_RAW", "MKNOD"])),
+        ("/HostConfig/LogConfig/Type", json!("syslog")),
+        ("/HostConfig/Devices/0/PathInContainer", json!("/dev/fuse")),
+    ] {
+        assert_eq!(body.pointer(path).unwrap_or(&Value::Null), &value, "{path}");
+    }
+}
+
+#[test]
+fn a_node_grants_only_what_its_plugin_allows() {
+    let volumes = json!({"volumes": [{"enabled": true}]});
+    for (config, refusal, plugin) in [
+        (json!({"privileged": true}), "needs allow_privileged", json!({"allow_privileged": true})),
+        (json!({"cap_add": ["net_admin"]}), "net_admin, beyond", json!({"allow_caps": ["ALL"]})),
+        (
+            json!({"runtime": "runsc"}),
+            "beyond allow_runtimes",
+            json!({"allow_runtimes": ["runsc"]}),
+        ),
+        (json!({"volumes": ["/srv:/srv"]}), "outside the allocation", volumes.clone()),
+        (json!({"volumes": ["../../x:/x"]}), "outside the allocation", volumes.clone()),
+        (json!({"mount": [{"source": "data", "target": "/d"}]}), "names the volume", volumes),
+    ] {
+        let error = docker(json!({}), config.clone()).unwrap_err();
+        assert!(error.contains(refusal), "{error}");
+        docker(plugin, config).unwrap();
+    }
+}
+
+#[test]
+fn a_link_in_the_tasks_directory_is_no_way_to_the_host() {
+    let alloc = tempfile::tempdir().unwrap();
+    let task = task(alloc.path(), &json!({"image": "app", "volumes": ["local/out/new:/x"]}));
+    request(Flavor::Docker, &json!({}), &task).unwrap();
+    std::os::unix::fs::symlink("/nowhere", task.task_dir.join("local/out")).unwrap();
+    assert!(
+        request(Flavor::Docker, &json!({}), &task).unwrap_err().contains("outside the allocation")
+    );
+}
+
+#[test]
+fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
+    let alloc = tempfile::tempdir().unwrap();
+    let config = json!({"image": "app", "ports": ["http"], "extra_hosts": ["db:10.0.0.9"]});
+    let (address, hostname) = ("172.26.64.2".parse().ok(), Some("shop".into()));
+    let task = TaskSpec {
+        network: Some(OwnNetwork { namespace: "/run/netns/a1".into(), address, hostname }),
+        dns: Some(Dns { servers: vec!["10.0.0.53".into()], ..Dns::default() }),
+        ..task(alloc.path(), &config)
+    };
+    for (flavor, mode) in
+        [(Flavor::Docker, "container:nomad_init_a1"), (Flavor::Podman, "ns:/run/netns/a1")]
+    {
+        let host = &request(flavor, &json!({}), &task).unwrap()["HostConfig"];
+        assert_eq!((&host["NetworkMode"], &host["PortBindings"]), (&json!(mode), &Value::Null));
+        let file = |index: usize| {
+            fs::read_to_string(host["Mounts"][index]["Source"].as_str().unwrap()).unwrap()
+        };
+        assert!(file(0).ends_with("172.26.64.2 shop\n10.0.0.9 db\n"));
+        assert_eq!(file(1), "nameserver 10.0.0.53\n");
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_no_node_at_hand() {
+    let problem = |config: Value| config_problem("docker", config.as_object().unwrap());
+    assert_eq!(problem(json!({"image": "a:${meta.tag}", "shm_size": "${meta.size}"})), None);
+    for (config, start) in [
+        (json!({}), "`image` in the docker config is required"),
+        (json!({"image": "a", "port": ["${X}"]}), "`port` in the docker config is unknown"),
+        (json!({"image": "a", "init": "maybe"}), "`init` in the docker config must be true or"),
+        (json!({"image": "a", "mount": [{"target": "/a", "ro": 1}]}), "`mount.ro` in the docker"),
+    ] {
+        let found = problem(config).unwrap();
+        assert!(found.starts_with(start), "{found}");
+    }
+}
+
+#[test]
+fn the_older_client_options_count_where_there_is_no_plugin_block() {
+    let older = [("docker.volumes.enabled", "true"), ("docker.cleanup.image", "false")];
+    let older = older.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+    let options = ContainerOptions::read(Flavor::Docker, None, &older).unwrap();
+    assert_eq!((options.allows_volumes, options.image_delay), (true, None));
+}
+
+fn container_tasks(dir: &Path, found: &mut Vec<(String, Value)>) {
+    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            container_tasks(&path, found);
+            continue;
+        }
+        let job: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let list = |block: &Value, key| block[key].as_array().cloned().unwrap_or_default();
+        let groups = list(job.get("Job").unwrap_or(&job), "TaskGroups");
+        let tasks = groups.iter().flat_map(|group| list(group, "Tasks"));
+        let tasks = tasks.filter(|task| task["Driver"] == "docker" || task["Driver"] == "podman");
+        found.extend(tasks.map(|task| (path.display().to_string(), task)));
+    }
+}
+
+/// Stands in for interpolation, with a value that passes as a name, a path and a number.
+fn resolved(config: &Value) -> Value {
+    let mut text = config.to_string();
+    while let Some((before, rest)) = text.split_once("${") {
+        text = format!("{before}7{}", rest.split_once('}').unwrap().1);
+    }
+    serde_json::from_str(&text).unwrap()
+}
+
+#[test]
+fn every_container_of_the_corpus_that_nomad_accepts_becomes_a_request() {
+    /// Not keys of Nomad's Docker driver either.
+    const FOREIGN: [&str; 4] = ["depends_on", "env", "resources", "tmpfs"];
+    let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/corpus");
+    let named = std::env::var_os("WAGGON_CORPUS").map(std::path::PathBuf::from);
+    let Some(corpus) = named.or(beside.exists().then_some(beside)) else {
+        return eprintln!("left out: set WAGGON_CORPUS to a folder of real files");
+    };
+    let mut tasks = Vec::new();
+    container_tasks(&corpus.join("expected"), &mut tasks);
+    let open = json!({
+        "volumes": {"enabled": true}, "allow_privileged": true, "allow_caps": ["all"],
+        "allow_runtimes": ["runsc", "nvidia", "sysbox-runc"],
+    });
+    let (alloc, mut made, mut wrong) = (tempfile::tempdir().unwrap(), 0, Vec::new());
+    for (file, written) in &tasks {
+        let config = resolved(&written["Config"]);
+        let mut task = task(alloc.path(), &json!(config.as_object().cloned().unwrap_or_default()));
+        let labels = config["ports"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        task.ports = labels.map(|label| port(label, "10.0.0.1:25000", 80)).collect();
+        let made_of = match written["Driver"] == "docker" {
+            true => request(Flavor::Docker, &open, &task),
+            false => request(Flavor::Podman, &json!({"socket": {"name": "app1"}}), &task),
+        };
+        let is_foreign = FOREIGN.iter().any(|key| task.config.contains_key(*key));
+        match (made_of, is_foreign || config["image"].is_null()) {
+            (Ok(_), false) => made += 1,
+            (Err(_), true) => {}
+            (outcome, _) => wrong.push(format!("{file}: {:?}", outcome.map(drop))),
+        }
+    }
+    assert!(wrong.is_empty() && made > 600, "{made} made; wrong:\n{}", wrong.join("\n"));
+}
