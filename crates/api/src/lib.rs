@@ -5,10 +5,13 @@
 //! with the headers and status codes that are part of Nomad's API.
 
 mod exchange;
+mod gzip;
 mod lenient;
 mod listener;
+mod openapi;
 mod reply;
 mod routes;
+mod sharing;
 mod table;
 
 pub use listener::{Api, Https, Settings};

@@ -19,7 +19,7 @@ use waggon_protocol::Service;
 
 use crate::exchange::Exchange;
 use crate::reply::{self, Response, TEXT};
-use crate::routes;
+use crate::{gzip, routes, sharing};
 use crate::table::{Method, Miss, Table};
 
 /// For a request's headers, and so also for an idle connection.
@@ -139,7 +139,7 @@ impl Api {
         let service = service_fn(|request| {
             let api = self.clone();
             async move {
-                let mut response = api.answer(request).await;
+                let mut response = api.answer_as_asked(request).await;
                 response.headers_mut().extend(api.settings.headers.clone());
                 Ok::<_, Infallible>(response)
             }
@@ -154,6 +154,22 @@ impl Api {
         {
             tracing::debug!(%error, "an HTTP connection ended");
         }
+    }
+
+    /// Shared with the page that asked, and compressed, if the request's headers say so.
+    async fn answer_as_asked(&self, request: http::Request<Incoming>) -> Response {
+        let (is_shared, takes_gzip) = (sharing::allows(&request), gzip::is_accepted(request.headers()));
+        let mut response = match is_shared && request.method() == http::Method::OPTIONS {
+            true => sharing::preflight(),
+            false => self.answer(request).await,
+        };
+        if takes_gzip {
+            response = gzip::compress(response).await.unwrap_or_else(reply::failure);
+        }
+        if is_shared {
+            sharing::share(&mut response);
+        }
+        response
     }
 
     async fn answer(&self, request: http::Request<Incoming>) -> Response {

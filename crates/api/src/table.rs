@@ -36,8 +36,11 @@ type Handler = Box<dyn Fn(Exchange) -> BoxFuture<'static, Result<Response, Error
 type Reader<R> = fn(&mut Exchange) -> Result<R, Error>;
 
 pub(crate) struct Route {
-    method: Method,
-    pattern: Vec<&'static str>,
+    pub(crate) method: Method,
+    pub(crate) pattern: Vec<&'static str>,
+    /// The name of the one request that it makes, unless it has a handler of its own.
+    pub(crate) request: Option<&'static str>,
+    pub(crate) is_listing: bool,
     pub(crate) handler: Handler,
 }
 
@@ -80,7 +83,7 @@ impl Table {
 
     /// A listing that takes a filter and comes in pages.
     pub(crate) fn list<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
-        self.custom(Method::Get, pattern, move |mut http| async move {
+        let route = self.custom(Method::Get, pattern, move |mut http| async move {
             let options = Options { page: http.page()?, ..http.options.clone() };
             let call = Call::new(read(&mut http)?, options);
             let Answer { meta, next_token, body, .. } = http.service.call(call).await?;
@@ -92,6 +95,7 @@ impl Table {
             }
             Ok(response)
         });
+        (route.request, route.is_listing) = (Some(R::NAME), true);
     }
 
     pub(crate) fn put<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
@@ -104,7 +108,7 @@ impl Table {
 
     /// A route that is one request, answered with its reply as JSON.
     fn json<R: Request>(&mut self, method: Method, pattern: &'static str, read: Reader<R>) {
-        self.custom(method, pattern, move |mut http| async move {
+        let route = self.custom(method, pattern, move |mut http| async move {
             if http.text("filter").is_some() {
                 return Err(Error::invalid("this route takes no filter"));
             }
@@ -113,6 +117,7 @@ impl Table {
             let (reply, meta) = http.ask(request).await?;
             http.json(&reply, meta)
         });
+        route.request = Some(R::NAME);
     }
 
     /// The handler reads the body itself, if it wants it.
@@ -121,15 +126,19 @@ impl Table {
         method: Method,
         pattern: &'static str,
         handler: impl Fn(Exchange) -> F + Send + Sync + 'static,
-    ) where
+    ) -> &mut Route where
         F: Future<Output = Result<Response, Error>> + Send + 'static,
     {
-        self.add(method, pattern, Box::new(move |http| handler(http).boxed()));
+        self.add(method, pattern, Box::new(move |http| handler(http).boxed()))
     }
 
-    fn add(&mut self, method: Method, pattern: &'static str, handler: Handler) {
+    fn add(&mut self, method: Method, pattern: &'static str, handler: Handler) -> &mut Route {
         let pattern: Vec<_> = pattern.split('/').collect();
-        self.0.entry(pattern[2]).or_default().push(Route { method, pattern, handler });
+        self.0.entry(pattern[2]).or_default().push_mut(Route { method, pattern, request: None, is_listing: false, handler })
+    }
+
+    pub(crate) fn routes(&self) -> impl Iterator<Item = &Route> {
+        self.0.values().flatten()
     }
 
     pub(crate) fn find(

@@ -139,6 +139,10 @@ impl Client {
         self.node.allocs.all().len()
     }
 
+    pub async fn measure(&self, metrics: &mut waggon_protocol::metrics::Metrics, wanted: &crate::Measures) {
+        crate::metrics::measure(&self.node, metrics, wanted).await;
+    }
+
     pub fn has_alloc(&self, alloc: waggon_model::AllocId) -> bool {
         self.node.allocs.get(alloc).is_ok()
     }

@@ -25,6 +25,7 @@ mod guard;
 mod host_stats;
 mod lifecycle;
 mod network;
+mod metrics;
 mod node;
 mod outbox;
 mod place;
@@ -45,6 +46,7 @@ mod watcher;
 pub use client::Client;
 pub use cloud::{CloudConfig, cloud_in_firmware};
 pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
+pub use metrics::Measures;
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
 pub use waggon_drivers::{

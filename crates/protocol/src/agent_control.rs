@@ -43,27 +43,39 @@ request!(SetKnownServers -> (), |_| Served::Agent, Need::Agent(Access::Write));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FollowAgentLog {
-    pub source: LogSource,
+    pub source: WhichAgent,
     /// It may be finer than the agent's own.
     pub level: String,
     pub json: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum LogSource {
+pub enum WhichAgent {
     Here,
     Node(NodeId),
     /// `leader`, or a server's name or id.
     Server(String),
 }
 
-request!(FollowAgentLog -> (), |it| match it.source {
-    LogSource::Here => Served::Agent,
-    LogSource::Node(node) => Served::Node(node),
-    LogSource::Server(_) => Served::Server,
-}, Need::Agent(Access::Read));
+impl WhichAgent {
+    fn served(&self) -> Served {
+        match self {
+            Self::Here => Served::Agent,
+            Self::Node(node) => Served::Node(*node),
+            Self::Server(_) => Served::Server,
+        }
+    }
+}
+
+request!(FollowAgentLog -> (), |it| it.source.served(), Need::Agent(Access::Read));
 
 impl Streaming for FollowAgentLog {
     /// Whole lines.
     type Item = String;
 }
+
+/// Facts about an agent's host, for a report of a fault.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DescribeHost(pub WhichAgent);
+
+request!(DescribeHost -> serde_json::Value, |it| it.0.served(), Need::Agent(Access::Read));

@@ -5,7 +5,7 @@ use waggon_model::{EvalId, EvalStatus, IdPrefix, JobId};
 
 use crate::Capability::ReadJob;
 use crate::views::{AllocStub, EvalView};
-use crate::{Need, Scope, Served, Written, request};
+use crate::{Need, Scope, Served, request};
 
 /// Oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,8 +29,24 @@ pub struct ListEvalAllocs(pub EvalId);
 
 request!(ListEvalAllocs -> Vec<AllocStub>, |it| Served::Reader, Need::Eval(it.0, ReadJob));
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CountEvals(pub ListEvals);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct EvalsCounted {
+    pub count: usize,
+    pub index: u64,
+}
+
+request!(CountEvals -> EvalsCounted, |it| Served::Reader, Need::Listing(&it.0.scope, ReadJob));
+
 /// Only while the scheduler is paused.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DeleteEvals(pub Vec<EvalId>);
+pub enum DeleteEvals {
+    Named(Vec<EvalId>),
+    /// In every namespace.
+    Fitting(String),
+}
 
-request!(DeleteEvals -> Written, |_| Served::Leader, Need::Management);
+request!(DeleteEvals -> EvalsCounted, |_| Served::Leader, Need::Management);

@@ -21,6 +21,7 @@ pub struct RegisterJob {
     /// The `JobModifyIndex` that the job must have; 0 if it must not exist.
     pub check_index: Option<u64>,
     pub preserve_counts: bool,
+    pub preserve_resources: bool,
     pub eval_priority: Option<u32>,
 }
 

@@ -20,6 +20,7 @@ pub mod exec_frames;
 pub mod explain;
 pub mod jobs;
 pub mod members;
+pub mod metrics;
 pub mod node_link;
 pub mod nodes;
 pub mod operator;

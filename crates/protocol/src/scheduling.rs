@@ -73,3 +73,15 @@ request!(DeletePool -> Written, |it| Served::Leader, Need::Pool(&it.0, PoolAcces
 pub struct CollectGarbage;
 
 request!(CollectGarbage -> Written, |_| Served::Leader, Need::Management);
+
+/// Nomad mends its job summaries by this. Here each command keeps them right, so it changes nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReconcileSummaries;
+
+request!(ReconcileSummaries -> Written, |_| Served::Leader, Need::Management);
+
+/// The scheduler of the server that is asked, as Nomad describes its workers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DescribeSchedulers;
+
+request!(DescribeSchedulers -> serde_json::Value, |_| Served::Agent, Need::Agent(Read));

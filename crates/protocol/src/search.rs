@@ -1,4 +1,4 @@
-//! Finding things by the start of their ID.
+//! Finding things by the start of their ID, or by a part of their name.
 
 use std::collections::BTreeMap;
 
@@ -13,12 +13,18 @@ waggon_model::words!(SearchContext {
     Nodes = "nodes",
     NodePools = "node_pools",
     Deployments = "deployment",
+    Namespaces = "namespaces",
+    ScalingPolicies = "scaling_policy",
+    Variables = "vars",
+    /// waggon has none of these two, and tools ask for them.
+    Plugins = "plugins",
+    Volumes = "volumes",
 });
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Search {
     pub scope: Scope,
-    pub prefix: String,
+    pub text: String,
     /// None searches everything.
     pub context: Option<SearchContext>,
 }
@@ -32,3 +38,27 @@ pub struct Matches {
 }
 
 request!(Search -> Matches, |_| Served::Reader, Need::Filtered);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FuzzySearch(pub Search);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct FuzzyMatches {
+    /// By context, and for the parts of jobs by `groups`, `tasks`, `services`, `images`, `commands`
+    /// and `classes`. The best come first.
+    pub matches: BTreeMap<String, Vec<FuzzyMatch>>,
+    pub truncations: BTreeMap<SearchContext, bool>,
+    pub index: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FuzzyMatch {
+    #[serde(rename = "ID")]
+    pub name: String,
+    /// Where it is: its namespace, then the IDs that lead to it.
+    #[serde(rename = "Scope", default, skip_serializing_if = "Vec::is_empty")]
+    pub scope: Vec<String>,
+}
+
+request!(FuzzySearch -> FuzzyMatches, |_| Served::Reader, Need::Filtered);

@@ -38,6 +38,15 @@ pub struct Config {
     /// The region that owns namespaces, quotas, policies and global tokens. None is this one.
     pub authoritative_region: Option<Region>,
     pub root_keys: RootKeyPeriods,
+    /// None switches it off.
+    pub fuzzy_search: Option<FuzzyLimits>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct FuzzyLimits {
+    pub shortest_text: usize,
+    /// Of each kind.
+    pub most_matches: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +106,7 @@ impl Default for Config {
             },
             acl: None,
             authoritative_region: None,
+            fuzzy_search: Some(FuzzyLimits { shortest_text: 2, most_matches: 100 }),
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

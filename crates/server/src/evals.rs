@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde_json::json;
 use waggon_model::Eval;
-use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
+use waggon_protocol::evals::*;
 use waggon_protocol::views::EvalView;
-use waggon_protocol::{Allowed, Capability, Error, Grants, Router, Written};
+use waggon_protocol::{Allowed, Capability, Error, Grants, Page, Router};
 use waggon_state::{Command, State, Table};
 
 use crate::Server;
@@ -17,6 +17,13 @@ use crate::views::{alloc_stubs, eval_view};
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(delete);
     router.page(|_| Subject::Table(Table::Evals), list);
+    router.page(
+        |_| Subject::Table(Table::Evals),
+        |state, it: &CountEvals, grants, pager| {
+            let count = list(state, &it.0, grants, pager)?.len();
+            Ok(EvalsCounted { count, index: state.table_index(Table::Evals) })
+        },
+    );
     router.read(
         |it: &GetEval| Subject::Eval(it.0),
         |state, it| Ok(eval_view(state, state.eval(it.0).ok_or_else(|| Error::not_found("eval"))?)),
@@ -47,6 +54,16 @@ fn list(
     Ok(evals.into_iter().map(|eval| eval_view(state, eval)).collect())
 }
 
-async fn delete(server: Arc<Server>, request: Allowed<DeleteEvals>) -> Result<Written, Error> {
-    Ok(Written { index: server.commit(Command::DeleteEvals(request.request.0)).await?.index })
+async fn delete(server: Arc<Server>, asked: Allowed<DeleteEvals>) -> Result<EvalsCounted, Error> {
+    let evals = match asked.request {
+        DeleteEvals::Named(evals) => evals,
+        DeleteEvals::Fitting(filter) => {
+            let (state, page) = (server.state(), Page { filter: Some(filter), ..Page::default() });
+            let all = state.evals(&Default::default());
+            let fitting = Pager::new(&page)?.take(all, |it| it.id, |it| json!(eval_view(&state, it)))?;
+            fitting.into_iter().map(|eval| eval.id).collect()
+        }
+    };
+    let count = evals.len();
+    Ok(EvalsCounted { count, index: server.commit(Command::DeleteEvals(evals)).await?.index })
 }

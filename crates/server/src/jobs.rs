@@ -224,7 +224,7 @@ pub(crate) fn written(receipt: Receipt) -> JobWritten {
 }
 
 async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<JobWritten, Error> {
-    let RegisterJob { namespace, job, mut submission, check_index, preserve_counts, eval_priority } =
+    let RegisterJob { namespace, job, mut submission, check_index, preserve_counts, preserve_resources, eval_priority } =
         request.request;
     server.check_open(&request.grants)?;
     server.check_priority("the evaluation's priority", eval_priority)?;
@@ -240,7 +240,7 @@ async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<
         }));
     }
     let registration =
-        Registration { job, stop, submission, check_index, preserve_counts, eval_priority };
+        Registration { job, stop, submission, check_index, preserve_counts, preserve_resources, eval_priority };
     let receipt = server.commit(Command::RegisterJob(registration)).await?;
     Ok(JobWritten { warnings: warnings_text(&warnings), ..written(receipt) })
 }

@@ -21,6 +21,7 @@ mod keyring;
 mod leader;
 mod machine;
 mod members;
+mod metrics;
 mod node_link;
 mod nodes;
 mod operator;
@@ -39,7 +40,7 @@ mod variables;
 mod versions;
 mod views;
 
-pub use config::{AclConfig, Config, GcThresholds, RootKeyPeriods};
+pub use config::{AclConfig, Config, FuzzyLimits, GcThresholds, RootKeyPeriods};
 pub use server::Server;
 pub use snapshots::inspect_snapshot;
 pub use waggon_state::FEATURE_LEVEL;

@@ -37,6 +37,20 @@ pub(crate) fn route(router: &mut Router<Server>) {
         },
     );
     router.page(|_| Subject::Table(Table::Jobs), pool_jobs);
+    router.on(|server: Arc<Server>, _: Allowed<ReconcileSummaries>| async move {
+        Ok(Written { index: server.founded().await?.index() })
+    });
+    router.on(|server: Arc<Server>, _: Allowed<DescribeSchedulers>| async move {
+        let works = server.cluster.is_leader() && !server.state().scheduler_config().paused;
+        let (me, kinds) = (server.cluster.me(), ["service", "batch", "system", "sysbatch"]);
+        let status = if works { "Started" } else { "Paused" };
+        Ok(serde_json::json!({
+            "server_id": me.profile.full_name(),
+            "num_schedulers": 1,
+            "enabled_schedulers": kinds,
+            "schedulers": [{"id": me.id, "enabled_schedulers": kinds, "status": status, "workload_status": status}],
+        }))
+    });
     router.on(set_config);
     router.on(put_pool);
     router.on(|server: Arc<Server>, request: Allowed<DeletePool>| async move {

@@ -99,7 +99,7 @@ fn policy_id(record: &JobRecord, group: &str) -> String {
     id.to_string()
 }
 
-fn policies(
+pub(crate) fn policies(
     state: &State,
     request: &ListScalingPolicies,
     grants: &Grants,

@@ -25,6 +25,9 @@ pub struct Registration {
     /// Groups that exist keep their count.
     #[serde(default)]
     pub preserve_counts: bool,
+    /// Tasks that exist keep their CPU and memory.
+    #[serde(default)]
+    pub preserve_resources: bool,
     /// The priority of the evaluation, if not the job's.
     #[serde(default)]
     pub eval_priority: Option<u32>,
@@ -33,7 +36,18 @@ pub struct Registration {
 impl Registration {
     pub fn of(job: Arc<Job>) -> Self {
         let (submission, check_index, eval_priority) = (None, None, None);
-        Self { job, stop: false, submission, check_index, preserve_counts: false, eval_priority }
+        Self { job, stop: false, submission, check_index, preserve_counts: false, preserve_resources: false, eval_priority }
+    }
+}
+
+fn keep_resources(old: &Job, new: &mut Job) {
+    for group in &mut new.groups {
+        let earlier = old.group(group.name.as_str()).into_iter().flat_map(|it| &it.tasks);
+        for old in earlier {
+            for task in group.tasks.iter_mut().filter(|task| task.name == old.name) {
+                task.resources = old.resources.clone();
+            }
+        }
     }
 }
 
@@ -87,6 +101,9 @@ impl Txn<'_> {
                     group.count =
                         old.group(group.name.as_str()).map_or(group.count, |old| old.count);
                 }
+            }
+            if registration.preserve_resources {
+                keep_resources(old, Arc::make_mut(&mut job));
             }
             is_unchanged = *old == job && record.current.stop == stop;
         }

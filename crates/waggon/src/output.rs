@@ -3,9 +3,11 @@
 //! A cell holds what users and tasks wrote, so its control characters never reach the terminal.
 
 use std::fmt::{Arguments, Display};
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::sync::OnceLock;
 use std::time::SystemTime;
 
+use clap::builder::styling::Style;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 use waggon_model::{Id, Timestamp};
@@ -51,8 +53,21 @@ pub(crate) fn print_bytes(bytes: &[u8]) {
     }
 }
 
+/// What `-no-color` or `-force-color` has decided.
+pub(crate) static FORCED_COLOUR: OnceLock<bool> = OnceLock::new();
+
+/// `text` in a style, if `stream` is a terminal and nothing forbids colour.
+pub(crate) fn styled(stream: impl IsTerminal, style: Style, text: impl Display) -> String {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_wanted = || stream.is_terminal() && !is_set("NO_COLOR") && std::env::var("TERM").is_ok_and(|it| it != "dumb");
+    match FORCED_COLOUR.get().copied().unwrap_or_else(is_wanted) {
+        true => format!("{style}{text}{style:#}"),
+        false => text.to_string(),
+    }
+}
+
 pub(crate) fn heading(title: impl Display) {
-    say!("\n{title}");
+    say!("\n{}", styled(std::io::stdout(), Style::new().bold(), title));
 }
 
 fn columns(rows: &[Row], gap: &str) -> String {

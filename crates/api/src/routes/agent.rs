@@ -17,6 +17,7 @@ use crate::table::{Method, Table};
 
 pub(super) fn add(table: &mut Table) {
     table.get("/v1/regions", |_| Ok(ListRegions));
+    table.get("/v1/agent/host", |http| which_agent(http).map(DescribeHost));
     table.get("/v1/agent/members", |_| Ok(ListMembers));
     table.put("/v1/agent/join", |http| Ok(Join { addresses: addresses(http) }));
     table.put("/v1/agent/force-leave", |http| {
@@ -57,13 +58,17 @@ async fn health(http: Exchange) -> Result<Response, Error> {
     Ok(response)
 }
 
+fn which_agent(http: &Exchange) -> Result<WhichAgent, Error> {
+    match (http.query("node_id")?, http.text("server_id")) {
+        (None, None) => Ok(WhichAgent::Here),
+        (Some(node), None) => Ok(WhichAgent::Node(node)),
+        (None, Some(server)) => Ok(WhichAgent::Server(server.to_owned())),
+        (Some(_), Some(_)) => Err(Error::invalid("give node_id or server_id, not both")),
+    }
+}
+
 async fn monitor(http: Exchange) -> Result<Response, Error> {
-    let source = match (http.query("node_id")?, http.text("server_id")) {
-        (None, None) => LogSource::Here,
-        (Some(node), None) => LogSource::Node(node),
-        (None, Some(server)) => LogSource::Server(server.to_owned()),
-        (Some(_), Some(_)) => return Err(Error::invalid("give node_id or server_id, not both")),
-    };
+    let source = which_agent(&http)?;
     let level = http.text("log_level").unwrap_or("info").to_owned();
     let (json, plain) = (http.flag("log_json")?, http.flag("plain")?);
     let ((), lines) = http.open(FollowAgentLog { source, level, json }).await?;

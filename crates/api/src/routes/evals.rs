@@ -1,19 +1,32 @@
 //! Routes for evaluations.
 
-use waggon_protocol::evals::{DeleteEvals, GetEval, ListEvalAllocs, ListEvals};
+use waggon_protocol::Error;
+use waggon_protocol::evals::*;
 
+use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
-    table.list("/v1/evaluations", |http| {
-        Ok(ListEvals {
-            scope: http.scope(),
-            prefix: http.id_prefix()?,
-            job: http.word("job")?,
-            status: http.word("status")?,
-        })
+    table.list("/v1/evaluations", listing);
+    table.list("/v1/evaluations/count", |http| listing(http).map(CountEvals));
+    table.delete("/v1/evaluations", |http| {
+        let ids: Vec<_> = http.member_or_default("EvalIDs")?;
+        let filter: String = http.member_or_default("Filter")?;
+        match (ids.is_empty(), filter.is_empty()) {
+            (false, true) => Ok(DeleteEvals::Named(ids)),
+            (true, false) => Ok(DeleteEvals::Fitting(filter)),
+            _ => Err(Error::invalid("give either EvalIDs or Filter")),
+        }
     });
-    table.delete("/v1/evaluations", |http| Ok(DeleteEvals(http.required_member("EvalIDs")?)));
     table.get("/v1/evaluation/{}", |http| Ok(GetEval(http.path(0)?)));
     table.get("/v1/evaluation/{}/allocations", |http| Ok(ListEvalAllocs(http.path(0)?)));
+}
+
+fn listing(http: &mut Exchange) -> Result<ListEvals, Error> {
+    Ok(ListEvals {
+        scope: http.scope(),
+        prefix: http.id_prefix()?,
+        job: http.word("job")?,
+        status: http.word("status")?,
+    })
 }

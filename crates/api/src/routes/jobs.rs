@@ -102,6 +102,7 @@ fn registration(http: &mut Exchange, id_in_path: Option<String>) -> Result<Regis
         submission: http.member("Submission")?,
         check_index: http.member_or_default::<bool>("EnforceIndex")?.then_some(index),
         preserve_counts: http.member_or_default("PreserveCounts")?,
+        preserve_resources: http.member_or_default("PreserveResources")?,
         eval_priority: http.member("EvalPriority")?.filter(|priority| *priority > 0),
     })
 }

@@ -1,6 +1,7 @@
 //! Every route of the API, by subject.
 
 mod access;
+mod absent;
 mod agent;
 mod allocs;
 mod cluster;
@@ -10,6 +11,7 @@ mod events;
 mod exec;
 mod files;
 mod jobs;
+mod metrics;
 mod nodes;
 mod operator;
 mod scheduling;
@@ -18,11 +20,12 @@ mod tasks;
 mod variables;
 mod versions;
 
-use crate::table::Table;
+use crate::table::{Method, Table};
 
 pub(crate) fn all() -> Table {
     let mut table = Table::default();
     access::add(&mut table);
+    absent::add(&mut table);
     agent::add(&mut table);
     allocs::add(&mut table);
     cluster::add(&mut table);
@@ -32,6 +35,7 @@ pub(crate) fn all() -> Table {
     exec::add(&mut table);
     files::add(&mut table);
     jobs::add(&mut table);
+    metrics::add(&mut table);
     nodes::add(&mut table);
     operator::add(&mut table);
     scheduling::add(&mut table);
@@ -39,5 +43,8 @@ pub(crate) fn all() -> Table {
     services::add(&mut table);
     versions::add(&mut table);
     tasks::add(&mut table);
+    table.custom(Method::Get, "/v1/openapi.json", |http| async move {
+        http.json(&crate::openapi::describe(&all()), None)
+    });
     table
 }

@@ -3,8 +3,9 @@
 use waggon_model::NodePool;
 use waggon_protocol::Error;
 use waggon_protocol::scheduling::*;
-use waggon_protocol::search::Search;
+use waggon_protocol::search::{FuzzySearch, Search};
 
+use crate::exchange::Exchange;
 use crate::table::Table;
 
 pub(super) fn add(table: &mut Table) {
@@ -27,11 +28,19 @@ pub(super) fn add(table: &mut Table) {
         Ok(ListPoolJobs { pool: http.path(0)?, scope: http.scope() })
     });
     table.put("/v1/system/gc", |_| Ok(CollectGarbage));
-    table.put("/v1/search", |http| {
-        let context =
-            http.raw_member("Context").filter(|context| context != "all" && context != "");
-        let context = context.map(serde_json::from_value).transpose();
-        let context = context.map_err(|why| Error::invalid(format!("Context: {why}")))?;
-        Ok(Search { scope: http.scope(), prefix: http.member_or_default("Prefix")?, context })
+    table.put("/v1/system/reconcile/summaries", |_| Ok(ReconcileSummaries));
+    table.get("/v1/agent/schedulers", |_| Ok(DescribeSchedulers));
+    table.get("/v1/agent/schedulers/config", |_| Ok(DescribeSchedulers));
+    table.put::<DescribeSchedulers>("/v1/agent/schedulers/config", |_| {
+        Err(Error::invalid("waggon runs one scheduler, on the leader; pause it by the scheduler's configuration"))
     });
+    table.put("/v1/search", |http| search(http, "Prefix"));
+    table.put("/v1/search/fuzzy", |http| search(http, "Text").map(FuzzySearch));
+}
+
+fn search(http: &mut Exchange, member: &str) -> Result<Search, Error> {
+    let context = http.raw_member("Context").filter(|context| context != "all" && context != "");
+    let context = context.map(serde_json::from_value).transpose();
+    let context = context.map_err(|why| Error::invalid(format!("Context: {why}")))?;
+    Ok(Search { scope: http.scope(), text: http.member_or_default(member)?, context })
 }

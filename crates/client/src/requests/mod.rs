@@ -1,7 +1,7 @@
 //! The requests that a client serves.
 
 mod exec;
-mod stats;
+pub(crate) mod stats;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use waggon_drivers::Usage;
+use waggon_model::TaskName;
 use waggon_protocol::usage::{
     AllocStats, CpuStats, GetAllocStats, MemoryStats, ResourceUsage, TaskStats,
 };
 use waggon_protocol::{Allowed, Error, ErrorKind};
 
+use crate::allocs::Resident;
 use crate::node::Node;
 use crate::runner::Command;
 
@@ -18,7 +20,11 @@ pub(super) async fn alloc_stats(
     it: Allowed<GetAllocStats>,
 ) -> Result<AllocStats, Error> {
     let resident = node.allocs.get(it.alloc)?;
-    let tasks = match resident.ask(|reply| Command::Running(it.request.task, reply)).await {
+    stats_of(&node, &resident, it.request.task).await
+}
+
+pub(crate) async fn stats_of(node: &Node, resident: &Resident, task: Option<TaskName>) -> Result<AllocStats, Error> {
+    let tasks = match resident.ask(|reply| Command::Running(task, reply)).await {
         // An allocation that has ended uses nothing.
         Err(error) if error.kind == ErrorKind::Conflict => Vec::new(),
         other => other?,

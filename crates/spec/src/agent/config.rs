@@ -27,7 +27,7 @@ pub struct AgentConfig {
     pub log_rotate_bytes: u64,
     #[key(default = Duration::from_hours(24))]
     pub log_rotate_duration: Duration,
-    pub log_rotate_max_files: u32,
+    pub log_rotate_max_files: i32,
     pub enable_syslog: bool,
     #[key(default = "LOCAL0".into())]
     pub syslog_facility: String,

@@ -33,7 +33,14 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("acl.policy_ttl", NO_CACHE),
     ("acl.role_ttl", NO_CACHE),
     ("ui", "waggon has no web UI yet"),
-    ("telemetry", "waggon publishes no metrics yet"),
+    ("telemetry.statsite_address", "waggon sends metrics to statsd and DogStatsD only"),
+    ("telemetry.circonus_", "waggon sends metrics to statsd and DogStatsD only"),
+    ("telemetry.in_memory_", "waggon measures when it is asked"),
+    ("telemetry.backwards_compatible_metrics", NO_SUCH_METRICS),
+    ("telemetry.disable_tagged_metrics", NO_SUCH_METRICS),
+    ("telemetry.disable_rpc_rate_metrics_labels", NO_SUCH_METRICS),
+    ("telemetry.disable_quota_utilization_metrics", NO_SUCH_METRICS),
+    ("telemetry.disable_allocation_hook_metrics", NO_SUCH_METRICS),
     ("client.template.max_stale", "templates always read from the leader"),
     ("client.template.consul_retry", "templates read nothing from Consul yet"),
     ("client.template.vault_retry", "templates read nothing from a server yet"),
@@ -73,7 +80,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.raft_snapshot_interval", OWN_DESIGN),
     ("server.deploy_query_rate_limit", OWN_DESIGN),
     ("server.start_timeout", OWN_DESIGN),
-    ("server.search", "waggon has no fuzzy search"),
+    ("server.search.limit_query", "a fuzzy search looks at every object"),
     ("server.csi_", "waggon has no CSI"),
     ("server.oidc_issuer", "waggon has no workload identities yet"),
     ("server.client_introduction", "waggon has no client introduction"),
@@ -88,18 +95,14 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("rpc", OWN_DESIGN),
     ("plugin_dir", NO_PLUGINS),
     ("enable_debug", "waggon has no Go profiler"),
-    ("enable_syslog", LOGS),
-    ("syslog_facility", LOGS),
-    ("log_file", LOGS),
-    ("log_rotate_", LOGS),
     ("log_include_location", "waggon's log lines name no source file"),
     ("eventlog", "waggon runs on Linux"),
 ];
 
 const CONSUL_FOR_TASKS: &str = "waggon uses Consul only to list and find its agents";
 const ENTERPRISE: &str = "it belongs to Nomad Enterprise";
-const LOGS: &str = "waggon logs to its standard error";
 const NO_CACHE: &str = "a client asks the servers about every request's token";
+const NO_SUCH_METRICS: &str = "waggon has no such metrics";
 const NO_PLUGINS: &str = "waggon's drivers are built in";
 const ONE_SCHEDULER: &str = "waggon runs one scheduler, on the leader";
 const OWN_DESIGN: &str = "it tunes a part that waggon does not have";

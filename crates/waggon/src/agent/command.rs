@@ -1,17 +1,15 @@
-//! `waggon agent`: its flags, and its life from start to signal.
+//! `waggon agent`: its life from start to signal.
 
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
-use serde_json::{Value, json};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use waggon_model::VERSION;
-use waggon_spec::Source;
-use waggon_spec::agent::setting;
 
 use super::{Agent, Settings, logging};
-use crate::cli::key_and_value;
+use super::flags::Flags;
 
 #[derive(clap::Args)]
 pub(crate) struct AgentCommand {
@@ -19,136 +17,19 @@ pub(crate) struct AgentCommand {
     #[arg(long, value_name = "PATH")]
     config: Vec<PathBuf>,
     /// Be server and client, in memory and on loopback only, and leave nothing behind
-    #[arg(long)]
+    #[arg(long, alias = "dev-connect")]
     dev: bool,
-    /// Keep the cluster's state and take part in scheduling
-    #[arg(long)]
-    server: bool,
-    /// Run tasks
-    #[arg(long)]
-    client: bool,
-    /// The address to listen on
-    #[arg(long, value_name = "ADDRESS")]
-    bind: Option<String>,
-    /// Where state and tasks' files are kept
-    #[arg(long, value_name = "PATH")]
-    data_dir: Option<String>,
-    /// The agent's name [default: the host's]
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
-    /// The region [default: global]
-    #[arg(long)]
-    region: Option<String>,
-    /// The datacenter [default: dc1]
-    #[arg(long, value_name = "NAME")]
-    dc: Option<String>,
-    /// trace, debug, info, warn, error or off
-    #[arg(long, value_name = "LEVEL")]
-    log_level: Option<String>,
-    /// Log a JSON object on each line
-    #[arg(long)]
-    log_json: bool,
-    /// How many servers found the region
-    #[arg(long, value_name = "COUNT", help_heading = "Server")]
-    bootstrap_expect: Option<u32>,
-    /// The gossip key, in base64
-    #[arg(long, value_name = "KEY", help_heading = "Server")]
-    encrypt: Option<String>,
-    /// A server to join at start
-    #[arg(long, value_name = "ADDRESS", help_heading = "Server")]
-    join: Vec<String>,
-    /// A server to join, until that succeeds
-    #[arg(long, value_name = "ADDRESS", help_heading = "Server")]
-    retry_join: Vec<String>,
-    /// The time between attempts to join
-    #[arg(long, value_name = "DURATION", help_heading = "Server")]
-    retry_interval: Option<String>,
-    /// How many attempts to make [default: any number]
-    #[arg(long, value_name = "COUNT", help_heading = "Server")]
-    retry_max: Option<u32>,
-    /// Join again after having left
-    #[arg(long, help_heading = "Server")]
-    rejoin: bool,
-    /// The servers' RPC addresses
-    #[arg(long, value_name = "ADDRESSES", value_delimiter = ',', help_heading = "Client")]
-    servers: Vec<String>,
-    /// Where the client keeps its state
-    #[arg(long, value_name = "PATH", help_heading = "Client")]
-    state_dir: Option<String>,
-    /// Where allocations keep their files
-    #[arg(long, value_name = "PATH", help_heading = "Client")]
-    alloc_dir: Option<String>,
-    /// A class for constraints to match
-    #[arg(long, value_name = "CLASS", help_heading = "Client")]
-    node_class: Option<String>,
-    /// The node's pool
-    #[arg(long, value_name = "POOL", help_heading = "Client")]
-    node_pool: Option<String>,
-    /// Metadata of the node
-    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value, help_heading = "Client")]
-    meta: Vec<(String, String)>,
-    /// The interface whose address tasks get
-    #[arg(long, value_name = "NAME", help_heading = "Client")]
-    network_interface: Option<String>,
-    #[arg(long, hide = true)]
-    network_speed: Option<u32>,
-    #[arg(long, hide = true)]
-    plugin_dir: Option<String>,
-    #[arg(long, hide = true)]
-    acl_enabled: bool,
-    #[arg(long, hide = true)]
-    consul_address: Option<String>,
-    #[arg(long, hide = true)]
-    vault_enabled: bool,
-    #[arg(long, hide = true)]
-    vault_address: Option<String>,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 impl AgentCommand {
-    /// Each flag that is given, as the key of a config file that it stands for.
-    fn flags(&self) -> Vec<Source> {
-        let meta: Value = self.meta.iter().cloned().collect();
-        let flags = [
-            ("-server", "server.enabled", json!(self.server)),
-            ("-client", "client.enabled", json!(self.client)),
-            ("-bind", "bind_addr", json!(self.bind)),
-            ("-data-dir", "data_dir", json!(self.data_dir)),
-            ("-node", "name", json!(self.node)),
-            ("-region", "region", json!(self.region)),
-            ("-dc", "datacenter", json!(self.dc)),
-            ("-log-level", "log_level", json!(self.log_level)),
-            ("-log-json", "log_json", json!(self.log_json)),
-            ("-bootstrap-expect", "server.bootstrap_expect", json!(self.bootstrap_expect)),
-            ("-encrypt", "server.encrypt", json!(self.encrypt)),
-            ("-join", "server.server_join.start_join", json!(self.join)),
-            ("-retry-join", "server.server_join.retry_join", json!(self.retry_join)),
-            ("-retry-interval", "server.server_join.retry_interval", json!(self.retry_interval)),
-            ("-retry-max", "server.server_join.retry_max", json!(self.retry_max)),
-            ("-rejoin", "server.rejoin_after_leave", json!(self.rejoin)),
-            ("-servers", "client.servers", json!(self.servers)),
-            ("-state-dir", "client.state_dir", json!(self.state_dir)),
-            ("-alloc-dir", "client.alloc_dir", json!(self.alloc_dir)),
-            ("-node-class", "client.node_class", json!(self.node_class)),
-            ("-node-pool", "client.node_pool", json!(self.node_pool)),
-            ("-meta", "client.meta", meta),
-            ("-network-interface", "client.network_interface", json!(self.network_interface)),
-            ("-network-speed", "client.network_speed", json!(self.network_speed)),
-            ("-plugin-dir", "plugin_dir", json!(self.plugin_dir)),
-            ("-acl-enabled", "acl.enabled", json!(self.acl_enabled)),
-            ("-consul-address", "consul.address", json!(self.consul_address)),
-            ("-vault-enabled", "vault.enabled", json!(self.vault_enabled)),
-            ("-vault-address", "vault.address", json!(self.vault_address)),
-        ];
-        let absent = [Value::Null, json!(false), json!([]), json!({})];
-        let given = flags.into_iter().filter(|(.., value)| !absent.contains(value));
-        given.map(|(flag, key, value)| setting(flag, key, value)).collect()
-    }
-
     pub(crate) fn run(self) -> Result<()> {
         on_runtime(async {
             let (signals, hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
-            let agent = start(Settings::load(self.dev, &self.config, self.flags()).await?).await?;
+            let agent = start(Settings::load(self.dev, &self.config, self.flags.settings()).await?).await?;
             announce(&agent);
+            tell_systemd(&[NotifyState::Ready]);
             let reloading = self.reload_on_hang_up(hang_up, agent.reloader());
             run_until_stopped(agent, signals, reloading).await
         })
@@ -160,7 +41,9 @@ impl AgentCommand {
         reload: impl Fn(&Settings) -> Result<()>,
     ) -> Result<()> {
         while hang_up.recv().await.is_some() {
-            match Settings::load(self.dev, &self.config, self.flags())
+            let now = NotifyState::monotonic_usec_now()?;
+            tell_systemd(&[NotifyState::Reloading, now]);
+            match Settings::load(self.dev, &self.config, self.flags.settings())
                 .await
                 .and_then(|it| reload(&it))
             {
@@ -169,6 +52,7 @@ impl AgentCommand {
                 ),
                 Err(error) => tracing::error!("cannot reload the configuration: {error:#}"),
             }
+            tell_systemd(&[NotifyState::Ready]);
         }
         Ok(())
     }
@@ -183,9 +67,16 @@ pub(crate) fn on_runtime(main: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 pub(crate) async fn start(settings: Settings) -> Result<Agent> {
-    logging::start(&settings.config);
+    logging::start(&settings.config)?;
     settings.loaded.warnings.iter().for_each(|warning| tracing::warn!("{}", warning.one_line()));
     Agent::start(settings).await
+}
+
+/// It does nothing unless systemd started the agent and asked to be told.
+fn tell_systemd(states: &[NotifyState]) {
+    if let Err(error) = sd_notify::notify(states) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
 }
 
 fn announce(agent: &Agent) {
@@ -239,6 +130,7 @@ pub(crate) async fn run_until_stopped(
         why = agent.failed() => (Err(anyhow!("the agent cannot go on: {why}")), false),
         outcome = &mut errand => (outcome, false),
     };
+    tell_systemd(&[NotifyState::Stopping]);
     // No later agent would take back the tasks of a throwaway one, so it cannot be hurried.
     let is_throwaway = agent.settings().is_dev;
     match is_throwaway {

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use waggon_cluster::{Cluster, Seed, Status};
 use waggon_model::{ServerId, VERSION};
 use waggon_protocol::agent_control::*;
-use waggon_protocol::{Allowed, Answer, Call, Error, ErrorKind, Request, Router, Service, frames};
+use waggon_protocol::{Allowed, Answer, Call, Error, ErrorKind, Options, Request, Router, Service, frames};
 
 use super::front::Front;
 use super::{Upstream, logging};
@@ -21,9 +21,10 @@ pub(super) fn route(router: &mut Router<Front>) {
     router.on(|front: Arc<Front>, _: Allowed<ListKnownServers>| async move { Ok(front.servers()) });
     router.on(set_servers);
     router.on_answer(follow_log);
+    router.on_answer(describe_host);
 }
 
-/// A role as other agents reach it. Only the agent as a whole can serve its log.
+/// A role as other agents reach it. Only the agent as a whole can serve its log and its host.
 pub(super) struct Door {
     pub(super) front: Arc<Front>,
     pub(super) role: Arc<dyn Service>,
@@ -31,7 +32,7 @@ pub(super) struct Door {
 
 impl Service for Door {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
-        if call.name == FollowAgentLog::NAME { self.front.call(call) } else { self.role.call(call) }
+        if [FollowAgentLog::NAME, DescribeHost::NAME].contains(&&*call.name) { self.front.call(call) } else { self.role.call(call) }
     }
 }
 
@@ -157,23 +158,61 @@ fn find_server(cluster: &Cluster, name: &str) -> Result<ServerId, Error> {
     found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("no server is called {name:?}")))
 }
 
-async fn follow_log(front: Arc<Front>, asked: Allowed<FollowAgentLog>) -> Result<Answer, Error> {
-    let Allowed { request, mut options, .. } = asked;
-    let in_region = options.region.as_ref().is_none_or(|it| *it == front.settings.config.region);
-    let is_own = |node| front.client.as_ref().is_some_and(|client| client.node_id() == node);
-    match (&request.source, front.cluster().filter(|_| in_region)) {
-        (LogSource::Here, _) => {}
-        (LogSource::Node(node), _) if is_own(*node) => {}
-        (LogSource::Server(name), Some(cluster)) => {
-            let id = find_server(cluster, name)?;
-            if id != cluster.me().id {
-                options.region = None;
-                let request = FollowAgentLog { source: LogSource::Here, ..request };
-                return cluster.to_server(id).call(Call::new(request, options)).await;
-            }
+impl Front {
+    /// The answer of another agent, unless this is the one that is meant.
+    async fn ask_if_other<R: Request>(
+        &self,
+        which: WhichAgent,
+        request: impl FnOnce(WhichAgent) -> R,
+        options: Options,
+    ) -> Result<Option<Answer>, Error> {
+        let in_region = options.region.as_ref().is_none_or(|it| *it == self.settings.config.region);
+        let is_own = |node| self.client.as_ref().is_some_and(|client| client.node_id() == node);
+        match (&which, self.cluster().filter(|_| in_region)) {
+            (WhichAgent::Here, _) => Ok(None),
+            (WhichAgent::Node(node), _) if is_own(*node) => Ok(None),
+            (WhichAgent::Server(name), Some(cluster)) => match find_server(cluster, name)? {
+                id if id == cluster.me().id => Ok(None),
+                id => {
+                    let call = Call::new(request(WhichAgent::Here), Options { region: None, ..options });
+                    cluster.to_server(id).call(call).await.map(Some)
+                }
+            },
+            _ => self.upstream.service().call(Call::new(request(which), options)).await.map(Some),
         }
-        _ => return front.upstream.service().call(Call::new(request, options)).await,
+    }
+}
+
+async fn follow_log(front: Arc<Front>, asked: Allowed<FollowAgentLog>) -> Result<Answer, Error> {
+    let Allowed { request, options, .. } = asked;
+    let sent_on = |source| FollowAgentLog { source, ..request.clone() };
+    if let Some(answer) = front.ask_if_other(request.source.clone(), sent_on, options).await? {
+        return Ok(answer);
     }
     let lines = logging::follow(&request.level, request.json)?;
     Ok(Answer { output: Some(frames(lines)), ..Answer::new(()) })
+}
+
+/// The environment is left out, as it may hold secrets under any name.
+async fn describe_host(front: Arc<Front>, asked: Allowed<DescribeHost>) -> Result<Answer, Error> {
+    if let Some(answer) = front.ask_if_other(asked.request.0, DescribeHost, asked.options).await? {
+        return Ok(answer);
+    }
+    let (names, read) = (rustix::system::uname(), |path| std::fs::read_to_string(path).unwrap_or_default());
+    let system = [names.sysname(), names.release(), names.version(), names.machine()];
+    let interfaces = waggon_network::interfaces().await.map_err(Error::internal)?;
+    let addresses = waggon_network::addresses_for_templates(&interfaces);
+    let network = addresses.iter().map(|it| serde_json::json!({"name": it.name, "address": it.address.to_string()}));
+    Ok(Answer::new(serde_json::json!({
+        "AgentID": front.client.as_ref().map_or_else(|| front.settings.name.clone(), |it| it.node_id().to_string()),
+        "HostData": {
+            "OS": system.map(|it| it.to_string_lossy()).join(" "),
+            "Hostname": names.nodename().to_string_lossy(),
+            "Network": network.collect::<Vec<_>>(),
+            "ResolvConf": read("/etc/resolv.conf"),
+            "Hosts": read("/etc/hosts"),
+            "Environment": {},
+            "Disk": {},
+        },
+    })))
 }

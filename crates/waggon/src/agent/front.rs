@@ -32,6 +32,7 @@ impl Front {
         router
             .on(|front: Arc<Self>, _: Allowed<DescribeAgent>| async move { Ok(front.describe()) });
         super::control::route(&mut router);
+        super::metrics::route(&mut router);
         Arc::new_cyclic(|this| Self { this: this.clone(), settings, upstream, client, router })
     }
 

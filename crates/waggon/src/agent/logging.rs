@@ -1,4 +1,4 @@
-//! The agent's log: on standard error, and to those who follow it with `monitor`.
+//! The agent's log: on standard error and its other sinks, and to those who follow it with `monitor`.
 //!
 //! Each follower has its own level and form. One that reads too slowly loses lines and is told so;
 //! it never holds up the agent.
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::stream::{self, StreamExt};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::mpsc;
 use tracing::level_filters::LevelFilter;
 use tracing::{Level, Metadata};
@@ -17,6 +17,8 @@ use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 use waggon_protocol::{Error, Items};
 use waggon_spec::agent::{AgentConfig, LogLevel};
+
+use super::log_sinks::Sinks;
 
 /// Lines that wait for one follower.
 const BACKLOG: usize = 512;
@@ -56,7 +58,10 @@ struct Readers {
 static READERS: RwLock<Readers> =
     RwLock::new(Readers { stderr: Interest(Form::Text, LevelFilter::OFF), followers: Vec::new() });
 
-pub(super) fn start(config: &AgentConfig) {
+static SINKS: Mutex<Option<Sinks>> = Mutex::new(None);
+
+pub(super) fn start(config: &AgentConfig) -> anyhow::Result<()> {
+    *SINKS.lock() = Some(Sinks::open(config)?);
     configure(config);
     let wanted = |form| {
         dynamic_filter_fn(move |event: &Metadata, _: &_| {
@@ -72,6 +77,7 @@ pub(super) fn start(config: &AgentConfig) {
     // What matters of the libraries' troubles, waggon says in its own terms.
     let ours = Targets::new().with_target("waggon", LevelFilter::TRACE);
     tracing_subscriber::registry().with(both).with(ours).init();
+    Ok(())
 }
 
 /// Sets the level and the form of standard error.
@@ -102,7 +108,7 @@ pub(super) fn follow(level: &str, json: bool) -> Result<Items<String>, Error> {
         let notice = |count| format!("{count} lines were dropped, as they were not read in time");
         let line = match lost.swap(0, Ordering::Relaxed) {
             0 => queue.recv().await?,
-            count if json => format!("{}\n", serde_json::json!({"message": notice(count)})),
+            count if json => format!("{}\n", serde_json::json!({"@message": notice(count)})),
             count => notice(count) + "\n",
         };
         Some((Ok(line), (queue, lost)))
@@ -125,8 +131,22 @@ impl MakeWriter<'_> for Form {
     }
 }
 
+/// Log pipelines that were built for Nomad look for these four keys.
+fn with_nomads_keys(line: &[u8]) -> Option<String> {
+    let mut fields: serde_json::Map<_, _> = serde_json::from_slice(line).ok()?;
+    let level = fields.remove("level")?.as_str()?.to_lowercase();
+    fields.insert("@level".into(), level.into());
+    for (ours, theirs) in [("message", "@message"), ("target", "@module"), ("timestamp", "@timestamp")] {
+        let value = fields.remove(ours);
+        fields.extend(value.map(|value| (theirs.into(), value)));
+    }
+    Some(format!("{}\n", serde_json::Value::from(fields)))
+}
+
 impl Write for Line {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+    fn write(&mut self, written: &[u8]) -> io::Result<usize> {
+        let renamed = (self.0 == Form::Json).then(|| with_nomads_keys(written)).flatten();
+        let line = renamed.as_ref().map_or(written, String::as_bytes);
         let readers = READERS.read();
         for follower in readers.followers.iter().filter(|it| it.interest.covers(self.0, self.1)) {
             if follower.lines.try_send(String::from_utf8_lossy(line).into_owned()).is_err() {
@@ -136,9 +156,10 @@ impl Write for Line {
         let to_stderr = readers.stderr.covers(self.0, self.1);
         drop(readers);
         if to_stderr {
+            SINKS.lock().iter_mut().for_each(|sinks| sinks.write(self.1, line));
             io::stderr().write_all(line)?;
         }
-        Ok(line.len())
+        Ok(written.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

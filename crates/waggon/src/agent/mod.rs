@@ -5,10 +5,13 @@ mod consul;
 mod consul_api;
 mod control;
 mod dns;
+mod flags;
 pub(crate) mod doctor;
 mod front;
 mod joining;
+mod log_sinks;
 mod logging;
+mod metrics;
 mod plugins;
 mod roles;
 mod settings;
@@ -96,6 +99,7 @@ impl Agent {
             (Upstream::Remote(_), None) => {}
         }
         let (api, mut listeners) = (Api::new(front.clone(), http), JoinSet::new());
+        listeners.spawn(metrics::push(front.clone()));
         for socket in sockets {
             listeners.spawn(api.clone().listen(socket));
         }

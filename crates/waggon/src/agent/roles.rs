@@ -154,6 +154,10 @@ pub(super) fn server(
         }),
         authoritative_region: unless_default(server.authoritative_region.as_str())
             .map(waggon_model::Region::new),
+        fuzzy_search: server.search.fuzzy_enabled.then_some(waggon_server::FuzzyLimits {
+            shortest_text: server.search.min_term_length as usize,
+            most_matches: server.search.limit_results as usize,
+        }),
         root_keys: waggon_server::RootKeyPeriods {
             rotation: server.root_key_rotation_threshold.to_std(),
             gc_interval: server.root_key_gc_interval.to_std(),

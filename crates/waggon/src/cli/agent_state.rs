@@ -6,21 +6,20 @@ use anyhow::{Result, bail};
 use waggon_protocol::agent::AgentDescription;
 
 use super::connection::Connection;
+use super::format::Format;
 use super::{Command, Exit};
-use crate::output;
 
 #[derive(clap::Args)]
 pub(super) struct AgentInfo {
-    /// Print the configuration too, all as JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
 }
 
 impl Command for AgentInfo {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let description: AgentDescription = agent.get("agent/self")?;
-        if self.json {
-            return output::json(&description).map(|()| Exit::OK);
+        if self.format.is_data() {
+            return self.format.print(&description).map(|()| Exit::OK);
         }
         for (subsystem, figures) in description.stats {
             say!("{subsystem}");

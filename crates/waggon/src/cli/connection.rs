@@ -17,6 +17,7 @@ use tokio_tungstenite::tungstenite::protocol::Role;
 use waggon_model::Namespace;
 
 use super::trust::Trust;
+use crate::output::FORCED_COLOUR;
 
 const DEFAULT_ADDRESS: &str = "http://127.0.0.1:4646";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,9 +40,12 @@ pub(super) struct Target {
     token: Option<String>,
     #[command(flatten)]
     trust: Trust,
-    /// Output never has colour
-    #[arg(long, global = true, hide = true)]
+    /// Use no colour, even on a terminal [env: NOMAD_CLI_NO_COLOR]
+    #[arg(long, global = true)]
     no_color: bool,
+    /// Use colour, even in a pipe [env: NOMAD_CLI_FORCE_COLOR]
+    #[arg(long, global = true)]
+    force_color: bool,
 }
 
 /// A variable by the end of its name, with the whole name that it was found under.
@@ -79,6 +83,11 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(target: Target) -> Result<Self> {
+        if target.no_color || environment("CLI_NO_COLOR").is_some() {
+            let _ = FORCED_COLOUR.set(false);
+        } else if target.force_color || environment("CLI_FORCE_COLOR").is_some() {
+            let _ = FORCED_COLOUR.set(true);
+        }
         let setting = |flag: Option<String>, suffix| flag.or_else(|| Some(environment(suffix)?.0));
         let (address, origin) = match (target.address, environment("ADDR")) {
             (Some(address), _) => (address, "from -address".to_owned()),
@@ -96,6 +105,21 @@ impl Connection {
             trust: target.trust,
             client: OnceCell::new(),
         })
+    }
+
+    /// To another cluster than the one that the flags and the environment name.
+    pub(super) fn to_other(address: String, origin: &str, token: Option<String>, trust: Trust) -> Self {
+        let (origin, client) = (origin.to_owned(), OnceCell::new());
+        Self { address, origin, region: None, namespace: None, token, trust, client }
+    }
+
+    pub(super) fn address(&self) -> &str {
+        self.address.trim_end_matches('/')
+    }
+
+    /// With the same token and trust.
+    pub(super) fn at(&self, address: String) -> Self {
+        Self { address, origin: "from the argument".into(), client: OnceCell::new(), ..self.clone() }
     }
 
     pub(super) fn in_namespace(&self, namespace: &Namespace) -> Self {
@@ -118,7 +142,7 @@ impl Connection {
         self.request(Method::PUT, path).json(body)?.read()
     }
 
-    /// `path` follows `/v1/`, and any text in it has been through [`segment`].
+    /// `path` follows `/v1/` unless it starts with a slash, and any text in it has been through [`segment`].
     pub(super) fn request(&self, method: Method, path: impl AsRef<str>) -> Request<'_> {
         let scope = [("region", &self.region), ("namespace", &self.namespace)];
         let query =
@@ -133,6 +157,9 @@ impl Connection {
     /// The async kind, because only that can carry a WebSocket. The blocking kind is made from it.
     fn builder(&self, url: &Url) -> Result<reqwest::ClientBuilder> {
         let mut builder = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT);
+        if let Some(socket) = self.address.strip_prefix("unix://") {
+            builder = builder.unix_socket(socket);
+        }
         if url.scheme() == "http" {
             builder = builder.tls_certs_only([]);
         } else {
@@ -154,8 +181,12 @@ impl Connection {
             let _ =
                 self.client.set(ClientBuilder::from(self.builder(&url)?).timeout(None).build()?);
         }
-        let request =
+        let mut request =
             self.client.get().context("no HTTP client")?.request(method, self.trust.named(url)?);
+        if let Some(login) = self.trust.basic_login() {
+            let (user, password) = login.split_once(':').unwrap_or((&login, ""));
+            request = request.basic_auth(user, Some(password));
+        }
         Ok(self.token.iter().fold(request, |request, token| request.header("X-Nomad-Token", token)))
     }
 }
@@ -186,9 +217,11 @@ impl Request<'_> {
         Self { body: Some(body), ..self }
     }
 
-    fn url(&self) -> Result<Url> {
+    pub(super) fn url(&self) -> Result<Url> {
         let Connection { address, origin, .. } = self.connection;
-        let url = Url::parse(&format!("{}/v1/{}", address.trim_end_matches('/'), self.path)).ok();
+        let base = if address.starts_with("unix://") { "http://localhost" } else { self.connection.address() };
+        let path = if self.path.starts_with('/') { self.path.clone() } else { format!("/v1/{}", self.path) };
+        let url = Url::parse(&format!("{base}{path}")).ok();
         let mut url =
             url.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
                 anyhow!("{address:?} ({origin}) is not an address such as {DEFAULT_ADDRESS}")
@@ -219,11 +252,16 @@ impl Request<'_> {
         }
     }
 
-    /// An answer with an error's status is a [`Refused`].
-    pub(super) fn send(self) -> Result<Response> {
+    /// Gives the answer whatever its status.
+    pub(super) fn exchange(self, adjust: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Response> {
         let url = self.url()?;
         let request = self.connection.start(self.method, url)?.body(self.body.unwrap_or_default());
-        let response = request.send().map_err(|error| self.connection.no_answer(error))?;
+        adjust(request).send().map_err(|error| self.connection.no_answer(error))
+    }
+
+    /// An answer with an error's status is a [`Refused`].
+    pub(super) fn send(self) -> Result<Response> {
+        let response = self.exchange(|request| request)?;
         match response.status() {
             status if status.is_success() => Ok(response),
             status => Err(Refused { status, message: response.text()?.trim().to_owned() }.into()),

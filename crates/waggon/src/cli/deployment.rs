@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use waggon_model::{Deployment, DeploymentId};
 use waggon_protocol::deployments::DeploymentWritten;
 
+use crate::cli::format::{Format, Paging};
 use super::connection::Connection;
 use super::monitor::{Follow, follow_deployment};
 use super::{Command, Exit};
@@ -16,9 +17,10 @@ use crate::output::{self, Detail};
 pub(super) enum DeploymentCommand {
     /// List deployments, newest first
     List {
-        /// Print the API's JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    paging: Paging,
+    #[command(flatten)]
+    format: Format,
         #[command(flatten)]
         detail: Detail,
     },
@@ -56,10 +58,10 @@ pub(super) struct Steer {
 impl Command for DeploymentCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
-            Self::List { json, detail } => {
+            Self::List { paging, format, detail } => {
                 let deployments: Vec<_> =
-                    agent.query("deployments").with("reverse", true).read()?;
-                show_list(&deployments, json, detail)
+                    paging.read(agent.query("deployments").with("reverse", true))?;
+                show_list(&deployments, &format, detail)
             }
             Self::Status(command) => command.run(agent),
             Self::Promote { steer, group } => {
@@ -110,16 +112,18 @@ pub(super) struct Status {
     /// Follow it until it ends
     #[arg(long)]
     monitor: bool,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    /// Nomad polls at this interval. waggon is told of each change
+    #[arg(long, hide = true)]
+    wait: Option<waggon_model::Duration>,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
 
 impl Status {
     pub(super) fn of(deployment: String, detail: Detail) -> Self {
-        Self { deployment, monitor: false, json: false, detail }
+        Self { deployment, monitor: false, wait: None, format: Format::default(), detail }
     }
 }
 
@@ -129,7 +133,7 @@ impl Command for Status {
             deployment if self.monitor => {
                 return follow_deployment(agent, deployment.id, self.detail);
             }
-            deployment if self.json => output::json(&deployment)?,
+            deployment if self.format.is_data() => self.format.print(&deployment)?,
             deployment => show(&deployment, self.detail),
         }
         Ok(Exit::OK)
@@ -169,11 +173,11 @@ pub(super) fn show(deployment: &Deployment, detail: Detail) {
 
 pub(super) fn show_list(
     deployments: &[Arc<Deployment>],
-    json: bool,
+    format: &Format,
     detail: Detail,
 ) -> Result<Exit> {
     match deployments {
-        _ if json => output::json(&deployments)?,
+        _ if format.is_data() => format.print(&deployments)?,
         [] => say!("No deployments found"),
         _ => say!("{}", list_text(deployments, detail)),
     }

@@ -3,12 +3,14 @@
 use anyhow::Result;
 use reqwest::Method;
 use serde_json::{Value, json};
-use waggon_model::EvalId;
+use waggon_model::{EvalId, Namespace};
+use waggon_protocol::evals::EvalsCounted;
 use waggon_protocol::views::EvalView;
 
+use crate::cli::format::{Format, Paging};
 use super::connection::Connection;
 use super::monitor::{describe_failures, follow_eval};
-use super::{Command, Exit};
+use super::{Command, Exit, confirm};
 use crate::output::{self, Detail};
 
 #[derive(clap::Subcommand)]
@@ -19,8 +21,11 @@ pub(super) enum EvalCommand {
     List(List),
     /// Delete evaluations while the scheduler is paused
     Delete {
-        #[arg(required = true, value_name = "ID")]
+        #[arg(required_unless_present = "filter", value_name = "ID")]
         ids: Vec<EvalId>,
+        /// Delete those that fit an expression
+        #[arg(long, conflicts_with = "ids")]
+        filter: Option<String>,
         /// Do not ask. Nothing is asked about IDs
         #[arg(long)]
         yes: bool,
@@ -32,12 +37,17 @@ impl Command for EvalCommand {
         match self {
             Self::Status(command) => command.run(agent),
             Self::List(command) => command.run(agent),
-            Self::Delete { ids, .. } => {
-                agent
-                    .request(Method::DELETE, "evaluations")
-                    .json(&json!({"EvalIDs": ids}))?
-                    .send()?;
-                say!("Successfully deleted {} evaluation(s)", ids.len());
+            Self::Delete { ids, filter, yes } => {
+                if let Some(filter) = filter.as_ref().filter(|_| !yes) {
+                    let everywhere = agent.in_namespace(&Namespace::new("*"));
+                    let found: EvalsCounted = everywhere.query("evaluations/count").with("filter", filter).read()?;
+                    if !confirm(&format!("Delete {} evaluations?", found.count))? {
+                        return Ok(Exit::OK);
+                    }
+                }
+                let request = agent.request(Method::DELETE, "evaluations");
+                let deleted: EvalsCounted = request.json(&json!({"EvalIDs": ids, "Filter": filter}))?.read()?;
+                say!("Successfully deleted {} evaluation(s)", deleted.count);
                 Ok(Exit::OK)
             }
         }
@@ -51,16 +61,15 @@ pub(super) struct Status {
     /// Follow it until it is done
     #[arg(long)]
     monitor: bool,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
 
 impl Status {
     pub(super) fn of(eval: String, detail: Detail) -> Self {
-        Self { eval, monitor: false, json: false, detail }
+        Self { eval, monitor: false, format: Format::default(), detail }
     }
 }
 
@@ -70,8 +79,8 @@ impl Command for Status {
         if self.monitor {
             return follow_eval(agent, eval.id, detail);
         }
-        if self.json {
-            return output::json(&agent.get::<Value>(format!("evaluation/{}", eval.id))?)
+        if self.format.is_data() {
+            return self.format.print(&agent.get::<Value>(format!("evaluation/{}", eval.id))?)
                 .map(|()| Exit::OK);
         }
         let description = Some(eval.status_description.as_str()).filter(|it| !it.is_empty());
@@ -109,9 +118,10 @@ pub(super) struct List {
     /// Only those with this status
     #[arg(long)]
     status: Option<String>,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    paging: Paging,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -123,8 +133,8 @@ impl Command for List {
             .with("reverse", true)
             .with_some("job", self.job)
             .with_some("status", self.status);
-        match request.read::<Vec<EvalView>>()? {
-            evals if self.json => output::json(&evals)?,
+        match self.paging.read::<Vec<EvalView>>(request)? {
+            evals if self.format.is_data() => self.format.print(&evals)?,
             evals if evals.is_empty() => say!("No evals found"),
             evals => say!("{}", list_text(&evals, self.detail)),
         }

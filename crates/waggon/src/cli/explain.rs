@@ -3,6 +3,7 @@
 use anyhow::Result;
 use waggon_protocol::explain::Explanation;
 
+use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
 use crate::output;
@@ -21,9 +22,8 @@ pub(super) enum ExplainCommand {
 pub(super) struct Subject {
     /// Its ID, or the start of it
     id: String,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
 }
 
 impl Command for ExplainCommand {
@@ -36,8 +36,8 @@ impl Command for ExplainCommand {
             Self::Job(it) => agent.find_job(&it.id)?.get("/explain")?,
         };
         let (Self::Node(subject) | Self::Alloc(subject) | Self::Job(subject)) = self;
-        if subject.json {
-            return output::json(&explanation).map(|()| Exit::OK);
+        if subject.format.is_data() {
+            return subject.format.print(&explanation).map(|()| Exit::OK);
         }
         output::table(
             "What|Value|Origin",

@@ -11,6 +11,7 @@ mod explain;
 mod flags;
 mod fmt;
 mod format;
+mod help;
 pub(crate) mod job;
 mod lookup;
 pub(crate) mod monitor;
@@ -41,7 +42,7 @@ use crate::dev::DevCommand;
 ///
 /// Flags may be written as -flag or --flag.
 #[derive(Parser)]
-#[command(name = "waggon", args_override_self = true)]
+#[command(name = "waggon", bin_name = "waggon", args_override_self = true)]
 enum Cli {
     /// Run jobs on a throwaway agent, and show their addresses and output
     Dev(DevCommand),
@@ -115,6 +116,8 @@ enum Cli {
     Inspect(Single<job::inspect::Inspect>),
     #[command(hide = true)]
     Init(job::init::Init),
+    /// Print a script that completes commands and flags in a shell
+    Completion(help::Completion),
     /// Show the version
     #[command(long_flag = "version", short_flag = 'v')]
     Version,
@@ -202,6 +205,10 @@ impl Cli {
             Self::Fs(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Init(command) => command.write(),
+            Self::Completion(command) => {
+                command.print(Self::command());
+                Ok(Exit::OK)
+            }
             Self::Version => {
                 say!("waggon v{VERSION}\nCompatible with Nomad {NOMAD_VERSION}");
                 Ok(Exit::OK)
@@ -211,7 +218,7 @@ impl Cli {
 }
 
 pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
-    let mut command = Cli::command();
+    let mut command = help::with_examples(Cli::command());
     command.build();
     let arguments = flags::with_two_dashes(&command, arguments);
     let cli =
@@ -229,7 +236,10 @@ pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
 fn report(error: &anyhow::Error, exit: Exit) -> Exit {
     match error.downcast_ref::<waggon_spec::Diagnostics>() {
         Some(diagnostics) => complain!("{diagnostics}"),
-        None => complain!("Error: {error:#}"),
+        None => {
+            let red = clap::builder::styling::AnsiColor::Red.on_default();
+            complain!("{} {error:#}", crate::output::styled(std::io::stderr(), red, "Error:"));
+        }
     }
     exit
 }
@@ -250,4 +260,14 @@ fn confirm(question: &str) -> Result<bool> {
         "no answer; pass -yes to go ahead"
     );
     Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
+}
+
+/// Never over a file that exists.
+fn write_example(file: &str, text: &str, quiet: bool) -> Result<()> {
+    let written = std::fs::File::create_new(file).and_then(|mut it| std::io::Write::write_all(&mut it, text.as_bytes()));
+    anyhow::Context::with_context(written, || format!("cannot write {file}"))?;
+    if !quiet {
+        say!("An example is written to {file}");
+    }
+    Ok(())
 }

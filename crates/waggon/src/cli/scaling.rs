@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 use serde_json::Value;
 
+use crate::cli::format::Format;
 use super::connection::{Connection, segment};
 use super::{Command, Exit};
 use crate::output::{self, Detail};
@@ -24,9 +25,8 @@ pub(super) enum PolicyCommand {
         /// Only those of this type
         #[arg(long = "type")]
         kind: Option<String>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
         #[command(flatten)]
         detail: Detail,
     },
@@ -34,9 +34,8 @@ pub(super) enum PolicyCommand {
     Info {
         /// The start of its ID
         policy: String,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
     },
 }
 
@@ -53,31 +52,31 @@ impl Command for ScalingCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let Self::Policy(command) = self;
         match command {
-            PolicyCommand::List { job, kind, json, detail } => {
+            PolicyCommand::List { job, kind, format, detail } => {
                 let query = agent.query("scaling/policies").with_some("job", job);
-                list(&query.with_some("type", kind).read::<Vec<Value>>()?, json, detail)
+                list(&query.with_some("type", kind).read::<Vec<Value>>()?, &format, detail)
             }
-            PolicyCommand::Info { policy, json } => info(agent, &policy, json),
+            PolicyCommand::Info { policy, format } => info(agent, &policy, &format),
         }
         .map(|()| Exit::OK)
     }
 }
 
-fn list(policies: &[Value], json: bool, detail: Detail) -> Result<()> {
+fn list(policies: &[Value], format: &Format, detail: Detail) -> Result<()> {
     let row = |it: &Value| {
         let id: String =
             text(it, "ID").chars().take(if detail.verbose { usize::MAX } else { 8 }).collect();
         row![id, it["Enabled"], text(it, "Type"), target(it)]
     };
     match policies {
-        _ if json => output::json(&policies)?,
+        _ if format.is_data() => format.print(&policies)?,
         [] => say!("No policies found"),
         _ => output::table("ID|Enabled|Type|Target", policies.iter().map(row)),
     }
     Ok(())
 }
 
-fn info(agent: &Connection, prefix: &str, json: bool) -> Result<()> {
+fn info(agent: &Connection, prefix: &str, format: &Format) -> Result<()> {
     let all: Vec<Value> = agent.get("scaling/policies")?;
     let ids: Vec<_> =
         all.iter().map(|it| text(it, "ID")).filter(|id| id.starts_with(prefix)).collect();
@@ -85,8 +84,8 @@ fn info(agent: &Connection, prefix: &str, json: bool) -> Result<()> {
         bail!("{} policies have an ID that starts with {prefix:?}", ids.len())
     };
     let policy: Value = agent.get(format!("scaling/policy/{}", segment(id)))?;
-    if json {
-        return output::json(&policy);
+    if format.is_data() {
+        return format.print(&policy);
     }
     output::facts([
         row!["ID", id],

@@ -6,6 +6,7 @@ use serde_json::json;
 use waggon_model::{Algorithm, SchedulerConfig};
 use waggon_protocol::scheduling::{SchedulerSettings, SchedulerWritten};
 
+use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
 use crate::output;
@@ -16,9 +17,8 @@ const PATH: &str = "operator/scheduler/configuration";
 pub(super) enum SchedulerCommand {
     /// Show the scheduler's settings
     GetConfig {
-        /// Print the API's JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
     },
     /// Change some of them
     SetConfig(Changes),
@@ -85,8 +85,8 @@ impl Command for SchedulerCommand {
         let settings: SchedulerSettings = agent.get(PATH)?;
         let config = settings.scheduler_config;
         match self {
-            Self::GetConfig { json: true } => output::json(&settings)?,
-            Self::GetConfig { json: false } => output::facts([
+            Self::GetConfig { format } if format.is_data() => format.print(&settings)?,
+            Self::GetConfig { .. } => output::facts([
                 row!["Scheduler Algorithm", config.algorithm],
                 row!["Memory Oversubscription", config.memory_oversubscription],
                 row!["Reject Job Registration", config.reject_job_registration],
@@ -117,10 +117,19 @@ impl Command for SchedulerCommand {
 pub(super) enum SystemCommand {
     /// Forget every job, allocation, evaluation, deployment and node that is finished
     Gc,
+    /// Nomad mends its counts by this. Here they are always right, so it changes nothing
+    Reconcile {
+        #[arg(value_parser = ["summaries"])]
+        what: String,
+    },
 }
 
 impl Command for SystemCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
-        agent.request(Method::PUT, "system/gc").json(&json!({}))?.send().map(|_| Exit::OK)
+        let path = match self {
+            Self::Gc => "system/gc".to_owned(),
+            Self::Reconcile { what } => format!("system/reconcile/{what}"),
+        };
+        agent.request(Method::PUT, path).json(&json!({}))?.send().map(|_| Exit::OK)
     }
 }

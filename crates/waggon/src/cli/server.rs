@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 use waggon_protocol::members::{Joined, Member, Members};
 
+use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
 use crate::output::{self, Detail};
@@ -20,9 +21,8 @@ pub(super) enum ServerCommand {
         /// The older name of -verbose
         #[arg(long, hide = true)]
         detailed: bool,
-        /// Print the list as JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
     },
     /// Make the agent's server join others, at their serf addresses
     Join {
@@ -41,10 +41,10 @@ pub(super) enum ServerCommand {
 impl Command for ServerCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
-            Self::Members { detail, detailed, json } => {
+            Self::Members { detail, detailed, format } => {
                 let Members { members, .. } = agent.get("agent/members")?;
-                match json {
-                    true => output::json(&members)?,
+                match format.is_data() {
+                    true => format.print(&members)?,
                     false => return Ok(list(agent, &members, detail.verbose || detailed)),
                 }
             }

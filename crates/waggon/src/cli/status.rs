@@ -23,7 +23,8 @@ impl Command for Status {
             return job::status::Status::of(None, detail).run(agent);
         };
         let found: Matches = agent.put("search", &json!({"Prefix": prefix, "Context": "all"}))?;
-        let kinds = found.matches.iter().filter(|(kind, _)| **kind != SearchContext::NodePools);
+        use SearchContext::{Allocs, Deployments, Evals, Jobs, Nodes};
+        let kinds = found.matches.iter().filter(|(kind, _)| [Jobs, Allocs, Nodes, Evals, Deployments].contains(kind));
         let mut all: Vec<_> =
             kinds.flat_map(|(kind, ids)| ids.iter().map(move |id| (*kind, id.clone()))).collect();
         if all.iter().any(|(_, id)| *id == prefix) {
@@ -42,7 +43,7 @@ impl Command for Status {
             Some((SearchContext::Nodes, id)) => node::status::Status::of(id, detail).run(agent),
             Some((SearchContext::Evals, id)) => eval::Status::of(id, detail).run(agent),
             Some((SearchContext::Deployments, id)) => deployment::Status::of(id, detail).run(agent),
-            Some((SearchContext::NodePools, _)) | None => bail!("Unable to resolve ID: {prefix:?}"),
+            _ => bail!("Unable to resolve ID: {prefix:?}"),
         }
     }
 }

@@ -8,7 +8,7 @@ use reqwest::{Certificate, Identity, Url};
 
 use super::connection::environment;
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub(super) struct Trust {
     /// The CA that signed the agent's certificate [env: NOMAD_CACERT]
     #[arg(long, global = true, value_name = "PATH")]
@@ -28,10 +28,9 @@ pub(super) struct Trust {
     /// Accept any certificate, which is unsafe [env: NOMAD_SKIP_VERIFY]
     #[arg(long, global = true)]
     tls_skip_verify: bool,
-}
-
-fn setting(flag: &Option<String>, suffix: &str) -> Option<String> {
-    flag.clone().or_else(|| Some(environment(suffix)?.0))
+    /// The variables of the environment are meant for another cluster.
+    #[arg(skip)]
+    is_other: bool,
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
@@ -46,8 +45,23 @@ fn certificates(path: &Path) -> Result<Vec<Certificate>> {
 }
 
 impl Trust {
+    /// For another cluster than the one that the environment describes.
+    pub(super) fn of_other(ca_cert: Option<String>, client: [Option<String>; 2], tls_server_name: Option<String>) -> Self {
+        let [client_cert, client_key] = client;
+        Self { ca_cert, client_cert, client_key, tls_server_name, is_other: true, ..Self::default() }
+    }
+
+    fn setting(&self, flag: &Option<String>, suffix: &str) -> Option<String> {
+        flag.clone().or_else(|| Some(environment(suffix).filter(|_| !self.is_other)?.0))
+    }
+
+    /// `USER:PASSWORD`, for a proxy in front of the agent.
+    pub(super) fn basic_login(&self) -> Option<String> {
+        self.setting(&None, "HTTP_AUTH")
+    }
+
     fn server_name(&self) -> Option<String> {
-        setting(&self.tls_server_name, "TLS_SERVER_NAME")
+        self.setting(&self.tls_server_name, "TLS_SERVER_NAME")
     }
 
     /// `url` under the name that the agent's certificate must have.
@@ -61,7 +75,7 @@ impl Trust {
     /// None leaves it to the system's.
     fn authorities(&self) -> Result<Option<Vec<Certificate>>> {
         let (found, source) =
-            match (setting(&self.ca_cert, "CACERT"), setting(&self.ca_path, "CAPATH")) {
+            match (self.setting(&self.ca_cert, "CACERT"), self.setting(&self.ca_path, "CAPATH")) {
                 (Some(file), _) => (certificates(file.as_ref())?, file),
                 (None, Some(dir)) => {
                     let mut found = Vec::new();
@@ -87,7 +101,7 @@ impl Trust {
         if let Some(authorities) = self.authorities()? {
             builder = builder.tls_certs_only(authorities);
         }
-        match (setting(&self.client_cert, "CLIENT_CERT"), setting(&self.client_key, "CLIENT_KEY")) {
+        match (self.setting(&self.client_cert, "CLIENT_CERT"), self.setting(&self.client_key, "CLIENT_KEY")) {
             (Some(certificate), Some(key)) => {
                 let both = [read(certificate.as_ref())?, read(key.as_ref())?].join(&b'\n');
                 let identity = Identity::from_pem(&both);
@@ -102,8 +116,8 @@ impl Trust {
             builder = builder.no_proxy().resolve_to_addrs(&name, &url.socket_addrs(|| None)?);
         }
         let is_true =
-            |(value, _): (String, _)| ["1", "t", "true"].contains(&&*value.to_ascii_lowercase());
-        let skip = self.tls_skip_verify || environment("SKIP_VERIFY").is_some_and(is_true);
+            |value: String| ["1", "t", "true"].contains(&&*value.to_ascii_lowercase());
+        let skip = self.tls_skip_verify || self.setting(&None, "SKIP_VERIFY").is_some_and(is_true);
         Ok(builder.tls_danger_accept_invalid_certs(skip))
     }
 }

@@ -6,6 +6,7 @@ use waggon_model::{ClientStatus, TaskName, TaskState};
 use waggon_protocol::usage::AllocStats;
 use waggon_protocol::views::{AllocView, PortView};
 
+use crate::cli::format::Format;
 use crate::cli::connection::Connection;
 use crate::cli::{Command, Exit};
 use crate::output::{self, Detail};
@@ -13,7 +14,7 @@ use crate::output::{self, Detail};
 #[derive(Default, clap::Args)]
 pub(in crate::cli) struct Status {
     /// The start of its ID. With -json and none, every allocation is listed
-    #[arg(required_unless_present = "json")]
+    #[arg(required_unless_present_any = ["json", "go_template"])]
     alloc: Option<String>,
     /// Show one line for each task
     #[arg(long)]
@@ -21,9 +22,8 @@ pub(in crate::cli) struct Status {
     /// Show more of what the tasks use
     #[arg(long)]
     stats: bool,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -34,8 +34,8 @@ impl Command for Status {
             Some(prefix) => format!("allocation/{}", agent.find_alloc(prefix)?.id),
             None => "allocations".to_owned(),
         };
-        if self.json {
-            return output::json(&agent.get::<Value>(path)?).map(|()| Exit::OK);
+        if self.format.is_data() {
+            return self.format.print(&agent.get::<Value>(path)?).map(|()| Exit::OK);
         }
         let alloc: AllocView = agent.get(path)?;
         self.show_facts(&alloc);

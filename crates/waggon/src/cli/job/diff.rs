@@ -1,14 +1,16 @@
 //! Prints how two versions of a job differ.
 
+use clap::builder::styling::AnsiColor;
 use waggon_protocol::versions::{Diff, Difference, FieldDiff};
 
-fn marker(kind: Difference) -> &'static str {
-    match kind {
-        Difference::None => "",
-        Difference::Added => "+ ",
-        Difference::Deleted => "- ",
-        Difference::Edited => "+/- ",
-    }
+fn marker(kind: Difference) -> String {
+    let (sign, colour) = match kind {
+        Difference::None => return String::new(),
+        Difference::Added => ("+ ", AnsiColor::Green),
+        Difference::Deleted => ("- ", AnsiColor::Red),
+        Difference::Edited => ("+/- ", AnsiColor::Yellow),
+    };
+    crate::output::styled(std::io::stdout(), colour.on_default(), sign)
 }
 
 fn in_brackets(notes: &[String]) -> String {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use waggon_protocol::jobs::SubmissionView;
 
 use crate::cli::connection::Connection;
+use crate::cli::format::Format;
 use crate::cli::{Command, Exit};
 use crate::output;
 
@@ -15,11 +16,10 @@ pub(in crate::cli) struct Inspect {
     /// An earlier version
     #[arg(long, value_name = "NUMBER")]
     version: Option<u64>,
-    /// Print the job alone, and not wrapped as a request to submit it
-    #[arg(long, conflicts_with = "hcl")]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     /// Print the file that was submitted
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["json", "go_template"])]
     hcl: bool,
 }
 
@@ -45,7 +45,8 @@ impl Command for Inspect {
                 .read()?;
             output::print_bytes(view.submission.source.as_bytes());
         } else {
-            output::json(&if self.json { job } else { json!({"Job": job}) })?;
+            // Without a flag it is wrapped as a request to submit it.
+            self.format.print(&if self.format.is_data() { job } else { json!({"Job": job}) })?;
         }
         Ok(Exit::OK)
     }

@@ -22,6 +22,9 @@ pub(in crate::cli) struct Plan {
     /// Print the API's JSON
     #[arg(long)]
     json_output: bool,
+    /// Print it through this Go template
+    #[arg(short = 't', value_name = "TEMPLATE")]
+    template: Option<String>,
     #[command(flatten)]
     variables: Variables,
     #[command(flatten)]
@@ -42,7 +45,9 @@ impl Plan {
         let plan: JobPlan = aimed_at(agent, &file.parsed.draft)
             .put(format!("job/{}/plan", segment(job.id.as_str())), &body)?;
         warn_of_the_rest(&plan.warnings, &shown);
-        if self.json_output {
+        if let Some(template) = &self.template {
+            crate::cli::format::print_template(template, &plan)?
+        } else if self.json_output {
             output::json(&plan)?
         } else {
             self.show(&plan)

@@ -25,6 +25,9 @@ pub(in crate::cli) struct Run {
     /// Keep the counts that the groups have now
     #[arg(long)]
     preserve_counts: bool,
+    /// Keep the resources that the tasks have now
+    #[arg(long)]
+    preserve_resources: bool,
     /// The priority of the evaluation [default: the job's]
     #[arg(long, value_name = "PRIORITY")]
     eval_priority: Option<u32>,
@@ -58,6 +61,7 @@ impl Command for Run {
             "EnforceIndex": self.check_index.is_some(),
             "JobModifyIndex": self.check_index,
             "PreserveCounts": self.preserve_counts,
+            "PreserveResources": self.preserve_resources,
             "EvalPriority": self.eval_priority,
         });
         let written: JobWritten = agent.put("jobs", &body)?;

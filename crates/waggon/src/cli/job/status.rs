@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use waggon_model::{Deployment, EvalStatus, JobStatus, JobSummary};
 use waggon_protocol::views::{AllocStub, EvalView, JobStub, JobView};
 
+use crate::cli::format::Format;
 use crate::cli::connection::Connection;
 use crate::cli::lookup::FoundJob;
 use crate::cli::monitor::describe_failures;
@@ -26,9 +27,8 @@ pub(in crate::cli) struct Status {
     /// Also show allocations of a purged job that had this ID
     #[arg(long)]
     all_allocs: bool,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -36,14 +36,14 @@ pub(in crate::cli) struct Status {
 impl Command for Status {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match &self.job {
-            Some(prefix) if self.json => output::json(&[self.as_json(&agent.find_job(prefix)?)?])?,
+            Some(prefix) if self.format.is_data() => self.format.print(&[self.as_json(&agent.find_job(prefix)?)?])?,
             Some(prefix) => self.show(&agent.find_job(prefix)?)?,
             None => match agent.get::<Vec<JobStub>>("jobs")? {
-                jobs if self.json => {
+                jobs if self.format.is_data() => {
                     let found = jobs
                         .into_iter()
                         .map(|stub| FoundJob { agent: agent.in_namespace(&stub.namespace), stub });
-                    output::json(
+                    self.format.print(
                         &found.map(|job| self.as_json(&job)).collect::<Result<Vec<_>>>()?,
                     )?;
                 }

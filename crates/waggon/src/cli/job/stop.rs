@@ -16,6 +16,9 @@ pub(in crate::cli) struct Stop {
     /// Also forget the job and its history
     #[arg(long)]
     purge: bool,
+    /// In every region that it runs in, which for a job of waggon is one
+    #[arg(long)]
+    global: bool,
     /// Do not ask about a job that only starts with what was given
     #[arg(long)]
     yes: bool,

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::Versions;
 
+use crate::cli::format::Format;
 use crate::cli::connection::{Connection, segment};
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit};
@@ -30,9 +31,8 @@ pub(in crate::cli) struct History {
     /// Only this version
     #[arg(long, value_name = "NUMBER")]
     version: Option<u64>,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
 }
 
 impl Command for History {
@@ -49,8 +49,8 @@ impl Command for History {
             .collect();
         ensure!(!shown.is_empty(), "job {:?} has no such version", job.stub.id);
         match self.version {
-            Some(_) if self.json => return output::json(shown[0].1).map(|()| Exit::OK),
-            None if self.json => return output::json(&history.versions).map(|()| Exit::OK),
+            Some(_) if self.format.is_data() => return self.format.print(shown[0].1).map(|()| Exit::OK),
+            None if self.format.is_data() => return self.format.print(&history.versions).map(|()| Exit::OK),
             _ => {}
         }
         for (position, version) in shown {

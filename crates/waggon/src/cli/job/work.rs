@@ -8,6 +8,7 @@ use waggon_model::Deployment;
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::views::AllocStub;
 
+use crate::cli::format::Format;
 use crate::cli::connection::Connection;
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit, alloc, deployment};
@@ -54,9 +55,8 @@ pub(in crate::cli) struct Listing {
     /// Also those of a purged job that had this ID
     #[arg(long)]
     all: bool,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -76,14 +76,14 @@ impl Command for Work {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
             Self::Allocs(listing) => match listing.read::<AllocStub>(agent, "/allocations")? {
-                allocs if listing.json => output::json(&allocs)?,
+                allocs if listing.format.is_data() => listing.format.print(&allocs)?,
                 allocs => alloc::show_list(allocs, listing.detail),
             },
             Self::Deployments { listing, latest } => {
                 match listing.read::<Arc<Deployment>>(agent, "/deployments")?.as_slice() {
-                    [newest, ..] if latest && listing.json => output::json(newest)?,
+                    [newest, ..] if latest && listing.format.is_data() => listing.format.print(newest)?,
                     [newest, ..] if latest => deployment::show(newest, listing.detail),
-                    all => return deployment::show_list(all, listing.json, listing.detail),
+                    all => return deployment::show_list(all, &listing.format, listing.detail),
                 }
             }
             Self::Promote { job, group, follow } => {

@@ -7,6 +7,7 @@ use reqwest::Method;
 use serde_json::json;
 use waggon_protocol::alloc_control::NodeMeta;
 
+use crate::cli::format::Format;
 use crate::cli::connection::{Connection, Request};
 use crate::cli::{Command, Exit, key_and_value};
 use crate::output;
@@ -27,9 +28,8 @@ pub(in crate::cli) enum MetaCommand {
     Read {
         #[command(flatten)]
         node: Which,
-        /// Print it as JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
     },
 }
 
@@ -56,9 +56,9 @@ impl Command for MetaCommand {
                 changes.extend(settings.into_iter().map(|(key, value)| (key, Some(value))));
                 node.request(agent, Method::PUT)?.json(&json!({"Meta": changes}))?.send()?;
             }
-            Self::Read { node, json } => {
+            Self::Read { node, format } => {
                 match node.request(agent, Method::GET)?.read::<NodeMeta>()? {
-                    meta if json => output::json(&meta)?,
+                    meta if format.is_data() => format.print(&meta)?,
                     meta => show(&meta),
                 }
             }

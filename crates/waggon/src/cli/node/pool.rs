@@ -1,23 +1,35 @@
-//! `node pool list|info|nodes|jobs|apply|delete`.
+//! `node pool list|info|nodes|jobs|init|apply|delete`.
 
 use anyhow::Result;
 use reqwest::Method;
 use serde_json::Value;
 use waggon_model::NodePool;
 
+use crate::cli::format::{Format, Paging};
 use super::status;
 use crate::cli::connection::{Connection, segment};
 use crate::cli::job::file::read_source;
-use crate::cli::{Command, Exit, job};
+use crate::cli::{Command, Exit, job, write_example};
 use crate::output::{self, Detail};
+
+const EXAMPLE_HCL: &str = r#"node_pool "example" {
+  description = "Nodes for the example"
+
+  meta {
+    owner = "operations"
+  }
+}
+"#;
+const EXAMPLE_JSON: &str = "{\n  \"Name\": \"example\",\n  \"Description\": \"Nodes for the example\"\n}\n";
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Pool {
     /// List the pools
     List {
-        /// Print the API's JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    paging: Paging,
+    #[command(flatten)]
+    format: Format,
     },
     /// Show a pool
     Info(Named),
@@ -33,6 +45,16 @@ pub(in crate::cli) enum Pool {
         #[arg(long)]
         json: bool,
     },
+    /// Write an example of a pool's file
+    Init {
+        /// [default: pool.nomad.hcl or pool.nomad.json]
+        file: Option<String>,
+        #[arg(long, default_value = "hcl", value_parser = ["hcl", "json"])]
+        out: String,
+        /// Print nothing
+        #[arg(long)]
+        quiet: bool,
+    },
     /// Delete a pool that has no nodes and no jobs
     Delete { pool: String },
 }
@@ -40,9 +62,10 @@ pub(in crate::cli) enum Pool {
 #[derive(clap::Args)]
 pub(in crate::cli) struct Named {
     pool: String,
-    /// Print the API's JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    paging: Paging,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -55,20 +78,22 @@ impl Named {
         show: impl FnOnce(T),
     ) -> Result<()> {
         let path = format!("node/pool/{}{rest}", segment(&self.pool));
-        if self.json { output::json(&agent.get::<Value>(path)?) } else { agent.get(path).map(show) }
+        self.format.or(self.paging.read(agent.query(path))?, show)
     }
 }
 
 impl Command for Pool {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
-            Self::List { json } => match agent.get::<Vec<NodePool>>("node/pools")? {
-                pools if json => output::json(&pools)?,
-                pools => output::table(
-                    "Name|Description",
-                    pools.iter().map(|it| row![it.name, it.description]),
-                ),
-            },
+            Self::List { paging, format } => {
+                format.or(paging.read(agent.query("node/pools"))?, |pools: Vec<NodePool>| {
+                    output::table("Name|Description", pools.iter().map(|it| row![it.name, it.description]));
+                })?;
+            }
+            Self::Init { file, out, quiet } => {
+                let text = if out == "json" { EXAMPLE_JSON } else { EXAMPLE_HCL };
+                write_example(&file.unwrap_or_else(|| format!("pool.nomad.{out}")), text, quiet)?;
+            }
             Self::Info(named) => named.show(agent, "", show)?,
             Self::Nodes(named) => named.show(agent, "/nodes", |nodes: Vec<_>| {
                 say!("{}", status::list_text(&nodes, named.detail))

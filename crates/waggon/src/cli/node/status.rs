@@ -6,6 +6,7 @@ use waggon_model::{Attributes, Capacity, NodeId, NodeStatus};
 use waggon_protocol::usage::HostStats;
 use waggon_protocol::views::{AllocView, FlatResources, NodeStub, NodeView};
 
+use crate::cli::format::{Format, Paging};
 use super::Which;
 use crate::cli::connection::Connection;
 use crate::cli::{Command, Exit, alloc};
@@ -27,9 +28,13 @@ pub(in crate::cli) struct Status {
     /// List only the IDs
     #[arg(long)]
     quiet: bool,
-    /// Print the API's JSON
+    /// In the list, show each node's operating system
     #[arg(long)]
-    json: bool,
+    os: bool,
+    #[command(flatten)]
+    paging: Paging,
+    #[command(flatten)]
+    format: Format,
     #[command(flatten)]
     detail: Detail,
 }
@@ -37,9 +42,9 @@ pub(in crate::cli) struct Status {
 impl Command for Status {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self.which.find(agent)? {
-            Some(id) if self.json => output::json(&agent.get::<Value>(format!("node/{id}"))?)?,
+            Some(id) if self.format.is_data() => self.format.print(&agent.get::<Value>(format!("node/{id}"))?)?,
             Some(id) => self.show(agent, id)?,
-            None if self.json => output::json(&agent.get::<Value>("nodes")?)?,
+            None if self.format.is_data() => self.format.print(&self.nodes::<Value>(agent)?)?,
             None => self.list(agent)?,
         }
         Ok(Exit::OK)
@@ -51,26 +56,35 @@ impl Status {
         Self { which: Which { node: Some(node), own: false }, detail, ..Self::default() }
     }
 
+    fn nodes<T: serde::de::DeserializeOwned>(&self, agent: &Connection) -> Result<T> {
+        self.paging.read(agent.query("nodes").with("os", self.os))
+    }
+
     fn list(&self, agent: &Connection) -> Result<()> {
-        let nodes: Vec<NodeStub> = agent.get("nodes")?;
+        let nodes: Vec<NodeStub> = self.nodes(agent)?;
         if self.quiet {
             nodes.iter().for_each(|node| say!("{}", node.id));
         } else if nodes.is_empty() {
             say!("No nodes registered");
-        } else if self.allocs {
-            let mut rows = Vec::new();
-            for node in &nodes {
-                let allocs: Vec<AllocView> = agent.get(format!("node/{}/allocations", node.id))?;
-                let running = allocs
-                    .iter()
-                    .filter(|it| it.stub.client_status == waggon_model::ClientStatus::Running);
-                rows.push([list_row(node, self.detail), row![running.count()]].concat());
-            }
-            output::table(&format!("{}|Running Allocs", list_titles(self.detail)), rows);
         } else {
-            say!("{}", list_text(&nodes, self.detail));
+            let rows = nodes.iter().map(|node| self.row(agent, node)).collect::<Result<Vec<_>>>()?;
+            let (os, allocs) = (if self.os { "|OS" } else { "" }, if self.allocs { "|Running Allocs" } else { "" });
+            output::table(&format!("{}{os}{allocs}", list_titles(self.detail)), rows);
         }
         Ok(())
+    }
+
+    fn row(&self, agent: &Connection, node: &NodeStub) -> Result<output::Row> {
+        let mut row = list_row(node, self.detail);
+        if self.os {
+            row.push(node.attributes.get("os.name").map(ToString::to_string).unwrap_or_default());
+        }
+        if self.allocs {
+            let allocs: Vec<AllocView> = agent.get(format!("node/{}/allocations", node.id))?;
+            let running = allocs.iter().filter(|it| it.stub.client_status == waggon_model::ClientStatus::Running);
+            row.push(running.count().to_string());
+        }
+        Ok(row)
     }
 
     fn show(&self, agent: &Connection, id: NodeId) -> Result<()> {

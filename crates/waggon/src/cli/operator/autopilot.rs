@@ -5,6 +5,7 @@ use reqwest::{Method, StatusCode};
 use waggon_model::Duration;
 use waggon_protocol::operator::{AutopilotConfig, GroupHealth};
 
+use crate::cli::format::Format;
 use crate::cli::connection::{Connection, Refused};
 use crate::cli::{Command, Exit};
 use crate::output;
@@ -19,9 +20,8 @@ pub(in crate::cli) enum AutopilotCommand {
     SetConfig(Changes),
     /// Show how each server keeps up with the leader
     Health {
-        /// Print it as JSON
-        #[arg(long)]
-        json: bool,
+    #[command(flatten)]
+    format: Format,
     },
 }
 
@@ -49,7 +49,7 @@ impl Command for AutopilotCommand {
         match self {
             Self::GetConfig => show(&agent.get(PATH)?),
             Self::SetConfig(changes) => changes.apply(agent)?,
-            Self::Health { json } => health(agent, json)?,
+            Self::Health { format } => health(agent, &format)?,
         }
         Ok(Exit::OK)
     }
@@ -86,15 +86,15 @@ impl Changes {
     }
 }
 
-fn health(agent: &Connection, json: bool) -> Result<()> {
+fn health(agent: &Connection, format: &Format) -> Result<()> {
     // An unhealthy group is described all the same, under another status.
     let health: GroupHealth = agent.get("operator/autopilot/health").or_else(|error| {
         let refused =
             error.downcast_ref::<Refused>().filter(|it| it.status == StatusCode::TOO_MANY_REQUESTS);
         refused.and_then(|it| serde_json::from_str(&it.message).ok()).ok_or(error)
     })?;
-    if json {
-        return output::json(&health);
+    if format.is_data() {
+        return format.print(&health);
     }
     output::facts([
         row!["Healthy", health.healthy],

@@ -1,6 +1,8 @@
 //! The `operator` commands.
 
+mod api;
 mod autopilot;
+mod debug;
 mod gossip;
 mod raft;
 mod root;
@@ -13,6 +15,12 @@ use super::{Command, Exit, scheduler};
 
 #[derive(clap::Subcommand)]
 pub(super) enum OperatorCommand {
+    /// Send a request to the HTTP API, with the usual address, token and TLS
+    Api(api::Api),
+    /// Print an agent's metrics
+    Metrics(api::Metrics),
+    /// Collect logs and state into an archive, to study a fault
+    Debug(debug::Debug),
     /// Inspect and change the Raft group
     #[command(subcommand)]
     Raft(raft::RaftCommand),
@@ -41,6 +49,9 @@ pub(super) enum OperatorCommand {
 impl Command for OperatorCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
+            Self::Api(command) => command.run(agent),
+            Self::Metrics(command) => command.run(agent),
+            Self::Debug(command) => command.run(agent),
             Self::Raft(command) => command.run(agent),
             Self::Autopilot(command) => command.run(agent),
             Self::Snapshot(command) => command.run(agent),

@@ -3,7 +3,7 @@
 mod lock;
 mod put;
 
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 
 use anyhow::{Context, Result, bail, ensure};
 use reqwest::{Method, StatusCode};
@@ -193,12 +193,7 @@ impl Command for VarCommand {
             Self::Init { file, out, quiet } => {
                 let file = file.unwrap_or_else(|| format!("spec.nv.{out}"));
                 let text = if out == "json" { EXAMPLE_JSON } else { EXAMPLE_HCL };
-                let made = std::fs::File::create_new(&file);
-                made.and_then(|mut it| it.write_all(text.as_bytes()))
-                    .with_context(|| format!("cannot write {file}"))?;
-                if !quiet {
-                    say!("Example variable specification written to {file}");
-                }
+                super::write_example(&file, text, quiet)?;
             }
         }
         Ok(Exit::OK)

@@ -1,0 +1,31 @@
+//! Routes of Nomad for what waggon does not have. Each says so, and a listing of such things is
+//! empty, because tools ask for those in passing.
+
+use std::future::ready;
+
+use waggon_protocol::{Error, ErrorKind};
+
+use crate::table::{Method, Table};
+
+const ABSENT: &[(&str, &str)] = &[
+    ("/v1/volume/{*}", "CSI or dynamic host volumes"),
+    ("/v1/volumes/{*}", "CSI or dynamic host volumes"),
+    ("/v1/plugin/{*}", "CSI plugins"),
+    ("/v1/deployment/unblock/{}", "multiregion deployments"),
+    ("/v1/agent/pprof/{*}", "Go profiler"),
+    ("/v1/client/allocation/{}/snapshot", "route for Nomad's own agents to move a disk"),
+    ("/v1/operator/license", "licence"),
+    ("/v1/sentinel/{*}", "Sentinel policies"),
+];
+
+pub(super) fn add(table: &mut Table) {
+    for pattern in ["/v1/volumes", "/v1/plugins"] {
+        table.custom(Method::Get, pattern, |http| ready(http.json(&[(); 0], None)));
+    }
+    for &(pattern, what) in ABSENT {
+        for method in [Method::Get, Method::Put, Method::Delete] {
+            let refusal = move || Error::new(ErrorKind::Unsupported, format!("waggon has no {what}"));
+            table.custom(method, pattern, move |_| ready(Err(refusal())));
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! An agent's figures, under Nomad's names where they mean the same.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Need, Served, request};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GetMetrics {
+    /// Refused unless the agent's `telemetry` block allows it.
+    pub for_prometheus: bool,
+}
+
+// Open, as in Nomad, whose scrapers carry no token.
+request!(GetMetrics -> Metrics, |_| Served::Agent, Need::Nothing);
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Sample {
+    /// With dots, as in `nomad.client.uptime`.
+    pub name: String,
+    pub value: f64,
+    pub labels: Labels,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Metrics {
+    pub gauges: Vec<Sample>,
+    /// Each only grows, for as long as its labels exist.
+    pub counters: Vec<Sample>,
+}
+
+pub fn labels<const N: usize>(all: [(&str, &dyn ToString); N]) -> Labels {
+    all.into_iter().map(|(name, value)| (name.to_owned(), value.to_string())).collect()
+}
+
+fn samples<'a, const N: usize>(
+    family: &'a str,
+    labels: &'a Labels,
+    values: [(&'a str, f64); N],
+) -> impl Iterator<Item = Sample> + 'a {
+    values.into_iter().map(move |(name, value)| Sample {
+        name: format!("{family}.{name}"),
+        value,
+        labels: labels.clone(),
+    })
+}
+
+impl Metrics {
+    pub fn gauge<const N: usize>(&mut self, family: &str, labels: &Labels, values: [(&str, f64); N]) {
+        self.gauges.extend(samples(family, labels, values));
+    }
+
+    pub fn count<const N: usize>(&mut self, family: &str, labels: &Labels, values: [(&str, f64); N]) {
+        self.counters.extend(samples(family, labels, values));
+    }
+}

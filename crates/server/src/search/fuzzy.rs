@@ -1,0 +1,122 @@
+//! Finds things by a part of their name, in any letter case.
+//!
+//! Nomad looks at the first few objects of each kind and misses the rest. This looks at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use waggon_model::job::Job;
+use waggon_model::{IdPrefix, JobKey};
+use waggon_protocol::search::{FuzzyMatch, FuzzyMatches, FuzzySearch, Search, SearchContext};
+use waggon_protocol::{Allowed, Answer, Capability, Error, Grants, Options};
+use waggon_state::State;
+
+use super::{MOST_MATCHES, contexts, find, known_jobs};
+use crate::Server;
+use crate::reads::Subject;
+
+/// The best matches of each kind. An earlier place in the name is better, and then a shorter name.
+struct Best {
+    text: String,
+    most: usize,
+    kinds: BTreeMap<&'static str, BTreeSet<(usize, usize, FuzzyMatch)>>,
+    is_truncated: bool,
+}
+
+impl Best {
+    fn offer(&mut self, kind: &'static str, name: &str, scope: &[&dyn ToString]) {
+        let Some(place) = name.to_lowercase().find(&self.text) else { return };
+        let scope = scope.iter().map(|it| it.to_string()).collect();
+        let best = self.kinds.entry(kind).or_default();
+        best.insert((place, name.len(), FuzzyMatch { name: name.to_owned(), scope }));
+        if best.len() > self.most {
+            self.is_truncated |= best.pop_last().is_some();
+        }
+    }
+
+    fn offer_parts(&mut self, JobKey { namespace, id }: &JobKey, job: &Job) {
+        for group in &job.groups {
+            self.offer("groups", group.name.as_str(), &[namespace, id]);
+            let in_group: [&dyn ToString; 3] = [namespace, id, &group.name];
+            group.services.iter().for_each(|it| self.offer("services", &it.name, &in_group));
+            for task in &group.tasks {
+                self.offer("tasks", task.name.as_str(), &in_group);
+                let in_task: [&dyn ToString; 4] = [namespace, id, &group.name, &task.name];
+                task.services.iter().for_each(|it| self.offer("services", &it.name, &in_task));
+                for (kind, key) in [("images", "image"), ("commands", "command"), ("classes", "class")] {
+                    let value = task.config.get(key).and_then(|it| it.as_str());
+                    value.into_iter().for_each(|it| self.offer(kind, it, &in_task));
+                }
+            }
+        }
+    }
+
+    fn search(&mut self, state: &State, request: &Search, grants: &Grants, context: SearchContext) {
+        let (scope, kind, all) = (&request.scope, context.as_str(), IdPrefix::default());
+        let may_read = |job: &JobKey| scope.shows(grants, Capability::ReadJob, &job.namespace);
+        match context {
+            SearchContext::Jobs => {
+                for record in known_jobs(state, scope, grants, "") {
+                    let (key, Some(job)) = (&record.key, state.revision(record.current.revision)) else { continue };
+                    self.offer(kind, job.name.as_ref(), &[&key.namespace, &key.id]);
+                    if may_read(key) {
+                        self.offer_parts(key, job);
+                    }
+                }
+            }
+            SearchContext::Nodes => state.nodes(&all).for_each(|it| self.offer(kind, &it.info.name, &[&it.info.id])),
+            SearchContext::Allocs => {
+                for alloc in state.allocs(&all).filter(|it| may_read(&it.job)) {
+                    self.offer(kind, &alloc.name(), &[&alloc.job.namespace, &alloc.id]);
+                }
+            }
+            SearchContext::Variables => {
+                for key in crate::variables::visible(state, scope, "", grants).map(|it| &it.key) {
+                    self.offer(kind, &key.path, &[&key.namespace, &key.path]);
+                }
+            }
+            SearchContext::Namespaces => {
+                let names = state.namespaces().map(|it| &it.name).filter(|it| grants.knows(it));
+                names.for_each(|name| self.offer(kind, name.as_str(), &[]));
+            }
+            SearchContext::NodePools => {
+                let names = state.pools().map(|it| &it.name);
+                let names = names.filter(|it| grants.allows_pool(it, waggon_protocol::PoolAccess::Read));
+                names.for_each(|name| self.offer(kind, name, &[]));
+            }
+            // These have only an ID, of which the start must match.
+            _ => {
+                let found = find(state, request, grants, context);
+                self.is_truncated |= found.len() > MOST_MATCHES;
+                found.iter().take(MOST_MATCHES).for_each(|id| self.offer(kind, id, &[]));
+            }
+        }
+    }
+}
+
+pub(super) async fn search(server: Arc<Server>, asked: Allowed<FuzzySearch>) -> Result<Answer, Error> {
+    let Allowed { request: FuzzySearch(request), options, grants, .. } = asked;
+    let off = || Error::invalid("fuzzy search is switched off by server.search.fuzzy_enabled");
+    let limits = server.config.fuzzy_search.ok_or_else(off)?;
+    if request.text.chars().count() < limits.shortest_text {
+        let least = limits.shortest_text;
+        return Err(Error::invalid(format!("a fuzzy search needs at least {least} characters")));
+    }
+    let contexts = contexts(&request, &grants)?;
+    let state = server.state_for(&Subject::Everything, &Options { min_index: 0, ..options }).await?;
+    let meta = Some(server.cluster.meta(state.index()));
+    let searching = server.platform().blocking(move || {
+        let mut reply = FuzzyMatches { index: state.index(), ..FuzzyMatches::default() };
+        for context in contexts {
+            let (text, most) = (request.text.to_lowercase(), limits.most_matches);
+            let mut best = Best { text, most, kinds: BTreeMap::new(), is_truncated: false };
+            best.search(&state, &request, &grants, context);
+            reply.truncations.insert(context, best.is_truncated);
+            for (kind, found) in best.kinds {
+                reply.matches.insert(kind.into(), found.into_iter().map(|it| it.2).collect());
+            }
+        }
+        reply
+    });
+    Ok(Answer { meta, ..Answer::new(searching.await.map_err(Error::internal)?) })
+}

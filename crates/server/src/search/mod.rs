@@ -1,0 +1,108 @@
+//! Finds things by the start of their ID.
+
+mod fuzzy;
+
+use std::sync::Arc;
+
+use waggon_model::acl::Area;
+use waggon_model::{IdPrefix, JobKey, JobRecord};
+use waggon_protocol::search::{Matches, Search, SearchContext};
+use waggon_protocol::{Access, Capability, Error, Grants, Need, PoolAccess, Router, Scope};
+use waggon_protocol::versions::ListScalingPolicies;
+use waggon_state::State;
+
+use crate::Server;
+use crate::jobs::in_scope;
+use crate::reads::{ReadRoutes, Subject};
+
+/// As many as Nomad gives of each kind.
+const MOST_MATCHES: usize = 20;
+
+pub(crate) fn route(router: &mut Router<Server>) {
+    router.list(|_| Subject::Everything, search);
+    router.on_answer(fuzzy::search);
+}
+
+/// The kinds that are asked for and that the caller may search.
+fn contexts(request: &Search, grants: &Grants) -> Result<Vec<SearchContext>, Error> {
+    use SearchContext::*;
+    let mut all = vec![Jobs, Evals, Allocs, Nodes, NodePools, Deployments, Namespaces, ScalingPolicies, Variables, Plugins, Volumes];
+    all.retain(|&it| request.context.is_none_or(|only| only == it) && may_search(request, grants, it));
+    if all.is_empty() { Err(Error::denied()) } else { Ok(all) }
+}
+
+fn search(state: &State, request: &Search, grants: &Grants) -> Result<Matches, Error> {
+    let mut reply = Matches { index: state.index(), ..Matches::default() };
+    for context in contexts(request, grants)? {
+        let mut found = find(state, request, grants, context);
+        reply.truncations.insert(context, found.len() > MOST_MATCHES);
+        found.truncate(MOST_MATCHES);
+        reply.matches.insert(context, found);
+    }
+    Ok(reply)
+}
+
+/// Those that the caller may list or read.
+fn known_jobs<'a>(state: &'a State, scope: &'a Scope, grants: &'a Grants, prefix: &'a str) -> impl Iterator<Item = &'a Arc<JobRecord>> {
+    let listed = move |capability| in_scope(state, scope, grants, capability, prefix);
+    let only_read = listed(Capability::ReadJob).filter(|it| !grants.allows(&it.key.namespace, Capability::ListJobs));
+    listed(Capability::ListJobs).chain(only_read)
+}
+
+fn may_search(request: &Search, grants: &Grants, context: SearchContext) -> bool {
+    let holds = |capability| Need::Listing(&request.scope, capability).is_met_by(grants, None);
+    match context {
+        SearchContext::Nodes => grants.allows_area(Area::Node, Access::Read),
+        SearchContext::NodePools => grants.is_management || !grants.rules.pools.is_empty(),
+        SearchContext::Jobs => holds(Capability::ReadJob) || holds(Capability::ListJobs),
+        SearchContext::Namespaces => grants.is_management || !grants.rules.namespaces.is_empty(),
+        SearchContext::ScalingPolicies => holds(Capability::ListScalingPolicies),
+        SearchContext::Variables => grants.lists_variables(request.scope.only()),
+        SearchContext::Plugins | SearchContext::Volumes | SearchContext::Evals | SearchContext::Allocs | SearchContext::Deployments => {
+            holds(Capability::ReadJob)
+        }
+    }
+}
+
+/// One more than is shown, if there are that many.
+fn find(
+    state: &State,
+    Search { scope, text: prefix, .. }: &Search,
+    grants: &Grants,
+    context: SearchContext,
+) -> Vec<String> {
+    fn first(found: impl Iterator<Item = impl ToString>) -> Vec<String> {
+        found.take(MOST_MATCHES + 1).map(|id| id.to_string()).collect()
+    }
+    let shows = |job: &JobKey| scope.shows(grants, Capability::ReadJob, &job.namespace);
+    match (context, prefix.parse::<IdPrefix>()) {
+        (SearchContext::Jobs, _) => first(known_jobs(state, scope, grants, prefix).map(|it| &it.key.id)),
+        (SearchContext::Namespaces, _) => {
+            let names = state.namespaces().map(|it| &it.name).filter(|it| grants.knows(it));
+            first(names.filter(|it| it.as_str().starts_with(prefix)))
+        }
+        (SearchContext::Variables, _) => {
+            first(crate::variables::visible(state, scope, prefix, grants).map(|it| &it.key.path))
+        }
+        (SearchContext::ScalingPolicies, _) => {
+            let all = ListScalingPolicies { scope: scope.clone(), prefix: prefix.clone(), job: None, kind: None };
+            first(crate::versions::policies(state, &all, grants).into_iter().flatten().map(|it| it.id))
+        }
+        (SearchContext::Plugins | SearchContext::Volumes, _) => Vec::new(),
+        (SearchContext::NodePools, _) => {
+            let names = state.pools().map(|it| &it.name).filter(|it| it.starts_with(prefix));
+            first(names.filter(|it| grants.allows_pool(it, PoolAccess::Read)))
+        }
+        (_, Err(_)) => Vec::new(),
+        (SearchContext::Nodes, Ok(id)) => first(state.nodes(&id).map(|it| it.info.id)),
+        (SearchContext::Evals, Ok(id)) => {
+            first(state.evals(&id).filter(|it| shows(&it.job)).map(|it| it.id))
+        }
+        (SearchContext::Allocs, Ok(id)) => {
+            first(state.allocs(&id).filter(|it| shows(&it.job)).map(|it| it.id))
+        }
+        (SearchContext::Deployments, Ok(id)) => {
+            first(state.deployments(&id).filter(|it| shows(&it.job)).map(|it| it.id))
+        }
+    }
+}
