@@ -44,7 +44,10 @@ pub(crate) async fn compress(response: Response) -> Result<Response, Error> {
     };
     head.headers.insert(CONTENT_ENCODING, HeaderValue::from_static("gzip"));
     head.headers.append(VARY, HeaderValue::from_static("Accept-Encoding"));
-    Ok(Response::from_parts(head, reply::whole(http::StatusCode::OK, reply::TEXT, packed).into_body()))
+    Ok(Response::from_parts(
+        head,
+        reply::whole(http::StatusCode::OK, reply::TEXT, packed).into_body(),
+    ))
 }
 
 #[cfg(test)]

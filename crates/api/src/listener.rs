@@ -19,8 +19,8 @@ use waggon_protocol::Service;
 
 use crate::exchange::Exchange;
 use crate::reply::{self, Response, TEXT};
-use crate::{gzip, routes, sharing};
 use crate::table::{Method, Miss, Table};
+use crate::{gzip, routes, sharing};
 
 /// For a request's headers, and so also for an idle connection.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(55);
@@ -158,7 +158,8 @@ impl Api {
 
     /// Shared with the page that asked, and compressed, if the request's headers say so.
     async fn answer_as_asked(&self, request: http::Request<Incoming>) -> Response {
-        let (is_shared, takes_gzip) = (sharing::allows(&request), gzip::is_accepted(request.headers()));
+        let (is_shared, takes_gzip) =
+            (sharing::allows(&request), gzip::is_accepted(request.headers()));
         let mut response = match is_shared && request.method() == http::Method::OPTIONS {
             true => sharing::preflight(),
             false => self.answer(request).await,

@@ -44,10 +44,12 @@ pub(crate) fn describe(table: &Table) -> Value {
         }
     }
     let parameter = |(name, kind, meaning): &Parameter| {
-        let described = json!({"name": name, "in": "query", "description": meaning, "schema": {"type": kind}});
+        let described =
+            json!({"name": name, "in": "query", "description": meaning, "schema": {"type": kind}});
         (name.to_string(), described)
     };
-    let parameters: Map<_, _> = [OF_ALL, OF_READS, OF_LISTINGS].concat().iter().map(parameter).collect();
+    let parameters: Map<_, _> =
+        [OF_ALL, OF_READS, OF_LISTINGS].concat().iter().map(parameter).collect();
     let mut schemas = Map::new();
     schema(Kind::Block(Job::SCHEMA), &mut schemas);
     json!({
@@ -71,7 +73,8 @@ fn template(route: &Route) -> (String, Vec<String>) {
     let (mut segments, mut names) = (Vec::<String>::new(), Vec::new());
     for segment in &route.pattern {
         if segment.starts_with('{') {
-            let name = format!("{} id", segments.last().map_or("", String::as_str)).to_lower_camel_case();
+            let name =
+                format!("{} id", segments.last().map_or("", String::as_str)).to_lower_camel_case();
             segments.push(format!("{{{name}}}"));
             names.push(name);
         } else {
@@ -82,10 +85,13 @@ fn template(route: &Route) -> (String, Vec<String>) {
 }
 
 fn operation(route: &Route, line: &str, names: &[String]) -> Value {
-    let in_path = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
-    let shared = [(OF_ALL, true), (OF_READS, route.method == Method::Get), (OF_LISTINGS, route.is_listing)];
+    let in_path =
+        |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+    let shared =
+        [(OF_ALL, true), (OF_READS, route.method == Method::Get), (OF_LISTINGS, route.is_listing)];
     let shared = shared.into_iter().filter(|it| it.1).flat_map(|it| it.0);
-    let shared = shared.map(|(name, ..)| json!({"$ref": format!("#/components/parameters/{name}")}));
+    let shared =
+        shared.map(|(name, ..)| json!({"$ref": format!("#/components/parameters/{name}")}));
     let content = |schema: Value| json!({"application/json": {"schema": schema}});
     let job = json!({"$ref": format!("#/components/schemas/{}", Job::SCHEMA.name)});
     let mut operation = json!({
@@ -101,7 +107,9 @@ fn operation(route: &Route, line: &str, names: &[String]) -> Value {
     let Some(request) = route.request else { return operation };
     operation["responses"]["2XX"]["content"] = content(match request {
         "GetJob" => job.clone(),
-        _ if request.starts_with("List") && route.is_listing => json!({"type": "array", "items": {"type": "object"}}),
+        _ if request.starts_with("List") && route.is_listing => {
+            json!({"type": "array", "items": {"type": "object"}})
+        }
         _ => json!({}),
     });
     if WITH_A_JOB.contains(&request) {
@@ -122,14 +130,17 @@ fn schema(kind: Kind, named: &mut Map<String, Value>) -> Value {
         Kind::Float => json!({"type": "number"}),
         Kind::Duration => json!({"type": "integer", "description": "In nanoseconds."}),
         Kind::List(item) => json!({"type": "array", "items": schema(*item, named)}),
-        Kind::Map(member) => json!({"type": "object", "additionalProperties": schema(*member, named)}),
+        Kind::Map(member) => {
+            json!({"type": "object", "additionalProperties": schema(*member, named)})
+        }
         Kind::FreeForm => json!({"type": "object"}),
         Kind::Block(block) => {
             if !named.contains_key(block.name) {
                 named.insert(block.name.into(), Value::Null);
                 let keys = block.keys.iter().filter(|key| key.in_json);
                 let or_null = |schema| json!({"anyOf": [schema, {"type": "null"}]});
-                let properties: Map<_, _> = keys.map(|key| (key.json.into(), or_null(schema(key.kind, named)))).collect();
+                let properties: Map<_, _> =
+                    keys.map(|key| (key.json.into(), or_null(schema(key.kind, named)))).collect();
                 named[block.name] = json!({"type": "object", "properties": properties});
             }
             json!({"$ref": format!("#/components/schemas/{}", block.name)})

@@ -126,7 +126,8 @@ impl Table {
         method: Method,
         pattern: &'static str,
         handler: impl Fn(Exchange) -> F + Send + Sync + 'static,
-    ) -> &mut Route where
+    ) -> &mut Route
+    where
         F: Future<Output = Result<Response, Error>> + Send + 'static,
     {
         self.add(method, pattern, Box::new(move |http| handler(http).boxed()))
@@ -134,7 +135,13 @@ impl Table {
 
     fn add(&mut self, method: Method, pattern: &'static str, handler: Handler) -> &mut Route {
         let pattern: Vec<_> = pattern.split('/').collect();
-        self.0.entry(pattern[2]).or_default().push_mut(Route { method, pattern, request: None, is_listing: false, handler })
+        self.0.entry(pattern[2]).or_default().push_mut(Route {
+            method,
+            pattern,
+            request: None,
+            is_listing: false,
+            handler,
+        })
     }
 
     pub(crate) fn routes(&self) -> impl Iterator<Item = &Route> {

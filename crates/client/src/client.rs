@@ -139,7 +139,11 @@ impl Client {
         self.node.allocs.all().len()
     }
 
-    pub async fn measure(&self, metrics: &mut waggon_protocol::metrics::Metrics, wanted: &crate::Measures) {
+    pub async fn measure(
+        &self,
+        metrics: &mut waggon_protocol::metrics::Metrics,
+        wanted: &crate::Measures,
+    ) {
         crate::metrics::measure(&self.node, metrics, wanted).await;
     }
 

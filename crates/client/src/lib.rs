@@ -24,8 +24,8 @@ mod gc;
 mod guard;
 mod host_stats;
 mod lifecycle;
-mod network;
 mod metrics;
+mod network;
 mod node;
 mod outbox;
 mod place;
@@ -46,9 +46,9 @@ mod watcher;
 pub use client::Client;
 pub use cloud::{CloudConfig, cloud_in_firmware};
 pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
-pub use metrics::Measures;
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
+pub use metrics::Measures;
 pub use waggon_drivers::{
     ContainerOptions, DeniedIds, ExecOptions, Flavor, NamespaceMode, RawExecOptions,
     container_problems, supervise_if_asked,

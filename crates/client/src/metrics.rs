@@ -36,7 +36,8 @@ pub(crate) async fn measure(node: &Node, metrics: &mut Metrics, wanted: &Measure
     ]);
     measure_room(&residents, info.usable(), &of_node, metrics);
     if wanted.host
-        && let Ok(stats) = host_stats(&node.cpu_sampler, &node.config.alloc_dir, node.core_mhz()).await
+        && let Ok(stats) =
+            host_stats(&node.cpu_sampler, &node.config.alloc_dir, node.core_mhz()).await
     {
         measure_host(&stats, &of_node, metrics);
     }
@@ -53,10 +54,17 @@ pub(crate) async fn measure(node: &Node, metrics: &mut Metrics, wanted: &Measure
                     ("alloc_id", &alloc.id),
                     ("task", &task.name),
                 ]);
-                of_task.extend(assigned.job.parent_key().map(|it| ("parent_id".into(), it.id.to_string())));
+                of_task.extend(
+                    assigned.job.parent_key().map(|it| ("parent_id".into(), it.id.to_string())),
+                );
                 let meta = assigned.job.meta.iter().chain(&assigned.group().meta).chain(&task.meta);
-                let is_label = |key| wanted.meta_labels.as_ref().is_some_and(|it| it.is_empty() || it.contains(key));
-                let meta: Labels = meta.filter(|it| is_label(it.0)).map(|(key, value)| (key.clone(), value.clone())).collect();
+                let is_label = |key| {
+                    wanted.meta_labels.as_ref().is_some_and(|it| it.is_empty() || it.contains(key))
+                };
+                let meta: Labels = meta
+                    .filter(|it| is_label(it.0))
+                    .map(|(key, value)| (key.clone(), value.clone()))
+                    .collect();
                 let of_task = meta.into_iter().chain(of_task).collect();
                 if let Some(state) = report.tasks.get(&task.name) {
                     count_task(state, &of_task, metrics);
@@ -69,25 +77,50 @@ pub(crate) async fn measure(node: &Node, metrics: &mut Metrics, wanted: &Measure
     }
 }
 
-fn measure_room(residents: &[Arc<Resident>], usable: Capacity, of_node: &Labels, metrics: &mut Metrics) {
+fn measure_room(
+    residents: &[Arc<Resident>],
+    usable: Capacity,
+    of_node: &Labels,
+    metrics: &mut Metrics,
+) {
     let live = residents.iter().filter(|it| !it.has_ended());
     let used: Capacity = live.map(|it| it.assigned().alloc.held.capacity).sum();
-    let figures = |it: Capacity| [("cpu", it.cpu.0 as f64), ("memory", it.memory.0 as f64), ("disk", it.disk.0 as f64)];
+    let figures = |it: Capacity| {
+        [("cpu", it.cpu.0 as f64), ("memory", it.memory.0 as f64), ("disk", it.disk.0 as f64)]
+    };
     let (used, mut free) = (figures(used), figures(usable));
     free.iter_mut().zip(used).for_each(|(free, used)| free.1 -= used.1);
     metrics.gauge("nomad.client.allocated", of_node, used);
     metrics.gauge("nomad.client.unallocated", of_node, free);
     let count = |status| residents.iter().filter(|it| it.report.borrow().status == status).count();
     let (running, pending) = (count(ClientStatus::Running), count(ClientStatus::Pending));
-    let counts = [("running", running), ("pending", pending), ("terminal", residents.len().saturating_sub(running + pending))];
-    metrics.gauge("nomad.client.allocations", of_node, counts.map(|(name, count)| (name, count as f64)));
+    let counts = [
+        ("running", running),
+        ("pending", pending),
+        ("terminal", residents.len().saturating_sub(running + pending)),
+    ];
+    metrics.gauge(
+        "nomad.client.allocations",
+        of_node,
+        counts.map(|(name, count)| (name, count as f64)),
+    );
 }
 
 fn measure_host(stats: &HostStats, of_node: &Labels, metrics: &mut Metrics) {
-    let with = |name, value: &String| of_node.clone().into_iter().chain(labels([(name, value)])).collect();
+    let with =
+        |name, value: &String| of_node.clone().into_iter().chain(labels([(name, value)])).collect();
     let memory = &stats.memory;
-    let bytes = [("total", memory.total), ("available", memory.available), ("used", memory.used), ("free", memory.free)];
-    metrics.gauge("nomad.client.host.memory", of_node, bytes.map(|(name, bytes)| (name, bytes as f64)));
+    let bytes = [
+        ("total", memory.total),
+        ("available", memory.available),
+        ("used", memory.used),
+        ("free", memory.free),
+    ];
+    metrics.gauge(
+        "nomad.client.host.memory",
+        of_node,
+        bytes.map(|(name, bytes)| (name, bytes as f64)),
+    );
     metrics.gauge("nomad.client", of_node, [("uptime", stats.uptime as f64)]);
     for core in &stats.cores {
         let shares = [
@@ -114,7 +147,8 @@ fn measure_host(stats: &HostStats, of_node: &Labels, metrics: &mut Metrics) {
 
 fn count_task(state: &TaskState, of_task: &Labels, metrics: &mut Metrics) {
     let is_dead = state.state == TaskPhase::Dead;
-    let was_out_of_memory = |it: &&waggon_model::TaskEvent| it.details.get("oom_killed").is_some_and(|it| it == "true");
+    let was_out_of_memory =
+        |it: &&waggon_model::TaskEvent| it.details.get("oom_killed").is_some_and(|it| it == "true");
     let counts = [
         ("running", state.started_at.map_or(0.0, |_| state.restarts as f64 + 1.0)),
         ("restart", state.restarts as f64),

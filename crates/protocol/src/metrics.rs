@@ -50,11 +50,21 @@ fn samples<'a, const N: usize>(
 }
 
 impl Metrics {
-    pub fn gauge<const N: usize>(&mut self, family: &str, labels: &Labels, values: [(&str, f64); N]) {
+    pub fn gauge<const N: usize>(
+        &mut self,
+        family: &str,
+        labels: &Labels,
+        values: [(&str, f64); N],
+    ) {
         self.gauges.extend(samples(family, labels, values));
     }
 
-    pub fn count<const N: usize>(&mut self, family: &str, labels: &Labels, values: [(&str, f64); N]) {
+    pub fn count<const N: usize>(
+        &mut self,
+        family: &str,
+        labels: &Labels,
+        values: [(&str, f64); N],
+    ) {
         self.counters.extend(samples(family, labels, values));
     }
 }

@@ -60,7 +60,8 @@ async fn delete(server: Arc<Server>, asked: Allowed<DeleteEvals>) -> Result<Eval
         DeleteEvals::Fitting(filter) => {
             let (state, page) = (server.state(), Page { filter: Some(filter), ..Page::default() });
             let all = state.evals(&Default::default());
-            let fitting = Pager::new(&page)?.take(all, |it| it.id, |it| json!(eval_view(&state, it)))?;
+            let fitting =
+                Pager::new(&page)?.take(all, |it| it.id, |it| json!(eval_view(&state, it)))?;
             fitting.into_iter().map(|eval| eval.id).collect()
         }
     };

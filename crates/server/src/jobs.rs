@@ -224,8 +224,15 @@ pub(crate) fn written(receipt: Receipt) -> JobWritten {
 }
 
 async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<JobWritten, Error> {
-    let RegisterJob { namespace, job, mut submission, check_index, preserve_counts, preserve_resources, eval_priority } =
-        request.request;
+    let RegisterJob {
+        namespace,
+        job,
+        mut submission,
+        check_index,
+        preserve_counts,
+        preserve_resources,
+        eval_priority,
+    } = request.request;
     server.check_open(&request.grants)?;
     server.check_priority("the evaluation's priority", eval_priority)?;
     let stop = job.stop();
@@ -239,8 +246,15 @@ async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<
             format!("the job's source is not kept: it has {size} bytes, and job_max_source_size is {most}")
         }));
     }
-    let registration =
-        Registration { job, stop, submission, check_index, preserve_counts, preserve_resources, eval_priority };
+    let registration = Registration {
+        job,
+        stop,
+        submission,
+        check_index,
+        preserve_counts,
+        preserve_resources,
+        eval_priority,
+    };
     let receipt = server.commit(Command::RegisterJob(registration)).await?;
     Ok(JobWritten { warnings: warnings_text(&warnings), ..written(receipt) })
 }

@@ -22,17 +22,23 @@ impl Server {
             ],
         );
         let is_leader = self.cluster.is_leader();
-        metrics.gauge("waggon.raft", &none, [("leader", is_leader.into()), ("term", raft.term as f64)]);
+        metrics.gauge(
+            "waggon.raft",
+            &none,
+            [("leader", is_leader.into()), ("term", raft.term as f64)],
+        );
         let Some(group) = self.cluster.health().ok().filter(|_| is_leader) else { return };
         let voters = group.iter().filter(|it| it.voter);
-        let spare = voters.clone().filter(|it| it.healthy).count().saturating_sub(voters.count() / 2 + 1);
+        let spare =
+            voters.clone().filter(|it| it.healthy).count().saturating_sub(voters.count() / 2 + 1);
         let healthy = group.iter().all(|it| it.healthy);
         metrics.gauge(
             "nomad.nomad.autopilot",
             &none,
             [("healthy", healthy.into()), ("failure_tolerance", spare as f64)],
         );
-        let ready = state.nodes(&IdPrefix::default()).filter(|it| it.status == NodeStatus::Ready).count();
+        let ready =
+            state.nodes(&IdPrefix::default()).filter(|it| it.status == NodeStatus::Ready).count();
         metrics.gauge("nomad.nomad.heartbeat", &none, [("active", ready as f64)]);
         measure_work(&state, metrics);
         state.jobs().for_each(|job| measure_job(&state, job, metrics, with_dispatched_jobs));
@@ -53,7 +59,8 @@ fn measure_work(state: &State, metrics: &mut Metrics) {
     );
     let open = || state.jobs().flat_map(|job| state.open_evals_of(&job.key));
     let blocked = open().filter(|it| it.status == EvalStatus::Blocked).count();
-    let waiting = open().filter(|it| it.status != EvalStatus::Blocked && it.wait_until.is_some()).count();
+    let waiting =
+        open().filter(|it| it.status != EvalStatus::Blocked && it.wait_until.is_some()).count();
     let ready = open().count() - blocked - waiting;
     metrics.gauge("nomad.nomad.blocked_evals", &none, [("total_blocked", blocked as f64)]);
     metrics.gauge(
@@ -64,7 +71,9 @@ fn measure_work(state: &State, metrics: &mut Metrics) {
 }
 
 fn measure_job(state: &State, record: &JobRecord, metrics: &mut Metrics, with_dispatched: bool) {
-    let Some((summary, job)) = state.summary(&record.key).zip(state.revision(record.current.revision)) else {
+    let Some((summary, job)) =
+        state.summary(&record.key).zip(state.revision(record.current.revision))
+    else {
         return;
     };
     let mut of_job = labels([("job", &record.key.id), ("namespace", &record.key.namespace)]);
@@ -89,7 +98,11 @@ fn measure_job(state: &State, record: &JobRecord, metrics: &mut Metrics, with_di
             ("lost", it.lost),
             ("unknown", it.unknown),
         ];
-        metrics.gauge("nomad.nomad.job_summary", &of_group, counts.map(|(name, count)| (name, count.into())));
+        metrics.gauge(
+            "nomad.nomad.job_summary",
+            &of_group,
+            counts.map(|(name, count)| (name, count.into())),
+        );
         for task in job.group(name.as_str()).into_iter().flat_map(|group| &group.tasks) {
             cpu += f64::from(it.queued) * task.resources.cpu.0 as f64;
             memory += f64::from(it.queued) * task.resources.memory.0 as f64;

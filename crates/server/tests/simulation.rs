@@ -43,7 +43,8 @@ impl Subject for Real {
             submission: None,
             // If it were sent twice, the second would be refused, and be taken for a lost write.
             check_index: Some(0),
-            preserve_counts: false, preserve_resources: false,
+            preserve_counts: false,
+            preserve_resources: false,
             eval_priority: None,
         };
         async move { Ok(servers.ask(request).await?.job_modify_index) }.boxed()

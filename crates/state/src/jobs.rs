@@ -36,7 +36,15 @@ pub struct Registration {
 impl Registration {
     pub fn of(job: Arc<Job>) -> Self {
         let (submission, check_index, eval_priority) = (None, None, None);
-        Self { job, stop: false, submission, check_index, preserve_counts: false, preserve_resources: false, eval_priority }
+        Self {
+            job,
+            stop: false,
+            submission,
+            check_index,
+            preserve_counts: false,
+            preserve_resources: false,
+            eval_priority,
+        }
     }
 }
 

@@ -168,6 +168,8 @@ impl Txn<'_> {
         lock: Option<Lock>,
     ) -> Result<Variable, Refusal> {
         self.check_root_key(&items)?;
+        let namespace = self.state.namespace(&key.namespace);
+        namespace.ok_or_else(|| Refusal::NoSuchNamespace(key.namespace.as_str().into()))?;
         let (modify_index, modify_time) = (self.index, self.now);
         let old = self.state.variable(&key);
         let (create_index, create_time) =

@@ -114,7 +114,8 @@ async fn submit(service: &dyn Service, file: JobFile) -> Result<()> {
         job,
         submission,
         check_index: None,
-        preserve_counts: false, preserve_resources: false,
+        preserve_counts: false,
+        preserve_resources: false,
         eval_priority: None,
     };
     match service.ask(request).await?.eval {

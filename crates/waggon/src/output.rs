@@ -59,7 +59,11 @@ pub(crate) static FORCED_COLOUR: OnceLock<bool> = OnceLock::new();
 /// `text` in a style, if `stream` is a terminal and nothing forbids colour.
 pub(crate) fn styled(stream: impl IsTerminal, style: Style, text: impl Display) -> String {
     let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    let is_wanted = || stream.is_terminal() && !is_set("NO_COLOR") && std::env::var("TERM").is_ok_and(|it| it != "dumb");
+    let is_wanted = || {
+        stream.is_terminal()
+            && !is_set("NO_COLOR")
+            && std::env::var("TERM").is_ok_and(|it| it != "dumb")
+    };
     match FORCED_COLOUR.get().copied().unwrap_or_else(is_wanted) {
         true => format!("{style}{text}{style:#}"),
         false => text.to_string(),

@@ -24,7 +24,8 @@ pub(super) fn add(table: &mut Table) {
     }
     for &(pattern, what) in ABSENT {
         for method in [Method::Get, Method::Put, Method::Delete] {
-            let refusal = move || Error::new(ErrorKind::Unsupported, format!("waggon has no {what}"));
+            let refusal =
+                move || Error::new(ErrorKind::Unsupported, format!("waggon has no {what}"));
             table.custom(method, pattern, move |_| ready(Err(refusal())));
         }
     }

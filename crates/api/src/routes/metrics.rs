@@ -45,8 +45,10 @@ fn exposition(Metrics { gauges, counters }: Metrics) -> String {
             let _ = writeln!(text, "# TYPE {name} {kind}");
             for Sample { labels, value, .. } in family {
                 // Two keys may have one spelling here, and a label that is repeated fails a scrape.
-                let labels: std::collections::BTreeMap<_, _> = labels.iter().map(|(key, value)| (identifier(key), quoted(value))).collect();
-                let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}=\"{value}\"")).collect();
+                let labels: std::collections::BTreeMap<_, _> =
+                    labels.iter().map(|(key, value)| (identifier(key), quoted(value))).collect();
+                let labels: Vec<_> =
+                    labels.iter().map(|(key, value)| format!("{key}=\"{value}\"")).collect();
                 let _ = writeln!(text, "{name}{{{}}} {value}", labels.join(","));
             }
         }

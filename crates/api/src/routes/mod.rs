@@ -1,7 +1,7 @@
 //! Every route of the API, by subject.
 
-mod access;
 mod absent;
+mod access;
 mod agent;
 mod allocs;
 mod cluster;

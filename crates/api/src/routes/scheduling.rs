@@ -32,7 +32,9 @@ pub(super) fn add(table: &mut Table) {
     table.get("/v1/agent/schedulers", |_| Ok(DescribeSchedulers));
     table.get("/v1/agent/schedulers/config", |_| Ok(DescribeSchedulers));
     table.put::<DescribeSchedulers>("/v1/agent/schedulers/config", |_| {
-        Err(Error::invalid("waggon runs one scheduler, on the leader; pause it by the scheduler's configuration"))
+        Err(Error::invalid(
+            "waggon runs one scheduler, on the leader; pause it by the scheduler's configuration",
+        ))
     });
     table.put("/v1/search", |http| search(http, "Prefix"));
     table.put("/v1/search/fuzzy", |http| search(http, "Text").map(FuzzySearch));

@@ -23,7 +23,11 @@ pub(super) async fn alloc_stats(
     stats_of(&node, &resident, it.request.task).await
 }
 
-pub(crate) async fn stats_of(node: &Node, resident: &Resident, task: Option<TaskName>) -> Result<AllocStats, Error> {
+pub(crate) async fn stats_of(
+    node: &Node,
+    resident: &Resident,
+    task: Option<TaskName>,
+) -> Result<AllocStats, Error> {
     let tasks = match resident.ask(|reply| Command::Running(task, reply)).await {
         // An allocation that has ended uses nothing.
         Err(error) if error.kind == ErrorKind::Conflict => Vec::new(),

@@ -43,7 +43,9 @@ impl Best {
                 self.offer("tasks", task.name.as_str(), &in_group);
                 let in_task: [&dyn ToString; 4] = [namespace, id, &group.name, &task.name];
                 task.services.iter().for_each(|it| self.offer("services", &it.name, &in_task));
-                for (kind, key) in [("images", "image"), ("commands", "command"), ("classes", "class")] {
+                for (kind, key) in
+                    [("images", "image"), ("commands", "command"), ("classes", "class")]
+                {
                     let value = task.config.get(key).and_then(|it| it.as_str());
                     value.into_iter().for_each(|it| self.offer(kind, it, &in_task));
                 }
@@ -57,14 +59,19 @@ impl Best {
         match context {
             SearchContext::Jobs => {
                 for record in known_jobs(state, scope, grants, "") {
-                    let (key, Some(job)) = (&record.key, state.revision(record.current.revision)) else { continue };
+                    let (key, Some(job)) = (&record.key, state.revision(record.current.revision))
+                    else {
+                        continue;
+                    };
                     self.offer(kind, job.name.as_ref(), &[&key.namespace, &key.id]);
                     if may_read(key) {
                         self.offer_parts(key, job);
                     }
                 }
             }
-            SearchContext::Nodes => state.nodes(&all).for_each(|it| self.offer(kind, &it.info.name, &[&it.info.id])),
+            SearchContext::Nodes => {
+                state.nodes(&all).for_each(|it| self.offer(kind, &it.info.name, &[&it.info.id]))
+            }
             SearchContext::Allocs => {
                 for alloc in state.allocs(&all).filter(|it| may_read(&it.job)) {
                     self.offer(kind, &alloc.name(), &[&alloc.job.namespace, &alloc.id]);
@@ -76,12 +83,14 @@ impl Best {
                 }
             }
             SearchContext::Namespaces => {
-                let names = state.namespaces().map(|it| &it.name).filter(|it| grants.knows(it));
+                let names =
+                    state.namespaces().into_iter().map(|it| &it.name).filter(|it| grants.knows(it));
                 names.for_each(|name| self.offer(kind, name.as_str(), &[]));
             }
             SearchContext::NodePools => {
                 let names = state.pools().map(|it| &it.name);
-                let names = names.filter(|it| grants.allows_pool(it, waggon_protocol::PoolAccess::Read));
+                let names =
+                    names.filter(|it| grants.allows_pool(it, waggon_protocol::PoolAccess::Read));
                 names.for_each(|name| self.offer(kind, name, &[]));
             }
             // These have only an ID, of which the start must match.
@@ -94,7 +103,10 @@ impl Best {
     }
 }
 
-pub(super) async fn search(server: Arc<Server>, asked: Allowed<FuzzySearch>) -> Result<Answer, Error> {
+pub(super) async fn search(
+    server: Arc<Server>,
+    asked: Allowed<FuzzySearch>,
+) -> Result<Answer, Error> {
     let Allowed { request: FuzzySearch(request), options, grants, .. } = asked;
     let off = || Error::invalid("fuzzy search is switched off by server.search.fuzzy_enabled");
     let limits = server.config.fuzzy_search.ok_or_else(off)?;
@@ -103,7 +115,8 @@ pub(super) async fn search(server: Arc<Server>, asked: Allowed<FuzzySearch>) -> 
         return Err(Error::invalid(format!("a fuzzy search needs at least {least} characters")));
     }
     let contexts = contexts(&request, &grants)?;
-    let state = server.state_for(&Subject::Everything, &Options { min_index: 0, ..options }).await?;
+    let state =
+        server.state_for(&Subject::Everything, &Options { min_index: 0, ..options }).await?;
     let meta = Some(server.cluster.meta(state.index()));
     let searching = server.platform().blocking(move || {
         let mut reply = FuzzyMatches { index: state.index(), ..FuzzyMatches::default() };

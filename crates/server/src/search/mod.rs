@@ -7,8 +7,8 @@ use std::sync::Arc;
 use waggon_model::acl::Area;
 use waggon_model::{IdPrefix, JobKey, JobRecord};
 use waggon_protocol::search::{Matches, Search, SearchContext};
-use waggon_protocol::{Access, Capability, Error, Grants, Need, PoolAccess, Router, Scope};
 use waggon_protocol::versions::ListScalingPolicies;
+use waggon_protocol::{Access, Capability, Error, Grants, Need, PoolAccess, Router, Scope};
 use waggon_state::State;
 
 use crate::Server;
@@ -26,8 +26,22 @@ pub(crate) fn route(router: &mut Router<Server>) {
 /// The kinds that are asked for and that the caller may search.
 fn contexts(request: &Search, grants: &Grants) -> Result<Vec<SearchContext>, Error> {
     use SearchContext::*;
-    let mut all = vec![Jobs, Evals, Allocs, Nodes, NodePools, Deployments, Namespaces, ScalingPolicies, Variables, Plugins, Volumes];
-    all.retain(|&it| request.context.is_none_or(|only| only == it) && may_search(request, grants, it));
+    let mut all = vec![
+        Jobs,
+        Evals,
+        Allocs,
+        Nodes,
+        NodePools,
+        Deployments,
+        Namespaces,
+        ScalingPolicies,
+        Variables,
+        Plugins,
+        Volumes,
+    ];
+    all.retain(|&it| {
+        request.context.is_none_or(|only| only == it) && may_search(request, grants, it)
+    });
     if all.is_empty() { Err(Error::denied()) } else { Ok(all) }
 }
 
@@ -43,9 +57,15 @@ fn search(state: &State, request: &Search, grants: &Grants) -> Result<Matches, E
 }
 
 /// Those that the caller may list or read.
-fn known_jobs<'a>(state: &'a State, scope: &'a Scope, grants: &'a Grants, prefix: &'a str) -> impl Iterator<Item = &'a Arc<JobRecord>> {
+fn known_jobs<'a>(
+    state: &'a State,
+    scope: &'a Scope,
+    grants: &'a Grants,
+    prefix: &'a str,
+) -> impl Iterator<Item = &'a Arc<JobRecord>> {
     let listed = move |capability| in_scope(state, scope, grants, capability, prefix);
-    let only_read = listed(Capability::ReadJob).filter(|it| !grants.allows(&it.key.namespace, Capability::ListJobs));
+    let only_read = listed(Capability::ReadJob)
+        .filter(|it| !grants.allows(&it.key.namespace, Capability::ListJobs));
     listed(Capability::ListJobs).chain(only_read)
 }
 
@@ -58,9 +78,11 @@ fn may_search(request: &Search, grants: &Grants, context: SearchContext) -> bool
         SearchContext::Namespaces => grants.is_management || !grants.rules.namespaces.is_empty(),
         SearchContext::ScalingPolicies => holds(Capability::ListScalingPolicies),
         SearchContext::Variables => grants.lists_variables(request.scope.only()),
-        SearchContext::Plugins | SearchContext::Volumes | SearchContext::Evals | SearchContext::Allocs | SearchContext::Deployments => {
-            holds(Capability::ReadJob)
-        }
+        SearchContext::Plugins
+        | SearchContext::Volumes
+        | SearchContext::Evals
+        | SearchContext::Allocs
+        | SearchContext::Deployments => holds(Capability::ReadJob),
     }
 }
 
@@ -76,17 +98,30 @@ fn find(
     }
     let shows = |job: &JobKey| scope.shows(grants, Capability::ReadJob, &job.namespace);
     match (context, prefix.parse::<IdPrefix>()) {
-        (SearchContext::Jobs, _) => first(known_jobs(state, scope, grants, prefix).map(|it| &it.key.id)),
+        (SearchContext::Jobs, _) => {
+            first(known_jobs(state, scope, grants, prefix).map(|it| &it.key.id))
+        }
         (SearchContext::Namespaces, _) => {
-            let names = state.namespaces().map(|it| &it.name).filter(|it| grants.knows(it));
+            let names =
+                state.namespaces().into_iter().map(|it| &it.name).filter(|it| grants.knows(it));
             first(names.filter(|it| it.as_str().starts_with(prefix)))
         }
         (SearchContext::Variables, _) => {
             first(crate::variables::visible(state, scope, prefix, grants).map(|it| &it.key.path))
         }
         (SearchContext::ScalingPolicies, _) => {
-            let all = ListScalingPolicies { scope: scope.clone(), prefix: prefix.clone(), job: None, kind: None };
-            first(crate::versions::policies(state, &all, grants).into_iter().flatten().map(|it| it.id))
+            let all = ListScalingPolicies {
+                scope: scope.clone(),
+                prefix: prefix.clone(),
+                job: None,
+                kind: None,
+            };
+            first(
+                crate::versions::policies(state, &all, grants)
+                    .into_iter()
+                    .flatten()
+                    .map(|it| it.id),
+            )
         }
         (SearchContext::Plugins | SearchContext::Volumes, _) => Vec::new(),
         (SearchContext::NodePools, _) => {

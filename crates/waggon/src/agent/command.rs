@@ -8,8 +8,8 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use waggon_model::VERSION;
 
-use super::{Agent, Settings, logging};
 use super::flags::Flags;
+use super::{Agent, Settings, logging};
 
 #[derive(clap::Args)]
 pub(crate) struct AgentCommand {
@@ -27,7 +27,8 @@ impl AgentCommand {
     pub(crate) fn run(self) -> Result<()> {
         on_runtime(async {
             let (signals, hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
-            let agent = start(Settings::load(self.dev, &self.config, self.flags.settings()).await?).await?;
+            let agent =
+                start(Settings::load(self.dev, &self.config, self.flags.settings()).await?).await?;
             announce(&agent);
             tell_systemd(&[NotifyState::Ready]);
             let reloading = self.reload_on_hang_up(hang_up, agent.reloader());

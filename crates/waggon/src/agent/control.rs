@@ -7,7 +7,9 @@ use futures::future::BoxFuture;
 use waggon_cluster::{Cluster, Seed, Status};
 use waggon_model::{ServerId, VERSION};
 use waggon_protocol::agent_control::*;
-use waggon_protocol::{Allowed, Answer, Call, Error, ErrorKind, Options, Request, Router, Service, frames};
+use waggon_protocol::{
+    Allowed, Answer, Call, Error, ErrorKind, Options, Request, Router, Service, frames,
+};
 
 use super::front::Front;
 use super::{Upstream, logging};
@@ -32,7 +34,11 @@ pub(super) struct Door {
 
 impl Service for Door {
     fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
-        if [FollowAgentLog::NAME, DescribeHost::NAME].contains(&&*call.name) { self.front.call(call) } else { self.role.call(call) }
+        if [FollowAgentLog::NAME, DescribeHost::NAME].contains(&&*call.name) {
+            self.front.call(call)
+        } else {
+            self.role.call(call)
+        }
     }
 }
 
@@ -174,7 +180,8 @@ impl Front {
             (WhichAgent::Server(name), Some(cluster)) => match find_server(cluster, name)? {
                 id if id == cluster.me().id => Ok(None),
                 id => {
-                    let call = Call::new(request(WhichAgent::Here), Options { region: None, ..options });
+                    let call =
+                        Call::new(request(WhichAgent::Here), Options { region: None, ..options });
                     cluster.to_server(id).call(call).await.map(Some)
                 }
             },
@@ -198,11 +205,14 @@ async fn describe_host(front: Arc<Front>, asked: Allowed<DescribeHost>) -> Resul
     if let Some(answer) = front.ask_if_other(asked.request.0, DescribeHost, asked.options).await? {
         return Ok(answer);
     }
-    let (names, read) = (rustix::system::uname(), |path| std::fs::read_to_string(path).unwrap_or_default());
+    let (names, read) =
+        (rustix::system::uname(), |path| std::fs::read_to_string(path).unwrap_or_default());
     let system = [names.sysname(), names.release(), names.version(), names.machine()];
     let interfaces = waggon_network::interfaces().await.map_err(Error::internal)?;
     let addresses = waggon_network::addresses_for_templates(&interfaces);
-    let network = addresses.iter().map(|it| serde_json::json!({"name": it.name, "address": it.address.to_string()}));
+    let network = addresses
+        .iter()
+        .map(|it| serde_json::json!({"name": it.name, "address": it.address.to_string()}));
     Ok(Answer::new(serde_json::json!({
         "AgentID": front.client.as_ref().map_or_else(|| front.settings.name.clone(), |it| it.node_id().to_string()),
         "HostData": {

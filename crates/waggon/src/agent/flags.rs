@@ -119,7 +119,10 @@ impl Flags {
         ];
         let absent = [Value::Null, json!(false), json!([]), json!({})];
         let given = flags.into_iter().filter(|(.., value)| !absent.contains(value));
-        given.map(|(flag, key, value)| setting(flag, key, value)).chain(self.of_blocks.0.clone()).collect()
+        given
+            .map(|(flag, key, value)| setting(flag, key, value))
+            .chain(self.of_blocks.0.clone())
+            .collect()
     }
 }
 
@@ -145,7 +148,8 @@ struct BlockFlags(Vec<Source>);
 /// Each flag's name, its key, and whether it is a switch.
 fn block_flags() -> impl Iterator<Item = (String, String, bool)> {
     BLOCKS.into_iter().flat_map(|(block, texts, switches)| {
-        let keys = texts.split(' ').map(|it| (it, false)).chain(switches.split(' ').map(|it| (it, true)));
+        let keys =
+            texts.split(' ').map(|it| (it, false)).chain(switches.split(' ').map(|it| (it, true)));
         keys.map(move |(key, is_switch)| {
             (format!("{block}-{}", key.replace('_', "-")), format!("{block}.{key}"), is_switch)
         })
@@ -155,10 +159,17 @@ fn block_flags() -> impl Iterator<Item = (String, String, bool)> {
 impl clap::Args for BlockFlags {
     fn augment_args(command: Command) -> Command {
         command.args(block_flags().map(|(flag, key, is_switch)| {
-            let arg = Arg::new(flag.clone()).long(flag).help(format!("Sets {key}")).help_heading("Other systems");
+            let arg = Arg::new(flag.clone())
+                .long(flag)
+                .help(format!("Sets {key}"))
+                .help_heading("Other systems");
             match is_switch {
-                true => arg.value_name("BOOL").value_parser(clap::builder::BoolishValueParser::new())
-                    .num_args(0..=1).require_equals(true).default_missing_value("true"),
+                true => arg
+                    .value_name("BOOL")
+                    .value_parser(clap::builder::BoolishValueParser::new())
+                    .num_args(0..=1)
+                    .require_equals(true)
+                    .default_missing_value("true"),
                 false => arg.value_name("TEXT"),
             }
         }))

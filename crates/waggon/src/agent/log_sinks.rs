@@ -56,8 +56,10 @@ impl Sinks {
 }
 
 fn syslog(facility: &str) -> Result<(UnixDatagram, usize)> {
-    let number = FACILITIES.split(' ').position(|it| it != "-" && it.eq_ignore_ascii_case(facility));
-    let number = number.with_context(|| format!("syslog_facility {facility:?} is not one such as LOCAL0"))?;
+    let number =
+        FACILITIES.split(' ').position(|it| it != "-" && it.eq_ignore_ascii_case(facility));
+    let number = number
+        .with_context(|| format!("syslog_facility {facility:?} is not one such as LOCAL0"))?;
     let reach = UnixDatagram::unbound()?.connect(SYSLOG_SOCKET);
     reach.with_context(|| format!("enable_syslog is set, but {SYSLOG_SOCKET} does not answer"))?;
     // Not connected, so that it finds a syslog daemon that has restarted.
@@ -97,7 +99,8 @@ impl LogFile {
 
     fn write(&mut self, line: &[u8]) -> io::Result<()> {
         let Limits { bytes, age, .. } = self.limits;
-        let is_due = (1..=self.size).contains(&bytes) || (!age.is_zero() && self.opened.elapsed() >= age);
+        let is_due =
+            (1..=self.size).contains(&bytes) || (!age.is_zero() && self.opened.elapsed() >= age);
         let rotated = if is_due { self.rotate() } else { Ok(()) };
         self.size += line.len() as u64;
         self.file.write_all(line).and(rotated)
@@ -113,11 +116,13 @@ impl LogFile {
             fs::rename(&path, named(crate::output::now().as_nanos()))?;
         }
         *self = Self::open(&path, self.limits)?;
-        let time_in = |name: &str| name.strip_prefix(&start)?.strip_suffix(&end)?.parse::<i64>().ok();
+        let time_in =
+            |name: &str| name.strip_prefix(&start)?.strip_suffix(&end)?.parse::<i64>().ok();
         let beside = fs::read_dir(path.parent().unwrap_or(&path))?.flatten();
         let mut times: Vec<_> = beside.filter_map(|it| time_in(it.file_name().to_str()?)).collect();
         times.sort_unstable();
-        let kept = if self.limits.files == 0 { usize::MAX } else { self.limits.files.max(0) as usize };
+        let kept =
+            if self.limits.files == 0 { usize::MAX } else { self.limits.files.max(0) as usize };
         times.into_iter().rev().skip(kept).try_for_each(|time| fs::remove_file(named(time)))
     }
 }

@@ -136,7 +136,9 @@ fn with_nomads_keys(line: &[u8]) -> Option<String> {
     let mut fields: serde_json::Map<_, _> = serde_json::from_slice(line).ok()?;
     let level = fields.remove("level")?.as_str()?.to_lowercase();
     fields.insert("@level".into(), level.into());
-    for (ours, theirs) in [("message", "@message"), ("target", "@module"), ("timestamp", "@timestamp")] {
+    for (ours, theirs) in
+        [("message", "@message"), ("target", "@module"), ("timestamp", "@timestamp")]
+    {
         let value = fields.remove(ours);
         fields.extend(value.map(|value| (theirs.into(), value)));
     }

@@ -28,7 +28,8 @@ pub(super) fn route(router: &mut Router<Front>) {
 async fn gather(front: &Front) -> Result<Metrics, Error> {
     let (telemetry, mut metrics) = (&front.settings.config.telemetry, Metrics::default());
     if let Upstream::Own(server) = &front.upstream {
-        let (server, dispatched) = (server.clone(), !telemetry.disable_dispatched_job_summary_metrics);
+        let (server, dispatched) =
+            (server.clone(), !telemetry.disable_dispatched_job_summary_metrics);
         let measuring = move || {
             server.measure(&mut metrics, dispatched);
             metrics
@@ -61,7 +62,8 @@ async fn gather(front: &Front) -> Result<Metrics, Error> {
 }
 
 fn resident_bytes() -> Option<f64> {
-    let pages: f64 = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    let pages: f64 =
+        std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
     Some(pages * rustix::param::page_size() as f64)
 }
 
@@ -76,11 +78,17 @@ fn is_published(telemetry: &Telemetry, name: &str) -> bool {
 /// Runs for as long as the agent, if its config names a statsd or a DogStatsD server.
 pub(super) async fn push(front: Arc<Front>) {
     let telemetry = &front.settings.config.telemetry;
-    let mut sinks = vec![(&telemetry.statsd_address, None), (&telemetry.datadog_address, Some(&telemetry.datadog_tags[..]))];
+    let mut sinks = vec![
+        (&telemetry.statsd_address, None),
+        (&telemetry.datadog_address, Some(&telemetry.datadog_tags[..])),
+    ];
     sinks.retain(|(address, _)| !address.is_empty());
     let (mut counted, mut is_failing) = (BTreeMap::new(), false);
     while !sinks.is_empty() {
-        tokio::time::sleep(telemetry.collection_interval.to_std().max(std::time::Duration::from_millis(100))).await;
+        tokio::time::sleep(
+            telemetry.collection_interval.to_std().max(std::time::Duration::from_millis(100)),
+        )
+        .await;
         let Ok(Metrics { gauges, mut counters }) = gather(&front).await else { continue };
         // These servers add up what they are sent.
         let earlier = std::mem::take(&mut counted);
@@ -93,7 +101,8 @@ pub(super) async fn push(front: Arc<Front>) {
         let changed = counters.iter().filter(|it| it.value > 0.0).map(|it| (it, 'c'));
         let samples = gauges.iter().map(|it| (it, 'g')).chain(changed);
         for (address, tags) in &sinks {
-            let lines: Vec<_> = samples.clone().map(|(it, kind)| statsd_line(it, kind, *tags)).collect();
+            let lines: Vec<_> =
+                samples.clone().map(|(it, kind)| statsd_line(it, kind, *tags)).collect();
             let failure = send(address, lines).await.err();
             if let Some(error) = failure.as_ref().filter(|_| !is_failing) {
                 tracing::warn!(%error, address, "cannot send metrics");
@@ -104,7 +113,11 @@ pub(super) async fn push(front: Arc<Front>) {
 }
 
 /// Plain statsd has no tags, so there the labels' values are part of the name.
-fn statsd_line(Sample { name, value, labels }: &Sample, kind: char, tags: Option<&[String]>) -> String {
+fn statsd_line(
+    Sample { name, value, labels }: &Sample,
+    kind: char,
+    tags: Option<&[String]>,
+) -> String {
     let plain = |text: &str| text.replace(|c: char| c.is_whitespace() || ":|,#@".contains(c), "_");
     let Some(tags) = tags else {
         let path: String = labels.values().map(|value| format!(".{}", plain(value))).collect();

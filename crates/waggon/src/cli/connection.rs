@@ -108,7 +108,12 @@ impl Connection {
     }
 
     /// To another cluster than the one that the flags and the environment name.
-    pub(super) fn to_other(address: String, origin: &str, token: Option<String>, trust: Trust) -> Self {
+    pub(super) fn to_other(
+        address: String,
+        origin: &str,
+        token: Option<String>,
+        trust: Trust,
+    ) -> Self {
         let (origin, client) = (origin.to_owned(), OnceCell::new());
         Self { address, origin, region: None, namespace: None, token, trust, client }
     }
@@ -119,7 +124,12 @@ impl Connection {
 
     /// With the same token and trust.
     pub(super) fn at(&self, address: String) -> Self {
-        Self { address, origin: "from the argument".into(), client: OnceCell::new(), ..self.clone() }
+        Self {
+            address,
+            origin: "from the argument".into(),
+            client: OnceCell::new(),
+            ..self.clone()
+        }
     }
 
     pub(super) fn in_namespace(&self, namespace: &Namespace) -> Self {
@@ -219,8 +229,16 @@ impl Request<'_> {
 
     pub(super) fn url(&self) -> Result<Url> {
         let Connection { address, origin, .. } = self.connection;
-        let base = if address.starts_with("unix://") { "http://localhost" } else { self.connection.address() };
-        let path = if self.path.starts_with('/') { self.path.clone() } else { format!("/v1/{}", self.path) };
+        let base = if address.starts_with("unix://") {
+            "http://localhost"
+        } else {
+            self.connection.address()
+        };
+        let path = if self.path.starts_with('/') {
+            self.path.clone()
+        } else {
+            format!("/v1/{}", self.path)
+        };
         let url = Url::parse(&format!("{base}{path}")).ok();
         let mut url =
             url.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
@@ -253,7 +271,10 @@ impl Request<'_> {
     }
 
     /// Gives the answer whatever its status.
-    pub(super) fn exchange(self, adjust: impl FnOnce(RequestBuilder) -> RequestBuilder) -> Result<Response> {
+    pub(super) fn exchange(
+        self,
+        adjust: impl FnOnce(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
         let url = self.url()?;
         let request = self.connection.start(self.method, url)?.body(self.body.unwrap_or_default());
         adjust(request).send().map_err(|error| self.connection.no_answer(error))

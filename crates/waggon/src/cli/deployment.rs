@@ -7,20 +7,20 @@ use serde_json::{Value, json};
 use waggon_model::{Deployment, DeploymentId};
 use waggon_protocol::deployments::DeploymentWritten;
 
-use crate::cli::format::{Format, Paging};
 use super::connection::Connection;
 use super::monitor::{Follow, follow_deployment};
 use super::{Command, Exit};
+use crate::cli::format::{Format, Paging};
 use crate::output::{self, Detail};
 
 #[derive(clap::Subcommand)]
 pub(super) enum DeploymentCommand {
     /// List deployments, newest first
     List {
-    #[command(flatten)]
-    paging: Paging,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        paging: Paging,
+        #[command(flatten)]
+        format: Format,
         #[command(flatten)]
         detail: Detail,
     },

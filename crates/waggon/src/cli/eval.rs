@@ -7,10 +7,10 @@ use waggon_model::{EvalId, Namespace};
 use waggon_protocol::evals::EvalsCounted;
 use waggon_protocol::views::EvalView;
 
-use crate::cli::format::{Format, Paging};
 use super::connection::Connection;
 use super::monitor::{describe_failures, follow_eval};
 use super::{Command, Exit, confirm};
+use crate::cli::format::{Format, Paging};
 use crate::output::{self, Detail};
 
 #[derive(clap::Subcommand)]
@@ -40,13 +40,15 @@ impl Command for EvalCommand {
             Self::Delete { ids, filter, yes } => {
                 if let Some(filter) = filter.as_ref().filter(|_| !yes) {
                     let everywhere = agent.in_namespace(&Namespace::new("*"));
-                    let found: EvalsCounted = everywhere.query("evaluations/count").with("filter", filter).read()?;
+                    let found: EvalsCounted =
+                        everywhere.query("evaluations/count").with("filter", filter).read()?;
                     if !confirm(&format!("Delete {} evaluations?", found.count))? {
                         return Ok(Exit::OK);
                     }
                 }
                 let request = agent.request(Method::DELETE, "evaluations");
-                let deleted: EvalsCounted = request.json(&json!({"EvalIDs": ids, "Filter": filter}))?.read()?;
+                let deleted: EvalsCounted =
+                    request.json(&json!({"EvalIDs": ids, "Filter": filter}))?.read()?;
                 say!("Successfully deleted {} evaluation(s)", deleted.count);
                 Ok(Exit::OK)
             }
@@ -80,7 +82,9 @@ impl Command for Status {
             return follow_eval(agent, eval.id, detail);
         }
         if self.format.is_data() {
-            return self.format.print(&agent.get::<Value>(format!("evaluation/{}", eval.id))?)
+            return self
+                .format
+                .print(&agent.get::<Value>(format!("evaluation/{}", eval.id))?)
                 .map(|()| Exit::OK);
         }
         let description = Some(eval.status_description.as_str()).filter(|it| !it.is_empty());

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use waggon_protocol::explain::Explanation;
 
-use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
+use crate::cli::format::Format;
 use crate::output;
 
 #[derive(clap::Subcommand)]

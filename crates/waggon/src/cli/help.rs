@@ -16,7 +16,9 @@ fn decorate(command: Command, path: &str) -> Command {
             decorate(inner, &path)
         });
     }
-    let is_own = |line: &&str| line.strip_prefix(path).is_some_and(|it| it.is_empty() || it.starts_with(' '));
+    let is_own = |line: &&str| {
+        line.strip_prefix(path).is_some_and(|it| it.is_empty() || it.starts_with(' '))
+    };
     let lines: String = EXAMPLES.lines().filter(is_own).map(|line| format!("\n  {line}")).collect();
     if lines.is_empty() { command } else { command.after_help(format!("Example:{lines}")) }
 }
@@ -71,7 +73,11 @@ mod tests {
                 _ => vec![part],
             });
             let words = flags::with_two_dashes(&command, words.map(Into::into).collect());
-            command.clone().try_get_matches_from(words).err().map(|why| format!("{line}: {}", why.kind()))
+            command
+                .clone()
+                .try_get_matches_from(words)
+                .err()
+                .map(|why| format!("{line}: {}", why.kind()))
         };
         assert_eq!(EXAMPLES.lines().filter_map(refusal).collect::<Vec<_>>(), [""; 0]);
     }

@@ -264,7 +264,8 @@ fn confirm(question: &str) -> Result<bool> {
 
 /// Never over a file that exists.
 fn write_example(file: &str, text: &str, quiet: bool) -> Result<()> {
-    let written = std::fs::File::create_new(file).and_then(|mut it| std::io::Write::write_all(&mut it, text.as_bytes()));
+    let written = std::fs::File::create_new(file)
+        .and_then(|mut it| std::io::Write::write_all(&mut it, text.as_bytes()));
     anyhow::Context::with_context(written, || format!("cannot write {file}"))?;
     if !quiet {
         say!("An example is written to {file}");

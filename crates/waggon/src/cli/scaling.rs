@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 use serde_json::Value;
 
-use crate::cli::format::Format;
 use super::connection::{Connection, segment};
 use super::{Command, Exit};
+use crate::cli::format::Format;
 use crate::output::{self, Detail};
 
 #[derive(clap::Subcommand)]
@@ -25,8 +25,8 @@ pub(super) enum PolicyCommand {
         /// Only those of this type
         #[arg(long = "type")]
         kind: Option<String>,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
         #[command(flatten)]
         detail: Detail,
     },
@@ -34,8 +34,8 @@ pub(super) enum PolicyCommand {
     Info {
         /// The start of its ID
         policy: String,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
     },
 }
 

@@ -6,9 +6,9 @@ use serde_json::json;
 use waggon_model::{Algorithm, SchedulerConfig};
 use waggon_protocol::scheduling::{SchedulerSettings, SchedulerWritten};
 
-use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
+use crate::cli::format::Format;
 use crate::output;
 
 const PATH: &str = "operator/scheduler/configuration";
@@ -17,8 +17,8 @@ const PATH: &str = "operator/scheduler/configuration";
 pub(super) enum SchedulerCommand {
     /// Show the scheduler's settings
     GetConfig {
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
     },
     /// Change some of them
     SetConfig(Changes),

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 use waggon_protocol::members::{Joined, Member, Members};
 
-use crate::cli::format::Format;
 use super::connection::Connection;
 use super::{Command, Exit};
+use crate::cli::format::Format;
 use crate::output::{self, Detail};
 
 #[derive(clap::Subcommand)]
@@ -21,8 +21,8 @@ pub(super) enum ServerCommand {
         /// The older name of -verbose
         #[arg(long, hide = true)]
         detailed: bool,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
     },
     /// Make the agent's server join others, at their serf addresses
     Join {

@@ -24,7 +24,10 @@ impl Command for Status {
         };
         let found: Matches = agent.put("search", &json!({"Prefix": prefix, "Context": "all"}))?;
         use SearchContext::{Allocs, Deployments, Evals, Jobs, Nodes};
-        let kinds = found.matches.iter().filter(|(kind, _)| [Jobs, Allocs, Nodes, Evals, Deployments].contains(kind));
+        let kinds = found
+            .matches
+            .iter()
+            .filter(|(kind, _)| [Jobs, Allocs, Nodes, Evals, Deployments].contains(kind));
         let mut all: Vec<_> =
             kinds.flat_map(|(kind, ids)| ids.iter().map(move |id| (*kind, id.clone()))).collect();
         if all.iter().any(|(_, id)| *id == prefix) {

@@ -46,9 +46,20 @@ fn certificates(path: &Path) -> Result<Vec<Certificate>> {
 
 impl Trust {
     /// For another cluster than the one that the environment describes.
-    pub(super) fn of_other(ca_cert: Option<String>, client: [Option<String>; 2], tls_server_name: Option<String>) -> Self {
+    pub(super) fn of_other(
+        ca_cert: Option<String>,
+        client: [Option<String>; 2],
+        tls_server_name: Option<String>,
+    ) -> Self {
         let [client_cert, client_key] = client;
-        Self { ca_cert, client_cert, client_key, tls_server_name, is_other: true, ..Self::default() }
+        Self {
+            ca_cert,
+            client_cert,
+            client_key,
+            tls_server_name,
+            is_other: true,
+            ..Self::default()
+        }
     }
 
     fn setting(&self, flag: &Option<String>, suffix: &str) -> Option<String> {
@@ -101,7 +112,10 @@ impl Trust {
         if let Some(authorities) = self.authorities()? {
             builder = builder.tls_certs_only(authorities);
         }
-        match (self.setting(&self.client_cert, "CLIENT_CERT"), self.setting(&self.client_key, "CLIENT_KEY")) {
+        match (
+            self.setting(&self.client_cert, "CLIENT_CERT"),
+            self.setting(&self.client_key, "CLIENT_KEY"),
+        ) {
             (Some(certificate), Some(key)) => {
                 let both = [read(certificate.as_ref())?, read(key.as_ref())?].join(&b'\n');
                 let identity = Identity::from_pem(&both);
@@ -115,8 +129,7 @@ impl Trust {
         if let Some(name) = self.server_name() {
             builder = builder.no_proxy().resolve_to_addrs(&name, &url.socket_addrs(|| None)?);
         }
-        let is_true =
-            |value: String| ["1", "t", "true"].contains(&&*value.to_ascii_lowercase());
+        let is_true = |value: String| ["1", "t", "true"].contains(&&*value.to_ascii_lowercase());
         let skip = self.tls_skip_verify || self.setting(&None, "SKIP_VERIFY").is_some_and(is_true);
         Ok(builder.tls_danger_accept_invalid_certs(skip))
     }

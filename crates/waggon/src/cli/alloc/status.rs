@@ -6,8 +6,8 @@ use waggon_model::{ClientStatus, TaskName, TaskState};
 use waggon_protocol::usage::AllocStats;
 use waggon_protocol::views::{AllocView, PortView};
 
-use crate::cli::format::Format;
 use crate::cli::connection::Connection;
+use crate::cli::format::Format;
 use crate::cli::{Command, Exit};
 use crate::output::{self, Detail};
 

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use waggon_model::{Deployment, EvalStatus, JobStatus, JobSummary};
 use waggon_protocol::views::{AllocStub, EvalView, JobStub, JobView};
 
-use crate::cli::format::Format;
 use crate::cli::connection::Connection;
+use crate::cli::format::Format;
 use crate::cli::lookup::FoundJob;
 use crate::cli::monitor::describe_failures;
 use crate::cli::{Command, Exit, alloc, deployment, eval};
@@ -36,16 +36,17 @@ pub(in crate::cli) struct Status {
 impl Command for Status {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match &self.job {
-            Some(prefix) if self.format.is_data() => self.format.print(&[self.as_json(&agent.find_job(prefix)?)?])?,
+            Some(prefix) if self.format.is_data() => {
+                self.format.print(&[self.as_json(&agent.find_job(prefix)?)?])?
+            }
             Some(prefix) => self.show(&agent.find_job(prefix)?)?,
             None => match agent.get::<Vec<JobStub>>("jobs")? {
                 jobs if self.format.is_data() => {
                     let found = jobs
                         .into_iter()
                         .map(|stub| FoundJob { agent: agent.in_namespace(&stub.namespace), stub });
-                    self.format.print(
-                        &found.map(|job| self.as_json(&job)).collect::<Result<Vec<_>>>()?,
-                    )?;
+                    self.format
+                        .print(&found.map(|job| self.as_json(&job)).collect::<Result<Vec<_>>>()?)?;
                 }
                 jobs if jobs.is_empty() => say!("No running jobs"),
                 jobs => say!("{}", list_text(&jobs, agent.spans_namespaces())),

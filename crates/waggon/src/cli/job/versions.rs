@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::Versions;
 
-use crate::cli::format::Format;
 use crate::cli::connection::{Connection, segment};
+use crate::cli::format::Format;
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit};
 use crate::output;
@@ -49,8 +49,12 @@ impl Command for History {
             .collect();
         ensure!(!shown.is_empty(), "job {:?} has no such version", job.stub.id);
         match self.version {
-            Some(_) if self.format.is_data() => return self.format.print(shown[0].1).map(|()| Exit::OK),
-            None if self.format.is_data() => return self.format.print(&history.versions).map(|()| Exit::OK),
+            Some(_) if self.format.is_data() => {
+                return self.format.print(shown[0].1).map(|()| Exit::OK);
+            }
+            None if self.format.is_data() => {
+                return self.format.print(&history.versions).map(|()| Exit::OK);
+            }
             _ => {}
         }
         for (position, version) in shown {

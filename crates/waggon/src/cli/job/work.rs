@@ -8,11 +8,11 @@ use waggon_model::Deployment;
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::views::AllocStub;
 
-use crate::cli::format::Format;
 use crate::cli::connection::Connection;
+use crate::cli::format::Format;
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit, alloc, deployment};
-use crate::output::{self, Detail};
+use crate::output::Detail;
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Work {
@@ -81,7 +81,9 @@ impl Command for Work {
             },
             Self::Deployments { listing, latest } => {
                 match listing.read::<Arc<Deployment>>(agent, "/deployments")?.as_slice() {
-                    [newest, ..] if latest && listing.format.is_data() => listing.format.print(newest)?,
+                    [newest, ..] if latest && listing.format.is_data() => {
+                        listing.format.print(newest)?
+                    }
                     [newest, ..] if latest => deployment::show(newest, listing.detail),
                     all => return deployment::show_list(all, &listing.format, listing.detail),
                 }

@@ -7,8 +7,8 @@ use reqwest::Method;
 use serde_json::json;
 use waggon_protocol::alloc_control::NodeMeta;
 
-use crate::cli::format::Format;
 use crate::cli::connection::{Connection, Request};
+use crate::cli::format::Format;
 use crate::cli::{Command, Exit, key_and_value};
 use crate::output;
 
@@ -28,8 +28,8 @@ pub(in crate::cli) enum MetaCommand {
     Read {
         #[command(flatten)]
         node: Which,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
     },
 }
 

@@ -5,9 +5,9 @@ use reqwest::Method;
 use serde_json::Value;
 use waggon_model::NodePool;
 
-use crate::cli::format::{Format, Paging};
 use super::status;
 use crate::cli::connection::{Connection, segment};
+use crate::cli::format::{Format, Paging};
 use crate::cli::job::file::read_source;
 use crate::cli::{Command, Exit, job, write_example};
 use crate::output::{self, Detail};
@@ -20,16 +20,17 @@ const EXAMPLE_HCL: &str = r#"node_pool "example" {
   }
 }
 "#;
-const EXAMPLE_JSON: &str = "{\n  \"Name\": \"example\",\n  \"Description\": \"Nodes for the example\"\n}\n";
+const EXAMPLE_JSON: &str =
+    "{\n  \"Name\": \"example\",\n  \"Description\": \"Nodes for the example\"\n}\n";
 
 #[derive(clap::Subcommand)]
 pub(in crate::cli) enum Pool {
     /// List the pools
     List {
-    #[command(flatten)]
-    paging: Paging,
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        paging: Paging,
+        #[command(flatten)]
+        format: Format,
     },
     /// Show a pool
     Info(Named),
@@ -87,7 +88,10 @@ impl Command for Pool {
         match self {
             Self::List { paging, format } => {
                 format.or(paging.read(agent.query("node/pools"))?, |pools: Vec<NodePool>| {
-                    output::table("Name|Description", pools.iter().map(|it| row![it.name, it.description]));
+                    output::table(
+                        "Name|Description",
+                        pools.iter().map(|it| row![it.name, it.description]),
+                    );
                 })?;
             }
             Self::Init { file, out, quiet } => {

@@ -6,9 +6,9 @@ use waggon_model::{Attributes, Capacity, NodeId, NodeStatus};
 use waggon_protocol::usage::HostStats;
 use waggon_protocol::views::{AllocView, FlatResources, NodeStub, NodeView};
 
-use crate::cli::format::{Format, Paging};
 use super::Which;
 use crate::cli::connection::Connection;
+use crate::cli::format::{Format, Paging};
 use crate::cli::{Command, Exit, alloc};
 use crate::output::{self, Detail};
 
@@ -42,7 +42,9 @@ pub(in crate::cli) struct Status {
 impl Command for Status {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self.which.find(agent)? {
-            Some(id) if self.format.is_data() => self.format.print(&agent.get::<Value>(format!("node/{id}"))?)?,
+            Some(id) if self.format.is_data() => {
+                self.format.print(&agent.get::<Value>(format!("node/{id}"))?)?
+            }
             Some(id) => self.show(agent, id)?,
             None if self.format.is_data() => self.format.print(&self.nodes::<Value>(agent)?)?,
             None => self.list(agent)?,
@@ -67,8 +69,12 @@ impl Status {
         } else if nodes.is_empty() {
             say!("No nodes registered");
         } else {
-            let rows = nodes.iter().map(|node| self.row(agent, node)).collect::<Result<Vec<_>>>()?;
-            let (os, allocs) = (if self.os { "|OS" } else { "" }, if self.allocs { "|Running Allocs" } else { "" });
+            let rows =
+                nodes.iter().map(|node| self.row(agent, node)).collect::<Result<Vec<_>>>()?;
+            let (os, allocs) = (
+                if self.os { "|OS" } else { "" },
+                if self.allocs { "|Running Allocs" } else { "" },
+            );
             output::table(&format!("{}{os}{allocs}", list_titles(self.detail)), rows);
         }
         Ok(())
@@ -81,7 +87,9 @@ impl Status {
         }
         if self.allocs {
             let allocs: Vec<AllocView> = agent.get(format!("node/{}/allocations", node.id))?;
-            let running = allocs.iter().filter(|it| it.stub.client_status == waggon_model::ClientStatus::Running);
+            let running = allocs
+                .iter()
+                .filter(|it| it.stub.client_status == waggon_model::ClientStatus::Running);
             row.push(running.count().to_string());
         }
         Ok(row)

@@ -55,16 +55,26 @@ impl Command for Api {
         if method.as_deref() != Some("GET") && !std::io::stdin().is_terminal() {
             std::io::stdin().read_to_end(&mut body).context("cannot read standard input")?;
         }
-        let method: Method = method.as_deref().unwrap_or(if body.is_empty() { "GET" } else { "POST" }).parse()?;
+        let method: Method =
+            method.as_deref().unwrap_or(if body.is_empty() { "GET" } else { "POST" }).parse()?;
         let request = agent.request(method.clone(), path).with_some("filter", self.filter);
         if self.dryrun {
-            let headers = self.headers.iter().map(|(name, value)| format!(" -H {}", quoted(format!("{name}: {value}"))));
+            let headers = self
+                .headers
+                .iter()
+                .map(|(name, value)| format!(" -H {}", quoted(format!("{name}: {value}"))));
             let data = if body.is_empty() { "" } else { " --data-binary @-" };
             let (headers, url) = (headers.collect::<String>(), quoted(request.url()?));
             say!("curl -X {method} -H \"X-Nomad-Token: $NOMAD_TOKEN\"{headers}{data} {url}");
             return Ok(Exit::OK);
         }
-        let with_headers = |request| self.headers.iter().fold(request, |it: reqwest::blocking::RequestBuilder, (name, value)| it.header(name, value));
+        let with_headers = |request| {
+            self.headers
+                .iter()
+                .fold(request, |it: reqwest::blocking::RequestBuilder, (name, value)| {
+                    it.header(name, value)
+                })
+        };
         let mut response = request.bytes(body).exchange(with_headers)?;
         if self.verbose {
             complain!("< {}", response.status());
@@ -95,7 +105,9 @@ pub(in crate::cli) struct Metrics {
 impl Command for Metrics {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self.exposition {
-            Some(form) => output::print_bytes(&agent.query("metrics").with("format", form).send()?.bytes()?),
+            Some(form) => {
+                output::print_bytes(&agent.query("metrics").with("format", form).send()?.bytes()?)
+            }
             None => self.format.print(&agent.get::<Value>("metrics")?)?,
         }
         Ok(Exit::OK)

@@ -5,8 +5,8 @@ use reqwest::{Method, StatusCode};
 use waggon_model::Duration;
 use waggon_protocol::operator::{AutopilotConfig, GroupHealth};
 
-use crate::cli::format::Format;
 use crate::cli::connection::{Connection, Refused};
+use crate::cli::format::Format;
 use crate::cli::{Command, Exit};
 use crate::output;
 
@@ -20,8 +20,8 @@ pub(in crate::cli) enum AutopilotCommand {
     SetConfig(Changes),
     /// Show how each server keeps up with the leader
     Health {
-    #[command(flatten)]
-    format: Format,
+        #[command(flatten)]
+        format: Format,
     },
 }
 

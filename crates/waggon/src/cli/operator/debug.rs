@@ -17,8 +17,25 @@ use crate::cli::connection::{Connection, segment};
 use crate::cli::{Command, Exit};
 use crate::output;
 
-const ONCE: &[&str] = &["agent/self", "agent/members", "regions", "namespaces", "node/pools", "operator/raft/configuration", "operator/scheduler/configuration"];
-const EACH_INTERVAL: &[&str] = &["jobs", "deployments", "evaluations", "allocations", "nodes", "services", "metrics", "operator/autopilot/health"];
+const ONCE: &[&str] = &[
+    "agent/self",
+    "agent/members",
+    "regions",
+    "namespaces",
+    "node/pools",
+    "operator/raft/configuration",
+    "operator/scheduler/configuration",
+];
+const EACH_INTERVAL: &[&str] = &[
+    "jobs",
+    "deployments",
+    "evaluations",
+    "allocations",
+    "nodes",
+    "services",
+    "metrics",
+    "operator/autopilot/health",
+];
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Debug {
@@ -67,7 +84,10 @@ impl Command for Debug {
         let scratch = tempfile::tempdir()?;
         let dir = self.output.as_deref().unwrap_or(scratch.path()).join(&name);
         say!("Collecting for {}", self.duration);
-        self.collect(&agent.in_namespace(&Namespace::new(agent.namespace.as_deref().unwrap_or("*"))), &dir)?;
+        self.collect(
+            &agent.in_namespace(&Namespace::new(agent.namespace.as_deref().unwrap_or("*"))),
+            &dir,
+        )?;
         if self.output.is_some() {
             say!("Created debug directory: {}", dir.display());
         } else {
@@ -80,7 +100,8 @@ impl Command for Debug {
 }
 
 fn pack(dir: &Path, name: &str, archive: &str) -> std::io::Result<()> {
-    let mut tar = tar::Builder::new(GzEncoder::new(File::create_new(archive)?, Compression::default()));
+    let mut tar =
+        tar::Builder::new(GzEncoder::new(File::create_new(archive)?, Compression::default()));
     tar.append_dir_all(name, dir)?;
     tar.into_inner()?.finish().map(drop)
 }
@@ -90,38 +111,66 @@ impl Debug {
     fn agents(&self, agent: &Connection) -> Vec<(String, String)> {
         let is_all = |names: &[String]| names.iter().any(|name| name == "all");
         let members: serde_json::Value = agent.get("agent/members").unwrap_or_default();
-        let members = members["Members"].as_array().into_iter().flatten().filter_map(|it| it["Name"].as_str());
-        let servers = if is_all(&self.server_id) { members.map(Into::into).collect() } else { self.server_id.clone() };
-        let mut nodes: Vec<NodeStub> = agent.query("nodes").with("stale", self.stale).read().unwrap_or_default();
+        let members = members["Members"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it["Name"].as_str());
+        let servers = if is_all(&self.server_id) {
+            members.map(Into::into).collect()
+        } else {
+            self.server_id.clone()
+        };
+        let mut nodes: Vec<NodeStub> =
+            agent.query("nodes").with("stale", self.stale).read().unwrap_or_default();
         nodes.retain(|node| {
             self.node_class.as_ref().is_none_or(|class| node.node_class == class.as_str())
-                && (is_all(&self.node_id) || self.node_id.iter().any(|it| node.id.to_string().starts_with(it)))
+                && (is_all(&self.node_id)
+                    || self.node_id.iter().any(|it| node.id.to_string().starts_with(it)))
         });
         nodes.truncate(if self.max_nodes == 0 { usize::MAX } else { self.max_nodes });
-        let servers = servers.iter().map(|it| (format!("server/{}", it.replace(['/', '.'], "-")), format!("server_id={}", segment(it))));
-        servers.chain(nodes.iter().map(|it| (format!("client/{}", it.id), format!("node_id={}", it.id)))).collect()
+        let servers = servers.iter().map(|it| {
+            (
+                format!("server/{}", it.replace(['/', '.'], "-")),
+                format!("server_id={}", segment(it)),
+            )
+        });
+        servers
+            .chain(
+                nodes.iter().map(|it| (format!("client/{}", it.id), format!("node_id={}", it.id))),
+            )
+            .collect()
     }
 
     fn collect(&self, agent: &Connection, dir: &Path) -> Result<()> {
         let end = Instant::now() + self.duration.to_std();
         let mut streams = Vec::new();
-        let read = |path: &str, file: String| self.save(agent, path, &dir.join(file), Duration::from_secs(30));
+        let read = |path: &str, file: String| {
+            self.save(agent, path, &dir.join(file), Duration::from_secs(30))
+        };
         let file_of = |path: &str| format!("{}.json", path.replace('/', "-"));
         ONCE.iter().try_for_each(|path| read(path, format!("cluster/{}", file_of(path))))?;
         for (folder, which) in self.agents(agent) {
             read(&format!("agent/host?{which}"), format!("{folder}/agent-host.json"))?;
-            let path = format!("agent/monitor?plain&log_level={}&{which}", segment(&self.log_level));
+            let path =
+                format!("agent/monitor?plain&log_level={}&{which}", segment(&self.log_level));
             streams.push((path, format!("{folder}/monitor.log")));
         }
         if !self.event_topic.is_empty() {
-            let topics: String = self.event_topic.iter().map(|it| format!("&topic={}", segment(it))).collect();
+            let topics: String =
+                self.event_topic.iter().map(|it| format!("&topic={}", segment(it))).collect();
             let index = self.event_index.unwrap_or(0);
-            streams.push((format!("event/stream?index={index}{topics}"), "cluster/eventstream.json".into()));
+            streams.push((
+                format!("event/stream?index={index}{topics}"),
+                "cluster/eventstream.json".into(),
+            ));
         }
         std::thread::scope(|scope| {
             for (path, file) in streams {
                 let agent = agent.clone();
-                scope.spawn(move || self.save(&agent, &path, &dir.join(file), self.duration.to_std()));
+                scope.spawn(move || {
+                    self.save(&agent, &path, &dir.join(file), self.duration.to_std())
+                });
             }
             for round in 0.. {
                 for path in EACH_INTERVAL {
@@ -146,10 +195,11 @@ impl Debug {
             // A stream ends by running out of time.
             File::create(file).map(|mut file| drop(std::io::copy(content, &mut file)))
         };
-        let written = match agent.query(path).with("stale", self.stale).exchange(|it| it.timeout(patience)) {
-            Ok(mut response) => write(&mut response),
-            Err(error) => write(&mut format!("{error:#}\n").as_bytes()),
-        };
+        let written =
+            match agent.query(path).with("stale", self.stale).exchange(|it| it.timeout(patience)) {
+                Ok(mut response) => write(&mut response),
+                Err(error) => write(&mut format!("{error:#}\n").as_bytes()),
+            };
         written.with_context(|| format!("cannot write {}", file.display()))
     }
 }

@@ -4,6 +4,7 @@ mod api;
 mod autopilot;
 mod debug;
 mod gossip;
+mod import;
 mod raft;
 mod root;
 mod snapshot;
@@ -17,6 +18,8 @@ use super::{Command, Exit, scheduler};
 pub(super) enum OperatorCommand {
     /// Send a request to the HTTP API, with the usual address, token and TLS
     Api(api::Api),
+    /// Bring over jobs, variables, tokens and the rest from a running Nomad
+    Import(import::Import),
     /// Print an agent's metrics
     Metrics(api::Metrics),
     /// Collect logs and state into an archive, to study a fault
@@ -50,6 +53,7 @@ impl Command for OperatorCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
             Self::Api(command) => command.run(agent),
+            Self::Import(command) => command.run(agent),
             Self::Metrics(command) => command.run(agent),
             Self::Debug(command) => command.run(agent),
             Self::Raft(command) => command.run(agent),

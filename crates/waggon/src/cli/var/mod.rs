@@ -147,7 +147,7 @@ fn hcl(variable: &VariableView) -> String {
     )
 }
 
-fn route(path: &str) -> String {
+pub(super) fn route(path: &str) -> String {
     let segments: Vec<_> = path.trim_matches('/').split('/').map(segment).collect();
     format!("var/{}", segments.join("/"))
 }

@@ -1,0 +1,88 @@
+//! Brings over jobs, and asks the scheduler here whether each will run.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use waggon_model::Namespace;
+use waggon_protocol::jobs::JobWritten;
+use waggon_protocol::versions::JobPlan;
+
+use super::{Move, Outcome, Verdict, additions, find, text};
+use crate::cli::connection::{Connection, segment};
+use crate::cli::monitor::describe_failures;
+
+impl Move<'_> {
+    pub(super) fn bring_jobs(&mut self) {
+        let mut listing = self.source.list("jobs", Some("*"));
+        // A launched job is work that its parent has already handed out there.
+        listing.iter_mut().for_each(|all| all.retain(|job| text(job, "ParentID").is_empty()));
+        let name = |it: &Value| format!("{}@{}", text(it, "ID"), text(it, "Namespace"));
+        self.each("job", listing, name, Self::bring_job);
+    }
+
+    fn bring_job(&self, stub: &Value) -> Outcome {
+        let (path, namespace) =
+            (format!("job/{}", segment(text(stub, "ID"))), text(stub, "Namespace"));
+        let here = self.here.in_namespace(&Namespace::new(namespace));
+        let known = find(&here, &path)?;
+        if known.as_ref().is_some_and(|job| job["Stop"] == false) {
+            return Ok((Verdict::Kept, ", as it is started here".into()));
+        }
+        let mut job = self.source.read(&path, Some(namespace))?;
+        // A job that came as JSON has no source.
+        let file = self
+            .source
+            .read(&format!("{path}/submission?version={}", job["Version"]), Some(namespace))
+            .ok();
+        // A batch job that has finished there must not do its work again.
+        let starts = self.start && job["Stop"] == false && job["Status"] != "dead";
+        additions::remove(&mut job);
+        let obstacles = self.obstacles(&here, &path, job.clone())?;
+        let index = known.as_ref().and_then(|job| job["JobModifyIndex"].as_u64());
+        let mut verdict = if known.is_some() { Verdict::Changed } else { Verdict::New };
+        if !self.is_dry {
+            job["Stop"] = (!starts).into();
+            let body = json!({"Job": job, "Submission": file, "EnforceIndex": true, "JobModifyIndex": index});
+            if Some(here.put::<JobWritten>("jobs", &body)?.job_modify_index) == index {
+                verdict = Verdict::Same;
+            }
+        }
+        let state = if starts { "started" } else { "stopped" };
+        Ok(match obstacles {
+            None => (verdict, format!(", {state}; it will run here")),
+            Some(why) => {
+                (Verdict::WillNotRun, format!(" ({}, {state})\n{why}", verdict.words(self.is_dry)))
+            }
+        })
+    }
+
+    /// Why the job would not be placed on the nodes that are here now.
+    fn obstacles(&self, here: &Connection, path: &str, mut job: Value) -> Result<Option<String>> {
+        let pool = text(&job, "NodePool").to_owned();
+        if !pool.is_empty() && find(here, &format!("node/pool/{}", segment(&pool)))?.is_none() {
+            return Ok(Some(format!("  No node is in the pool {pool:?}")));
+        }
+        // A dry run has not made the namespace, and a plan leaves no trace in another.
+        let has_namespace =
+            find(here, &format!("namespace/{}", segment(text(&job, "Namespace"))))?.is_some();
+        let here =
+            if has_namespace { here.clone() } else { here.in_namespace(&Namespace::default()) };
+        // What counts is whether the jobs that it launches will be placed.
+        job["Stop"] = false.into();
+        let is_launcher =
+            !job["Periodic"].take().is_null() | !job["ParameterizedJob"].take().is_null();
+        let mut path = path.to_owned();
+        if is_launcher {
+            job["ID"] = format!("{}-launch", text(&job, "ID")).into();
+            path.push_str("-launch");
+            additions::each_task(&mut job, |task| drop(task["DispatchPayload"].take()));
+        }
+        let plan: JobPlan = here.put(format!("{path}/plan"), &json!({"Job": job}))?;
+        let warnings = plan
+            .warnings
+            .lines()
+            .filter(|line| line.starts_with('*'))
+            .map(|line| format!("\n  {line}"));
+        let why = describe_failures(&plan.failures, "  ") + &warnings.collect::<String>();
+        Ok((!plan.failures.is_empty()).then_some(why))
+    }
+}

@@ -1,0 +1,198 @@
+//! `operator import`: brings over what a running Nomad holds.
+//!
+//! Promise: the source is only read, one failure does not stop the rest, and a second run changes
+//! only what has changed at the source.
+
+mod additions;
+mod jobs;
+mod records;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::StatusCode;
+use serde_json::Value;
+
+use crate::cli::connection::{Connection, Refused, environment};
+use crate::cli::trust::Trust;
+use crate::cli::{Command, Exit};
+
+/// Exits 1 if anything could not be brought over, and 2 if all could but a job would not run.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Import {
+    /// The address of a Nomad agent
+    #[arg(long, value_name = "URL")]
+    from: String,
+    /// A management token of that cluster [env: NOMAD_FROM_TOKEN]
+    #[arg(long, value_name = "SECRET")]
+    from_token: Option<String>,
+    /// Its region [default: that agent's]
+    #[arg(long, value_name = "REGION")]
+    from_region: Option<String>,
+    /// The CA that signed that agent's certificate
+    #[arg(long, value_name = "PATH")]
+    from_ca_cert: Option<String>,
+    /// A certificate to show that agent
+    #[arg(long, value_name = "PATH", requires = "from_client_key")]
+    from_client_cert: Option<String>,
+    /// That certificate's key
+    #[arg(long, value_name = "PATH")]
+    from_client_key: Option<String>,
+    /// The name to expect in that agent's certificate
+    #[arg(long, value_name = "NAME")]
+    from_tls_server_name: Option<String>,
+    /// Start the jobs that run there. Otherwise they arrive stopped
+    #[arg(long)]
+    start: bool,
+    /// Change nothing, and say for each job whether it will run here
+    #[arg(long)]
+    dry_run: bool,
+}
+
+/// It has no way to write.
+struct Source(Connection);
+
+impl Source {
+    fn read(&self, path: &str, namespace: Option<&str>) -> Result<Value> {
+        self.0.query(path).with_some("namespace", namespace).read().context("the source")
+    }
+
+    /// A kind of thing that the source is too old for, or has switched off, is an empty list.
+    fn list(&self, path: &str, namespace: Option<&str>) -> Result<Vec<Value>> {
+        let is_absent = |it: &Refused| {
+            [StatusCode::NOT_FOUND, StatusCode::NOT_IMPLEMENTED].contains(&it.status)
+                || it.message.contains("ACL support disabled")
+        };
+        match self.read(path, namespace) {
+            Err(error) if error.downcast_ref().is_some_and(is_absent) => Ok(Vec::new()),
+            read => Ok(serde_json::from_value::<Option<_>>(read?)?.unwrap_or_default()),
+        }
+    }
+}
+
+/// None if there is no such thing.
+fn find(agent: &Connection, path: &str) -> Result<Option<Value>> {
+    match agent.get(path) {
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|it: &Refused| it.status == StatusCode::NOT_FOUND) =>
+        {
+            Ok(None)
+        }
+        found => found.map(Some),
+    }
+}
+
+fn text<'a>(object: &'a Value, key: &str) -> &'a str {
+    object[key].as_str().unwrap_or_default()
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    New,
+    Changed,
+    Same,
+    Kept,
+    WillNotRun,
+    Failed,
+}
+
+impl Verdict {
+    fn words(self, is_dry: bool) -> &'static str {
+        match (self, is_dry) {
+            (Self::New, false) => "imported",
+            (Self::New, true) => "to import",
+            (Self::Changed, false) => "updated",
+            (Self::Changed, true) => "to update",
+            (Self::Same, _) => "unchanged",
+            (Self::Kept, _) => "left alone",
+            (Self::WillNotRun, _) => "will not run",
+            (Self::Failed, _) => "failed",
+        }
+    }
+}
+
+/// With what else there is to say.
+type Outcome = Result<(Verdict, String)>;
+
+struct Move<'a> {
+    source: Source,
+    here: &'a Connection,
+    start: bool,
+    is_dry: bool,
+    tally: BTreeMap<Verdict, usize>,
+}
+
+impl Move<'_> {
+    /// Brings each of a listing over, and says what became of it.
+    fn each(
+        &mut self,
+        noun: &str,
+        listing: Result<Vec<Value>>,
+        name: impl Fn(&Value) -> String,
+        bring: impl Fn(&Self, &Value) -> Outcome,
+    ) {
+        let listing = listing.unwrap_or_else(|error| {
+            self.tell(&format!("The list of each {noun}"), Err(error));
+            Vec::new()
+        });
+        for (position, item) in listing.iter().enumerate() {
+            let subject = format!("[{}/{}] {noun} {:?}", position + 1, listing.len(), name(item));
+            self.tell(&subject, bring(self, item));
+        }
+    }
+
+    fn tell(&mut self, subject: &str, outcome: Outcome) {
+        let (verdict, more) =
+            outcome.unwrap_or_else(|error| (Verdict::Failed, format!(": {error:#}")));
+        *self.tally.entry(verdict).or_default() += 1;
+        say!("{subject}: {}{more}", verdict.words(self.is_dry));
+    }
+}
+
+impl Command for Import {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let token = self.from_token.or_else(|| Some(environment("FROM_TOKEN")?.0));
+        let identity = [self.from_client_cert, self.from_client_key];
+        let trust = Trust::of_other(self.from_ca_cert, identity, self.from_tls_server_name);
+        let mut source = Source(Connection::to_other(self.from, "from -from", token, trust));
+        source.0.region = self.from_region;
+        check_ends(&source, agent)?;
+
+        let (start, is_dry) = (self.start, self.dry_run);
+        let mut run = Move { source, here: agent, start, is_dry, tally: BTreeMap::new() };
+        run.bring_records();
+        run.bring_variables();
+        run.bring_jobs();
+        let counts =
+            run.tally.iter().map(|(verdict, count)| format!("{count} {}", verdict.words(is_dry)));
+        say!(
+            "{}: {}",
+            if is_dry { "Nothing was changed" } else { "Done" },
+            counts.collect::<Vec<_>>().join(", ")
+        );
+        Ok(match run.tally.keys().max() {
+            Some(Verdict::Failed) => Exit::FAILED,
+            Some(Verdict::WillNotRun) if !is_dry => Exit::UNPLACED,
+            _ => Exit::OK,
+        })
+    }
+}
+
+fn check_ends(source: &Source, here: &Connection) -> Result<()> {
+    // With NOMAD_ADDR still set for the old cluster, the writes would go to the source.
+    let description: Value = here.get("agent/self")?;
+    ensure!(
+        description["config"]["Version"]["VersionMetadata"] == "waggon",
+        "the agent at {} is not waggon; name the new cluster by -address",
+        here.address()
+    );
+    ensure!(source.0.address() != here.address(), "-from is the agent that would be written to");
+    source.read("status/leader", None)?;
+    // Any other token is shown a part, with no sign that there is more.
+    source
+        .list("acl/tokens", None)
+        .context("give a management token of the source by -from-token")
+        .map(drop)
+}
