@@ -37,6 +37,20 @@ pub(crate) struct Exchange {
     members: Map<String, Value>,
 }
 
+pub(crate) fn token_of(headers: &http::HeaderMap) -> Option<Secret> {
+    let header = |name| {
+        headers
+            .get(name)
+            .map(|it| String::from_utf8_lossy(it.as_bytes()))
+            .filter(|it| !it.is_empty())
+    };
+    let bearer = header("authorization").and_then(|it| {
+        let (scheme, token) = it.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then(|| token.to_owned().into())
+    });
+    header("x-nomad-token").or(bearer).map(|token| Secret::new(token.trim()))
+}
+
 impl Exchange {
     pub(crate) fn new(
         request: http::Request<Incoming>,
@@ -48,12 +62,9 @@ impl Exchange {
         let (query, members, options) =
             (query.into_owned().collect(), Map::new(), Options::default());
         let mut http = Self { parts, body: Some(body), options, service, captures, query, members };
-        let bearer = http.header("authorization").and_then(|it| it.split_once(' '));
-        let bearer =
-            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1);
         http.options = Options {
             region: http.text("region").map(Region::new),
-            token: http.header("x-nomad-token").or(bearer).map(|token| Secret::new(token.trim())),
+            token: token_of(&http.parts.headers),
             stale: http.flag("stale")?,
             min_index: http.query("index")?.unwrap_or(0),
             wait: http.query::<waggon_model::Duration>("wait")?.map(|wait| wait.to_std()),
@@ -179,6 +190,10 @@ impl Exchange {
                 Error::invalid(format!("the request's body is not a JSON object: {why}"))
             })?;
             self.members = members.unwrap_or_default();
+            self.parts
+                .extensions
+                .get::<crate::audit::Subject>()
+                .inspect(|it| it.note(&self.members));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! `routes` is the one list of the API. `exchange` reads a request and `reply` writes the answer,
 //! with the headers and status codes that are part of Nomad's API.
 
+mod audit;
 mod exchange;
 mod gzip;
 mod lenient;
@@ -14,4 +15,5 @@ mod routes;
 mod sharing;
 mod table;
 
+pub use audit::AuditLog;
 pub use listener::{Api, Https, Settings};

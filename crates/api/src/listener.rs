@@ -70,6 +70,7 @@ pub struct Settings {
     pub headers: HeaderMap,
     /// 0 is any number.
     pub max_connections_per_client: usize,
+    pub audit: Option<Arc<dyn crate::AuditLog>>,
 }
 
 pub struct Api {
@@ -124,22 +125,26 @@ impl Api {
         let _ = stream.set_nodelay(true);
         tokio::spawn(async move {
             let seat = seat;
-            let Some(https) = &seat.0.settings.https else { return seat.0.converse(stream).await };
+            let Some(https) = &seat.0.settings.https else {
+                return seat.0.converse(stream, ip.to_string()).await;
+            };
             match Box::pin(https.accept(stream)).await {
-                Ok(stream) => Box::pin(seat.0.converse(stream)).await,
+                Ok(stream) => Box::pin(seat.0.converse(stream, ip.to_string())).await,
                 Err(error) => tracing::debug!(%error, %ip, "refused an HTTPS connection"),
             }
         });
     }
 
-    async fn converse(
+    /// Serves one connection. `from` is what the audit log calls the other end.
+    pub async fn converse(
         self: &Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        from: String,
     ) {
         let service = service_fn(|request| {
-            let api = self.clone();
+            let (api, from) = (self.clone(), from.clone());
             async move {
-                let mut response = api.answer_as_asked(request).await;
+                let mut response = api.answer_as_asked(request, &from).await;
                 response.headers_mut().extend(api.settings.headers.clone());
                 Ok::<_, Infallible>(response)
             }
@@ -157,12 +162,12 @@ impl Api {
     }
 
     /// Shared with the page that asked, and compressed, if the request's headers say so.
-    async fn answer_as_asked(&self, request: http::Request<Incoming>) -> Response {
+    async fn answer_as_asked(&self, request: http::Request<Incoming>, from: &str) -> Response {
         let (is_shared, takes_gzip) =
             (sharing::allows(&request), gzip::is_accepted(request.headers()));
         let mut response = match is_shared && request.method() == http::Method::OPTIONS {
             true => sharing::preflight(),
-            false => self.answer(request).await,
+            false => self.audit_and_answer(request, from).await,
         };
         if takes_gzip {
             response = gzip::compress(response).await.unwrap_or_else(reply::failure);
@@ -171,6 +176,12 @@ impl Api {
             sharing::share(&mut response);
         }
         response
+    }
+
+    async fn audit_and_answer(&self, request: http::Request<Incoming>, from: &str) -> Response {
+        let Some(log) = &self.settings.audit else { return self.answer(request).await };
+        Box::pin(crate::audit::audited(&**log, &*self.service, from, request, |it| self.answer(it)))
+            .await
     }
 
     async fn answer(&self, request: http::Request<Incoming>) -> Response {

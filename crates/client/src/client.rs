@@ -79,6 +79,7 @@ impl Client {
             connected: watch::Sender::new(false),
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
             tokens: crate::guard::Tokens::new(config.uses_acls),
+            keyring: Default::default(),
             store,
             supervisors,
             networks,
@@ -94,6 +95,11 @@ impl Client {
             config,
         });
         node.publish_meta();
+        if node.config.vault.is_some() {
+            let attribute = waggon_model::job::Vault::NODE_ATTRIBUTE.into();
+            node.change_info(|info| drop(info.attributes.insert(attribute, "true".into())));
+            node.spawn(crate::credentials::describe_vault(node.clone()));
+        }
         node.change_info(|info| {
             info.attributes.extend(identity.dns_label.map(|it| (DNS_LABEL.into(), it)))
         });
@@ -154,6 +160,11 @@ impl Client {
     /// Checks tokens for what the agent serves on this client's behalf.
     pub fn guard(&self) -> &dyn waggon_protocol::Guard {
         &*self.node
+    }
+
+    /// Connections to a task's `api.sock` wait until this is called.
+    pub fn serve_tasks(&self, api: crate::TaskApi) {
+        let _ = self.node.keyring.task_api.set(api);
     }
 
     pub fn serves(&self, request_name: &str) -> bool {

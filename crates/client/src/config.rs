@@ -62,6 +62,7 @@ pub struct Config {
     pub max_kill_timeout: Duration,
     pub disable_remote_exec: bool,
     pub uses_acls: bool,
+    pub vault: Option<VaultConfig>,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
     /// `client.options`: the allow and deny lists of drivers, users and variables.
     pub options: BTreeMap<String, String>,
@@ -88,6 +89,8 @@ pub struct TemplateConfig {
     pub block_query_wait: Duration,
     /// The first and the longest pause after a read has failed.
     pub backoff: (Duration, Duration),
+    /// The same for Vault.
+    pub vault_backoff: (Duration, Duration),
 }
 
 impl Default for TemplateConfig {
@@ -98,6 +101,7 @@ impl Default for TemplateConfig {
             wait: (Duration::from_millis(100), Duration::from_millis(600)),
             block_query_wait: Duration::from_secs(5 * 60),
             backoff: (Duration::from_millis(250), Duration::from_secs(3)),
+            vault_backoff: (Duration::from_millis(250), Duration::from_secs(3)),
             wait_bounds: (Duration::ZERO, Duration::MAX),
         }
     }
@@ -153,6 +157,13 @@ pub struct GcConfig {
     pub inode_usage_threshold: f64,
 }
 
+#[derive(Clone, Debug)]
+pub struct VaultConfig {
+    pub client: waggon_vault::Vault,
+    /// Where the JWT auth method is mounted.
+    pub jwt_mount: String,
+}
+
 impl Config {
     /// The defaults, with both directories below `data_dir`.
     pub fn new(data_dir: &Path) -> Self {
@@ -189,6 +200,7 @@ impl Config {
             max_kill_timeout: Duration::from_secs(30),
             disable_remote_exec: false,
             uses_acls: false,
+            vault: None,
             chroot_env: waggon_drivers::default_chroot_env(),
             options: BTreeMap::new(),
             raw_exec: RawExecOptions::default(),

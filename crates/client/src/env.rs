@@ -36,11 +36,13 @@ pub(crate) struct Sources<'a> {
     pub user: Option<&'a User>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct TaskEnv {
     pub variables: TextMap,
     /// The allocation's ports, each with both of its sides.
     pub bindings: Vec<Binding>,
+    /// By `secret.NAME.KEY`.
+    secrets: TextMap,
     node: NodeInfo,
     region: Region,
 }
@@ -62,7 +64,8 @@ impl TaskEnv {
             Isolation::None | Isolation::Root => sources.inherited.clone(),
             Isolation::Image => TextMap::new(),
         };
-        let mut env = Self { variables, bindings: Vec::new(), node, region };
+        let mut env =
+            Self { secrets: TextMap::new(), variables, bindings: Vec::new(), node, region };
         env.add_identity(sources);
         env.add_directories(sources);
         env.add_resources(sources);
@@ -85,12 +88,22 @@ impl TaskEnv {
         env
     }
 
+    /// They are known only once the rest is, so the `env` block is resolved for them last.
+    pub(crate) fn add_credentials(&mut self, task: &Task, (tokens, secrets): (TextMap, TextMap)) {
+        let lookup = |name: &str| tokens.get(name).or_else(|| secrets.get(name)).cloned();
+        for name in self.resolved(&task.env).keys() {
+            self.variables.entry(name.clone()).and_modify(|text| *text = resolve(text, &lookup));
+        }
+        self.variables.extend(tokens);
+        self.secrets = secrets;
+    }
+
     /// The value of a variable, or of a reference such as `attr.cpu.arch`.
     pub(crate) fn lookup(&self, name: &str) -> Option<String> {
         let variable = self.variables.get(name).or_else(|| {
             name.starts_with("NOMAD_").then(|| self.variables.get(&variable_name(name))).flatten()
         });
-        match variable {
+        match variable.or_else(|| self.secrets.get(name)) {
             Some(value) => Some(value.clone()),
             None if name == "node.region" => Some(self.region.to_string()),
             None => self.node.lookup(name).map(String::from),

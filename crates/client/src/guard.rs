@@ -33,6 +33,10 @@ impl Tokens {
         Self { is_enforced: is_enforced.into(), remembered: Mutex::default() }
     }
 
+    pub(crate) fn is_enforced(&self) -> bool {
+        self.is_enforced.load(Ordering::Relaxed)
+    }
+
     /// A client whose own configuration lacks `acl` must not be a way round the servers'.
     pub(crate) fn enforce(&self) {
         if !self.is_enforced.swap(true, Ordering::Relaxed) {
@@ -89,7 +93,7 @@ impl Guard for Node {
             if !need.takes_token() {
                 return Ok(Arc::default());
             }
-            if !self.tokens.is_enforced.load(Ordering::Relaxed) {
+            if !self.tokens.is_enforced() {
                 return Ok(Arc::new(Grants::everything()));
             }
             let grants = self.tokens.grants(&*self.servers, options).await?;

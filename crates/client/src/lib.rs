@@ -14,6 +14,7 @@ mod artifacts;
 mod client;
 mod cloud;
 mod config;
+mod credentials;
 mod disk;
 mod dns;
 mod env;
@@ -45,7 +46,9 @@ mod watcher;
 
 pub use client::Client;
 pub use cloud::{CloudConfig, cloud_in_firmware};
+pub use config::VaultConfig;
 pub use config::{ArtifactConfig, Config, GcConfig, TemplateConfig};
+pub use credentials::TaskApi;
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
 pub use metrics::Measures;

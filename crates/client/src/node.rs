@@ -32,6 +32,7 @@ pub(crate) struct Node {
     /// When the last lease ends, which is when the node begins to count as cut off.
     pub lease_end: watch::Sender<tokio::time::Instant>,
     pub tokens: crate::guard::Tokens,
+    pub keyring: crate::credentials::Keyring,
     pub store: Store,
     pub supervisors: Arc<Supervisors>,
     pub drivers: Vec<Arc<dyn Driver>>,

@@ -18,6 +18,7 @@ pub mod evals;
 pub mod events;
 pub mod exec_frames;
 pub mod explain;
+pub mod identity;
 pub mod jobs;
 pub mod members;
 pub mod metrics;

@@ -68,6 +68,10 @@ impl<S: Guard> Router<S> {
         assert!(earlier.is_none(), "{} has two handlers", R::NAME);
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.handlers.keys().copied()
+    }
+
     pub fn serves(&self, name: &str) -> bool {
         self.handlers.contains_key(name)
     }

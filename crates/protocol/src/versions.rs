@@ -133,6 +133,8 @@ pub struct RevertJob {
     pub to: u64,
     /// The version that must be the current one.
     pub from: Option<u64>,
+    #[serde(default)]
+    pub vault_token: Option<waggon_model::Secret>,
 }
 
 request!(RevertJob -> JobWritten, |it| Served::Leader, Need::Namespace(&it.job.namespace, SubmitJob));

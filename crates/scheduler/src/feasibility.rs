@@ -114,8 +114,15 @@ impl<'a> Requirements<'a> {
         let mode = mode
             .map(|mode| mode.to_string().into())
             .filter(|mode| !node.networks.modes.contains(mode));
+        let lacks_vault = self.group.tasks.iter().any(|task| task.vault.is_some())
+            && !node.attributes.contains_key(waggon_model::job::Vault::NODE_ATTRIBUTE);
         features
             .chain(drivers.map(|name| Rejection::Driver { name: (*name).into() }))
+            .chain(
+                lacks_vault.then(|| Rejection::Constraint {
+                    text: "the node has no vault.enabled".into(),
+                }),
+            )
             .chain(failed(&self.class_tests, node))
             .chain(mode.map(|mode| Rejection::NetworkMode { mode }))
     }

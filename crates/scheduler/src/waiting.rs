@@ -86,8 +86,11 @@ fn is_ordinary(job: &Job, group: &Group) -> bool {
 
 fn needs_of(job: &Job, group: &Group) -> String {
     let constraints: Vec<_> = job.constraints.iter().chain(own_constraints(group)).collect();
-    let tasks: Vec<_> =
-        group.tasks.iter().map(|task| (&task.driver, task.resources.cores)).collect();
+    let tasks: Vec<_> = group
+        .tasks
+        .iter()
+        .map(|task| (&task.driver, task.resources.cores, task.vault.is_some()))
+        .collect();
     let ports: Vec<_> = ports_of(group).map(|(_, port)| port).collect();
     let nodes =
         (&job.node_pool, &job.datacenters, constraints, group.network_mode(), &group.volumes);

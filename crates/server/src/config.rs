@@ -37,6 +37,9 @@ pub struct Config {
     pub acl: Option<AclConfig>,
     /// The region that owns namespaces, quotas, policies and global tokens. None is this one.
     pub authoritative_region: Option<Region>,
+    /// The `iss` of workload identities, below which other systems find the discovery document.
+    pub oidc_issuer: Option<String>,
+    pub vault: Option<VaultConfig>,
     pub root_keys: RootKeyPeriods,
     /// None switches it off.
     pub fuzzy_search: Option<FuzzyLimits>,
@@ -67,6 +70,19 @@ pub struct AclConfig {
     pub replication_token: Option<Secret>,
     /// Where an operator writes the reset index to allow another bootstrap.
     pub reset_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct VaultConfig {
+    pub client: waggon_vault::Vault,
+    /// The parent of the tokens of tasks that name `policies`.
+    pub token: Option<Secret>,
+    pub create_from_role: String,
+    /// Whether a job may name policies that its submitter does not hold.
+    pub allow_unauthenticated: bool,
+    pub task_token_ttl: Duration,
+    /// What a task logs in with if it has no identity for Vault of its own.
+    pub default_identity: Option<waggon_model::job::Identity>,
 }
 
 /// How long each kind of thing is kept after it has finished.
@@ -107,6 +123,8 @@ impl Default for Config {
             acl: None,
             authoritative_region: None,
             fuzzy_search: Some(FuzzyLimits { shortest_text: 2, most_matches: 100 }),
+            oidc_issuer: None,
+            vault: None,
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

@@ -177,6 +177,7 @@ impl Server {
         let absent = absent.chain((self.config.driver_problems)(&job));
         let warnings =
             completed.warnings.into_iter().chain(absent).map(|it| it.to_string()).collect();
+        let warnings = [warnings, self.vault_warnings(&job)].concat();
         Ok(Admitted { job: Arc::new(job), warnings })
     }
 
@@ -235,9 +236,10 @@ async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<
     } = request.request;
     server.check_open(&request.grants)?;
     server.check_priority("the evaluation's priority", eval_priority)?;
-    let stop = job.stop();
+    let (stop, vault_token) = (job.stop(), job.text(Job::VAULT_TOKEN).map(str::to_owned));
     let Admitted { job, mut warnings } = server.admit(&namespace, job)?;
     crate::access::check_volumes(&request.grants, &job)?;
+    server.check_vault_policies(&job, vault_token.as_deref()).await?;
     let (size, most) =
         (submission.as_ref().map_or(0, |it| it.size()), server.config.job_max_source_size);
     if size > most {

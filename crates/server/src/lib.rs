@@ -40,7 +40,7 @@ mod variables;
 mod versions;
 mod views;
 
-pub use config::{AclConfig, Config, FuzzyLimits, GcThresholds, RootKeyPeriods};
+pub use config::{AclConfig, Config, FuzzyLimits, GcThresholds, RootKeyPeriods, VaultConfig};
 pub use server::Server;
 pub use snapshots::inspect_snapshot;
 pub use waggon_state::FEATURE_LEVEL;

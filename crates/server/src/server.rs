@@ -85,6 +85,12 @@ impl Server {
             stopped: CancellationToken::new(),
         });
         server.cluster.serve(server.clone());
+        tokio::spawn(
+            server
+                .stopped
+                .clone()
+                .run_until_cancelled_owned(crate::access::vault::keep_token(server.clone())),
+        );
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
         let keeping_keys = keyring::keep_up(server.clone());
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(keeping_keys));

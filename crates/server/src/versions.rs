@@ -26,12 +26,13 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.on(scale);
     router.on(dispatch);
     router.on(|server: Arc<Server>, request: Allowed<RevertJob>| async move {
-        let RevertJob { job, to, from } = request.request;
+        let RevertJob { job, to, from, vault_token } = request.request;
         server.check_open(&request.grants)?;
         let state = server.state();
         if let Some(body) = state.job(&job).and_then(|it| state.revision(it.version(to)?.revision))
         {
             crate::access::check_volumes(&request.grants, body)?;
+            server.check_vault_policies(body, vault_token.as_ref().map(|it| it.expose())).await?;
         }
         server.commit(Command::RevertJob { job, to, from }).await.map(written)
     });

@@ -8,13 +8,37 @@ use waggon_model::{Namespace, Region};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Query {
     /// As `/v1/service/NAME` gives them.
-    Instances { name: String, place: Whereabouts },
+    Instances {
+        name: String,
+        place: Whereabouts,
+    },
     /// As `/v1/services` gives them.
-    Services { place: Whereabouts },
+    Services {
+        place: Whereabouts,
+    },
     /// As `/v1/var/PATH` gives it.
-    Variable { path: String, place: Whereabouts },
+    Variable {
+        path: String,
+        place: Whereabouts,
+    },
     /// As `/v1/vars?prefix=PREFIX` gives them.
-    Variables { prefix: String, place: Whereabouts },
+    Variables {
+        prefix: String,
+        place: Whereabouts,
+    },
+    Vault(VaultQuery),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum VaultQuery {
+    /// Vault's whole answer.
+    Read(String),
+    Write {
+        path: String,
+        data: Vec<(String, String)>,
+    },
+    /// The names below a path.
+    List(String),
 }
 
 /// None is the task's own.
@@ -31,6 +55,7 @@ impl Query {
             | Self::Services { place }
             | Self::Variable { place, .. }
             | Self::Variables { place, .. } => Some(place),
+            Self::Vault(_) => None,
         }
     }
 }
@@ -43,6 +68,9 @@ impl fmt::Display for Query {
             Self::Services { place } => write!(f, "nomad.services({place})"),
             Self::Variable { path, place } => write!(f, "nomad.var.block({path}{place})"),
             Self::Variables { prefix, place } => write!(f, "nomad.var.list({prefix}{place})"),
+            Self::Vault(VaultQuery::Read(path)) => write!(f, "vault.read({path})"),
+            Self::Vault(VaultQuery::Write { path, .. }) => write!(f, "vault.write({path})"),
+            Self::Vault(VaultQuery::List(path)) => write!(f, "vault.list({path})"),
         }
     }
 }

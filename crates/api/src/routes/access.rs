@@ -6,6 +6,7 @@ use waggon_model::acl::{AccessKind, RoleLink};
 use waggon_model::{AccessorId, Namespace};
 use waggon_protocol::Error;
 use waggon_protocol::acl::*;
+use waggon_protocol::identity::{DescribeIssuer, GetSigningKeys};
 use waggon_protocol::tenants::*;
 
 use crate::exchange::Exchange;
@@ -13,6 +14,8 @@ use crate::reply::Response;
 use crate::table::{Method, Table};
 
 pub(super) fn add(table: &mut Table) {
+    table.get("/.well-known/jwks.json", |_| Ok(GetSigningKeys));
+    table.get("/.well-known/openid-configuration", |_| Ok(DescribeIssuer));
     tenants(table);
     tokens(table);
     policies(table);

@@ -29,6 +29,7 @@ pub(super) fn add(table: &mut Table) {
     });
     table.put("/v1/job/{*}/revert", |http| {
         Ok(RevertJob {
+            vault_token: http.member("VaultToken")?,
             job: http.job(),
             to: http.member_or_default("JobVersion")?,
             from: http.member("EnforcePriorVersion")?,

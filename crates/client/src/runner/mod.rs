@@ -46,6 +46,7 @@ struct Live {
     spec: Option<TaskSpec>,
     /// By the position of the template that each watches.
     template_watches: BTreeMap<usize, Work>,
+    credentials_watch: Option<Work>,
     setting: Option<Arc<Setting>>,
     handle: Option<Arc<dyn Handle>>,
     sampler: Arc<Sampler<Usage>>,
@@ -186,6 +187,7 @@ impl Runner {
 
     async fn finish(&mut self) {
         self.background.clear();
+        self.node.keyring.close(&self.node, self.resident.id);
         crate::network::release(&self.node, &self.resident).boxed().await;
         let dir = self.resident.dir.clone();
         let _ = tokio::task::spawn_blocking(move || dir.drop_secrets()).await;
@@ -317,8 +319,23 @@ impl Runner {
     fn attach(&mut self, task: TaskName, handle: Arc<dyn Handle>) {
         self.step(&task, Event::Started(handle.started_at().into()));
         self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
+        self.watch_credentials(&task, handle.clone());
         let exit = async move { Some(Outcome::Event(task, Event::Exited(handle.wait().await))) };
         self.background.push(exit.boxed());
+    }
+
+    fn watch_credentials(&mut self, task: &TaskName, handle: Arc<dyn Handle>) {
+        let credentials =
+            self.live.get(task).and_then(|it| it.setting.as_ref()?.credentials.clone());
+        let Some(credentials) = credentials.filter(|it| it.can_change()) else { return };
+        let (name, resident) = (task.clone(), self.resident.clone());
+        let work = self.in_background(async move {
+            Outcome::Event(
+                name,
+                Event::Restart(credentials.next_restart(&*handle, &resident).await),
+            )
+        });
+        self.live.entry(task.clone()).or_default().credentials_watch = Some(work);
     }
 
     /// Watches the templates that `is_wanted` picks by their position and by whether they are live.

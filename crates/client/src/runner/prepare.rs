@@ -39,6 +39,8 @@ pub(crate) struct Setting {
     pub user: Option<User>,
     /// `None` leaves it to the driver.
     pub stop_signal: Option<Signal>,
+    /// None only while it is being set up.
+    pub credentials: Option<Arc<crate::credentials::Credentials>>,
     /// Its position in its group.
     index: usize,
 }
@@ -82,8 +84,16 @@ impl Setting {
             driver.ok_or_else(|| refused(format!("this node has no driver {:?}", task.driver)))?;
         let (isolation, default_user) = (driver.isolation(), driver.default_user());
         let dir = AllocDir::new(&node.config.alloc_dir, assigned.alloc.id);
-        let mut setting =
-            Self { node, assigned, dir, isolation, user: None, stop_signal: None, index };
+        let mut setting = Self {
+            node,
+            assigned,
+            dir,
+            isolation,
+            user: None,
+            credentials: None,
+            stop_signal: None,
+            index,
+        };
 
         let (env, task) = (setting.env(), setting.task());
         let (user, signal) = (env.resolved(&task.user), env.resolved(&task.kill_signal));
@@ -105,6 +115,7 @@ impl Setting {
         built.map_err(|error| {
             passing(format!("cannot build {}: {error}", dir.task_path(name).display()))
         })?;
+        setting.credentials = Some(setting.node.keyring.open(&setting));
         Ok(setting)
     }
 
@@ -147,7 +158,7 @@ impl Setting {
 
     /// Built when it is needed and not kept, because it is most of what a task would cost here.
     pub(crate) fn env(&self) -> TaskEnv {
-        TaskEnv::build(&Sources {
+        let mut env = TaskEnv::build(&Sources {
             config: &self.node.config,
             inherited: &self.node.inherited_env,
             node: &self.node.info(),
@@ -158,7 +169,11 @@ impl Setting {
             network: self.network().as_ref(),
             isolation: self.isolation,
             user: self.user.as_ref().filter(|_| !self.task().user.is_empty()),
-        })
+        });
+        if let Some(credentials) = self.credentials.as_ref().filter(|it| it.can_change()) {
+            env.add_credentials(self.task(), credentials.exposed(&self.node));
+        }
+        env
     }
 
     fn network(&self) -> Option<waggon_network::Attachment> {
@@ -181,6 +196,9 @@ impl Setting {
     ) -> Result<Prepared, Failure> {
         let provided = network::provide(&self, &resident).await;
         provided.map_err(|why| passing(format!("cannot set up the network: {why}")))?;
+        if let Some(credentials) = &self.credentials {
+            credentials.provide(&self, &resident).boxed().await?;
+        }
         let mut env = self.env();
         self.write_payload(&env).await?;
         self.fetch_artifacts(&resident, &env, before.has_artifacts).boxed().await?;

@@ -8,18 +8,20 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use ring::digest::{Digest, SHA256, digest};
 use serde::Serialize;
 use serde_json::Value as Json;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use waggon_model::{Namespace, Secret, VariableKey};
+use waggon_model::{Namespace, VariableKey};
 use waggon_protocol::services::{GetService, ListServices};
 use waggon_protocol::variables::{GetVariable, ListVariables};
 use waggon_protocol::{Call, Error, ErrorKind, Options, Request, Scope};
-use waggon_template::Query;
+use waggon_template::{Query, VaultQuery};
 
+use crate::credentials::Credentials as TaskCredentials;
 use crate::node::Node;
 use crate::runner::Setting;
 
@@ -31,11 +33,23 @@ const LINGER: Duration = Duration::from_secs(30);
 pub(super) struct Credentials {
     /// Equal only for readers who may see the same answer to the query.
     rights: String,
-    token: Option<Secret>,
+    task: Option<Arc<TaskCredentials>>,
 }
 
-fn credentials(_setting: &Setting, _query: &Query) -> Credentials {
-    Credentials { rights: String::new(), token: None }
+fn credentials(setting: &Setting, query: &Query) -> Credentials {
+    let (alloc, task, held) =
+        (&setting.assigned.alloc, &setting.task().name, setting.credentials.clone());
+    let is_at_home = query.whereabouts().is_some_and(|place| *place == Default::default());
+    let rights = match query {
+        // Each start reads afresh.
+        Query::Vault(_) => {
+            format!("{} {task:?} {:?}", alloc.id, held.as_ref().map(|it| it.starts()))
+        }
+        Query::Instances { .. } | Query::Services { .. } if is_at_home => String::new(),
+        _ if !setting.node.tokens.is_enforced() => String::new(),
+        _ => format!("{:?}", (&alloc.job.id, &alloc.group, task)),
+    };
+    Credentials { rights, task: held }
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,7 +101,7 @@ impl Sources {
         let reading = feed.reading.subscribe();
         if is_new {
             let (node, feed, first) =
-                (setting.node.clone(), feed.clone(), credentials.token.clone());
+                (setting.node.clone(), feed.clone(), credentials.task.clone());
             setting.node.spawn(async move {
                 tokio::select! {
                     () = follow(&node, &key, &feed, first) => {}
@@ -136,28 +150,39 @@ impl Feed {
         });
     }
 
-    fn token(&self) -> Option<Secret> {
-        self.readers.lock().iter().rev().find_map(Weak::upgrade)?.token.clone()
+    fn reader(&self) -> Option<Arc<TaskCredentials>> {
+        self.readers.lock().iter().rev().find_map(Weak::upgrade)?.task.clone()
     }
 }
 
 /// Never returns.
-async fn follow(node: &Node, key: &Key, feed: &Feed, mut token: Option<Secret>) {
+async fn follow(node: &Node, key: &Key, feed: &Feed, mut reader: Option<Arc<TaskCredentials>>) {
     let config = &node.config.template;
+    if let (Query::Vault(query), Some(reader)) = (&key.query, &reader) {
+        return follow_vault(node, query, feed, reader).await;
+    }
     let (mut min_index, mut pause) = (0, config.backoff.0);
     loop {
-        token = feed.token().or(token);
-        let options = Options {
-            region: key.query.whereabouts().and_then(|place| place.region.clone()),
-            token: token.clone(),
-            min_index,
-            wait: Some(config.block_query_wait),
-            ..Options::default()
+        reader = feed.reader().or(reader);
+        let read = async {
+            let token = OptionFuture::from(reader.as_ref().map(|it| it.api_token(node))).await;
+            let options = Options {
+                region: key.query.whereabouts().and_then(|place| place.region.clone()),
+                token: token.transpose()?.flatten(),
+                min_index,
+                wait: Some(config.block_query_wait),
+                ..Options::default()
+            };
+            fetch(node, key, options).await
         };
-        match fetch(node, key, options).await {
+        match read.await {
             Ok((data, index)) => {
                 feed.publish(data);
                 (min_index, pause) = (index, config.backoff.0);
+            }
+            // The task whose identity it used may have ended, which says nothing of the others'.
+            Err(_)
+                if feed.reader().zip(reader.clone()).is_some_and(|(a, b)| !Arc::ptr_eq(&a, &b)) => {
             }
             Err(error) => {
                 tracing::debug!("a template cannot read {}: {error}", key.query);
@@ -166,6 +191,29 @@ async fn follow(node: &Node, key: &Key, feed: &Feed, mut token: Option<Secret>) 
                 (min_index, pause) = (0, pause.saturating_mul(2).min(config.backoff.1));
             }
         }
+    }
+}
+
+/// Never returns. Vault cannot be watched, so a secret is read again when its time is over.
+async fn follow_vault(node: &Node, query: &VaultQuery, feed: &Feed, reader: &TaskCredentials) {
+    let (first, longest) = node.config.template.vault_backoff;
+    let mut pause = first;
+    loop {
+        let replaced = reader.vault_token_replaced();
+        let wait = match reader.read_vault(node, query).await {
+            Ok((data, stands)) => {
+                feed.publish(data);
+                pause = first;
+                stands
+            }
+            Err(error) => {
+                tracing::debug!("a template cannot read Vault: {error}");
+                feed.fail(&error);
+                let next = pause.saturating_mul(2).min(longest);
+                std::mem::replace(&mut pause, next).mul_f64(rand::random_range(0.5..1.0))
+            }
+        };
+        let _ = tokio::time::timeout(wait, replaced).await;
     }
 }
 
@@ -183,6 +231,7 @@ async fn fetch(node: &Node, key: &Key, options: Options) -> Result<(Json, u64), 
             };
             read(node, request, options).await
         }
+        Query::Vault(_) => Err(Error::invalid("only a task can read Vault")),
         Query::Services { .. } => read(node, ListServices(Scope::One(namespace)), options).await,
         Query::Variable { path, .. } => {
             read(node, GetVariable(VariableKey { namespace, path: path.into() }), options).await

@@ -56,27 +56,25 @@ type Row<T> = (&'static Key, &'static str, Effect, fn(&T) -> bool);
 #[rustfmt::skip]
 const IN_JOB: &[Row<Job>] = &[
     (Job::MULTIREGION, "multiregion jobs", Blocks, |job| job.multiregion.is_some()),
-    (Job::SECRETS, "secret blocks", Blocks, |job| !job.secrets.is_empty()),
+    (Job::SECRETS, "secret plugins", Blocks, |job| !job.secrets.iter().all(Secret::is_built_in)),
 ];
 
 #[rustfmt::skip]
 const IN_GROUP: &[Row<Group>] = &[
     (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
-    (Group::SECRETS, "secret blocks", Blocks, |group| !group.secrets.is_empty()),
+    (Group::SECRETS, "secret plugins", Blocks, |group| !group.secrets.iter().all(Secret::is_built_in)),
 ];
 
 #[rustfmt::skip]
 const IN_TASK: &[Row<Task>] = &[
     (Task::TEMPLATES, "some template functions that read Consul or Vault", Blocks, |task| task.templates.iter().any(Template::uses_absent_function)),
-    (Task::VAULT, "Vault", Blocks, |task| task.vault.is_some()),
+    (Task::VAULT, "a second Vault cluster", Blocks, |task| task.vault.as_ref().is_some_and(|vault| !["", "default"].contains(&vault.cluster.as_str()))),
     (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
-    (Task::IDENTITY, "workload identities", Blocks, |task| task.identity.as_ref().is_some_and(|identity| identity.env || identity.file)),
-    (Task::IDENTITIES, "workload identities", Blocks, |task| !task.identities.is_empty()),
     (Task::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |task| is_tuned(&task.consul)),
     (Task::SCHEDULE, "task schedules", Blocks, |task| task.schedule.is_some()),
-    (Task::SECRETS, "secret blocks", Blocks, |task| !task.secrets.is_empty()),
+    (Task::SECRETS, "secret plugins", Blocks, |task| !task.secrets.iter().all(Secret::is_built_in)),
 ];
 
 #[rustfmt::skip]

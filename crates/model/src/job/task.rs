@@ -128,6 +128,11 @@ pub struct Vault {
     pub allow_token_expiration: bool,
 }
 
+impl Vault {
+    /// The attribute of the nodes that can give a task a Vault token.
+    pub const NODE_ATTRIBUTE: &str = "vault.enabled";
+}
+
 #[block(zeroed)]
 pub struct DispatchPayload {
     pub file: String,
@@ -188,6 +193,11 @@ pub struct Identity {
     pub extra_claims: TextMap,
 }
 
+impl Identity {
+    /// The name of the one with which a task logs in to Vault.
+    pub const FOR_VAULT: &str = "vault_default";
+}
+
 words!(IdentityChangeMode { Noop = "" | "noop", Restart = "restart", Signal = "signal" });
 
 /// A command that an operator can run in the task by its name.
@@ -220,4 +230,13 @@ pub struct Secret {
     pub path: String,
     pub config: FreeForm,
     pub env: TextMap,
+}
+
+impl Secret {
+    pub const FROM_VAULT: &str = "vault";
+
+    /// Any other provider is a plugin.
+    pub(super) fn is_built_in(&self) -> bool {
+        [Self::FROM_VAULT, "nomad"].contains(&self.provider.as_str())
+    }
 }

@@ -45,7 +45,7 @@ impl Template {
     pub const ABSENT_FUNCTIONS: &[&str] = &[
         "byKey", "byMeta", "caLeaf", "caRoots", "connect", "datacenters", "explode",
         "exportedServices", "ls", "node", "nodes", "partitions", "peerings", "safeLs", "safeTree", "tree",
-        "pkiCert", "secret", "secrets",
+        "pkiCert",
     ];
 
     /// Whether an action in its own text names one of [`Self::ABSENT_FUNCTIONS`]. This looks at words

@@ -1,11 +1,13 @@
 //! Serves namespaces, quotas and access control, and keeps them alike in every region.
 
+mod identities;
 mod jwt;
 mod logins;
 mod policies;
 pub(crate) mod replication;
 mod tenants;
 pub(crate) mod tokens;
+pub(crate) mod vault;
 
 use std::sync::Arc;
 
@@ -29,7 +31,9 @@ const LONGEST_DESCRIPTION: usize = 256;
 const SUBJECT: Subject = Subject::Table(Table::Access);
 
 pub(crate) fn route(router: &mut Router<Server>) {
+    identities::route(router);
     logins::route(router);
+    vault::route(router);
     policies::route(router);
     replication::route(router);
     tenants::route(router);

@@ -41,11 +41,17 @@ async fn tend(server: &Server) -> Result<(), Error> {
             key.retired.is_some_and(|at| now.since(at) > limits.rotation + limits.gc_threshold);
         if key.rekeying {
             rekey(server, key).await?;
-        } else if is_spent && !used.contains(&key.id) {
+        } else if is_spent && !used.contains(&key.id) && !may_have_signed(&state, key) {
             server.commit(Command::EditRootKey { id: key.id, edit: RootKeyEdit::Remove }).await?;
         }
     }
     Ok(())
+}
+
+/// An identity without a `ttl` is never renewed, and holds for as long as its allocation does.
+fn may_have_signed(state: &waggon_state::State, key: &RootKey) -> bool {
+    let mut allocs = state.allocs(&Default::default()).filter(|alloc| alloc.is_holding());
+    allocs.any(|alloc| key.retired.is_none_or(|end| alloc.create_time <= end))
 }
 
 async fn rekey(server: &Server, key: &RootKey) -> Result<(), Error> {

@@ -57,7 +57,7 @@ pub struct AgentConfig {
     pub plugins: BTreeMap<String, Plugin>,
     pub mesh: Mesh,
     pub sentinel: FreeForm,
-    pub audit: FreeForm,
+    pub audit: super::Audit,
     #[key(since = "1.7")]
     pub reporting: FreeForm,
     #[key(hcl = "keyring", since = "1.8")]

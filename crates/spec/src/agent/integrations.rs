@@ -143,3 +143,46 @@ pub struct Telemetry {
     #[key(since = "1.9")]
     pub disable_allocation_hook_metrics: bool,
 }
+
+#[block(config, zeroed)]
+pub struct Audit {
+    pub enabled: bool,
+    #[key(hcl = "sink")]
+    pub sinks: Vec<AuditSink>,
+    #[key(hcl = "filter")]
+    pub filters: Vec<AuditFilter>,
+}
+
+#[block(config, zeroed)]
+pub struct AuditSink {
+    #[key(label)]
+    pub name: String,
+    #[key(hcl = "type")]
+    pub kind: SinkType,
+    pub format: SinkFormat,
+    pub delivery_guarantee: Delivery,
+    pub path: String,
+    #[key(default = "0600".into())]
+    pub mode: String,
+    pub rotate_bytes: u64,
+    #[key(default = Duration::from_hours(24))]
+    pub rotate_duration: Duration,
+    pub rotate_max_files: u32,
+}
+
+/// A request that fits all three lists is left out.
+#[block(config, zeroed)]
+pub struct AuditFilter {
+    #[key(label)]
+    pub name: String,
+    #[key(hcl = "type")]
+    pub kind: FilterType,
+    pub endpoints: Vec<String>,
+    pub stages: Vec<String>,
+    pub operations: Vec<String>,
+}
+
+waggon_model::words!(SinkType { File = "file" });
+waggon_model::words!(SinkFormat { Json = "json" });
+waggon_model::words!(Delivery { Enforced = "enforced", BestEffort = "best-effort" });
+waggon_model::words!(FilterType { Http = "HTTPEvent" });

@@ -13,7 +13,6 @@ use waggon_model::schema::{Block, Kind};
 
 /// Running without these would be wrong or unsafe. Each comes with what waggon lacks.
 pub const REFUSED: &[(&str, &str)] = &[
-    ("audit", "audit logs"),
     ("sentinel", "Sentinel policies"),
     ("keyring", "external key stores"),
     ("server.client_introduction.enforcement", "client introduction"),
@@ -27,7 +26,12 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("consul.service_", CONSUL_FOR_TASKS),
     ("consul.task_", CONSUL_FOR_TASKS),
     ("advertise.dns", "no agent is told another's DNS address"),
-    ("vault", "waggon does not use Vault yet"),
+    ("vault.default_identity.env", "a task is shown only the identities that its job declares"),
+    ("vault.default_identity.file", "a task is shown only the identities that its job declares"),
+    (
+        "vault.default_identity.filepath",
+        "a task is shown only the identities that its job declares",
+    ),
     ("mesh", "waggon has no service mesh yet"),
     ("acl.token_ttl", NO_CACHE),
     ("acl.policy_ttl", NO_CACHE),
@@ -43,7 +47,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("telemetry.disable_allocation_hook_metrics", NO_SUCH_METRICS),
     ("client.template.max_stale", "templates always read from the leader"),
     ("client.template.consul_retry", "templates read nothing from Consul yet"),
-    ("client.template.vault_retry", "templates read nothing from a server yet"),
+    ("client.template.vault_retry.attempts", "a template waits for Vault for as long as it takes"),
     ("client.template.nomad_retry.attempts", "a template never gives up, and its task runs on"),
     ("client.artifact.gcs_timeout", "waggon does not fetch from Google Cloud Storage"),
     ("client.artifact.hg_timeout", "waggon does not fetch with Mercurial"),
@@ -82,7 +86,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("server.start_timeout", OWN_DESIGN),
     ("server.search.limit_query", "a fuzzy search looks at every object"),
     ("server.csi_", "waggon has no CSI"),
-    ("server.oidc_issuer", "waggon has no workload identities yet"),
     ("server.client_introduction", "waggon has no client introduction"),
     ("server.license_path", ENTERPRISE),
     ("server.redundancy_zone", ENTERPRISE),

@@ -237,7 +237,11 @@ impl State {
                 let namespace = Namespace::new(name);
                 let mut jobs = self.jobs_starting_with(&namespace, "");
                 let alive = jobs.find(|job| job.status != JobStatus::Dead);
-                alive.map(|job| format!("it has non-terminal jobs, such as {:?}", job.key.id))
+                let variable = || self.variables_starting_with(&namespace, "").next();
+                (alive.map(|job| format!("it has non-terminal jobs, such as {:?}", job.key.id)))
+                    .or_else(|| {
+                        variable().map(|it| format!("it has variables, such as {:?}", it.key.path))
+                    })
             }
             AccessKind::Quota => {
                 let tenant = self.all_recorded::<Tenant>("").find(|it| it.quota == *name);

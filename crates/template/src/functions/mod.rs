@@ -7,6 +7,7 @@ mod scratch;
 mod sprig;
 mod time;
 mod variables;
+mod vault;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -51,6 +52,7 @@ pub(crate) fn find(name: &str) -> Option<&'static Function> {
             .iter()
             .chain(catalog::FUNCTIONS)
             .chain(variables::FUNCTIONS)
+            .chain(vault::FUNCTIONS)
             .chain([&ACTS_ON_HOST])
             .find(|function| is_named(function, name)),
     }

@@ -62,6 +62,16 @@ impl Front {
         AgentDescription { config, member, stats: self.stats() }
     }
 
+    /// Serves the API on each task's socket.
+    pub(super) fn serve_tasks(&self, settings: waggon_api::Settings) {
+        let Some(client) = &self.client else { return };
+        let api = waggon_api::Api::new(Arc::new(TaskDoor(self.this.clone())), settings);
+        client.serve_tasks(Arc::new(move |stream| {
+            let api = api.clone();
+            Box::pin(async move { api.converse(stream, "api.sock".into()).await })
+        }));
+    }
+
     /// Whether the agent's own client serves this call.
     fn is_for(&self, client: &Client, call: &Call) -> bool {
         let is_here =
@@ -109,6 +119,21 @@ impl Service for Front {
             (_, Upstream::Own(server)) => server.call(call),
             (_, Upstream::Remote(link)) => link.call(call),
         }
+    }
+}
+
+/// The agent as tasks reach it. Every request needs a token, even while access control is off.
+struct TaskDoor(Weak<Front>);
+
+impl Service for TaskDoor {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        Box::pin(async move {
+            let front =
+                self.0.upgrade().ok_or_else(|| Error::unavailable("the agent has stopped"))?;
+            let options = Options { token: call.options.token.clone(), ..Options::default() };
+            front.call(Call::new(waggon_protocol::identity::Authenticate, options)).await?;
+            front.call(call).await
+        })
     }
 }
 

@@ -1,11 +1,13 @@
 //! Wires an agent from its configuration: a server, a client or both, behind one HTTP API.
 
+mod audit;
 pub(crate) mod command;
 mod consul;
 mod consul_api;
 mod control;
 mod dns;
 pub(crate) mod doctor;
+mod exposure;
 mod flags;
 mod front;
 mod joining;
@@ -17,6 +19,7 @@ mod roles;
 mod settings;
 mod task_settings;
 mod tls;
+mod vault;
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
@@ -67,8 +70,10 @@ impl Agent {
         // Whatever can be wrong with the configuration is found before anything is written.
         let certificates = Arc::new(Certificates::load(&settings)?);
         let (tls, mut joining) = (certificates.for_agents(), Joining::new(&settings)?);
-        let http = roles::http(&settings, certificates.for_http(&settings))?;
+        let mut http = roles::http(&settings, certificates.for_http(&settings))?;
         let (server, client) = (roles::server(&settings)?, roles::client(&settings)?);
+        http.audit = audit::open(&settings)?;
+        exposure::warn(&settings);
         let mut sockets = Vec::new();
         for addr in &settings.addresses.http_bind {
             let socket = TcpListener::bind(addr).await;
@@ -98,6 +103,7 @@ impl Agent {
             (Upstream::Remote(link), Some(client)) => link.serve(door(client.clone())),
             (Upstream::Remote(_), None) => {}
         }
+        front.serve_tasks(http.clone());
         let (api, mut listeners) = (Api::new(front.clone(), http), JoinSet::new());
         listeners.spawn(metrics::push(front.clone()));
         for socket in sockets {

@@ -62,7 +62,7 @@ pub(super) fn http(
         headers.insert(name, value);
     }
     let max_connections_per_client = settings.config.limits.http_max_conns_per_client as usize;
-    Ok(waggon_api::Settings { https, headers, max_connections_per_client })
+    Ok(waggon_api::Settings { audit: None, https, headers, max_connections_per_client })
 }
 
 pub(super) fn link(settings: &Settings, tls: Option<Arc<Tls>>) -> Result<LinkConfig> {
@@ -152,6 +152,8 @@ pub(super) fn server(
                 .map(waggon_model::Secret::new),
             reset_file: cluster.dir.as_ref().map(|dir| dir.join("acl-bootstrap-reset")),
         }),
+        oidc_issuer: unless_default(server.oidc_issuer.clone()),
+        vault: super::vault::for_server(settings)?,
         authoritative_region: unless_default(server.authoritative_region.as_str())
             .map(waggon_model::Region::new),
         fuzzy_search: server.search.fuzzy_enabled.then_some(waggon_server::FuzzyLimits {
@@ -245,6 +247,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         cgroup_parent: unless_default(client.cgroup_parent.clone()).or(defaults.cgroup_parent),
         max_kill_timeout: client.max_kill_timeout.to_std(),
         disable_remote_exec: client.disable_remote_exec,
+        vault: super::vault::for_client(settings)?,
         uses_acls: settings.config.acl.enabled,
         chroot_env: unless_default(roots.collect()).unwrap_or(defaults.chroot_env),
         options: client.options.clone(),

@@ -50,6 +50,10 @@ pub(super) fn template(settings: &Settings) -> TemplateConfig {
         wait: range(&block.wait, defaults.wait),
         wait_bounds: range(&block.wait_bounds, defaults.wait_bounds),
         block_query_wait: time(block.block_query_wait, defaults.block_query_wait),
+        vault_backoff: (
+            time(block.vault_retry.backoff, defaults.backoff.0),
+            time(block.vault_retry.max_backoff, defaults.backoff.1),
+        ),
         backoff: (
             time(block.nomad_retry.backoff, defaults.backoff.0),
             time(block.nomad_retry.max_backoff, defaults.backoff.1),

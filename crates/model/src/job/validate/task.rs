@@ -63,6 +63,11 @@ pub(super) fn task(at: &mut At, task: &Task, group: &Group, kind: JobType) {
         if identity.change_mode == IdentityChangeMode::Signal {
             at.require(Identity::CHANGE_SIGNAL, &identity.change_signal);
         }
+        at.refuse_key(
+            Identity::EXTRA_CLAIMS,
+            identity.name == Identity::FOR_VAULT && !identity.extra_claims.is_empty(),
+            "can be set for Vault only by the servers' vault.default_identity",
+        );
         stays_inside(at, Identity::FILEPATH, &identity.filepath);
     });
     at.each(Task::SECRETS, &task.secrets, secret);
@@ -72,6 +77,12 @@ pub(super) fn secret(at: &mut At, secret: &Secret) {
     at.refuse(!is_plain_name(&secret.name), "the name must be letters, digits, `-` and `_`");
     at.require(Secret::PROVIDER, &secret.provider);
     at.require(Secret::PATH, &secret.path);
+    let known = if secret.provider == Secret::FROM_VAULT { "engine" } else { "namespace" };
+    if secret.is_built_in() {
+        let has_other = secret.config.keys().any(|key| key != known);
+        at.refuse_key(Secret::CONFIG, has_other, &format!("can hold only {known}"));
+        at.refuse_key(Secret::ENV, !secret.env.is_empty(), "is only for secret plugins");
+    }
 }
 
 fn resources(at: &mut At, resources: &Resources) {

@@ -31,6 +31,12 @@ pub(in crate::cli) struct Run {
     /// The priority of the evaluation [default: the job's]
     #[arg(long, value_name = "PRIORITY")]
     eval_priority: Option<u32>,
+    /// A Vault token that holds the job's policies, if the servers ask for one
+    #[arg(long, env = "VAULT_TOKEN", hide_env_values = true)]
+    vault_token: Option<String>,
+    /// The Vault namespace of tasks that name none
+    #[arg(long)]
+    vault_namespace: Option<String>,
     #[command(flatten)]
     variables: Variables,
     #[command(flatten)]
@@ -49,11 +55,16 @@ pub(super) fn aimed_at(agent: &Connection, job: &JobDraft) -> Connection {
 impl Command for Run {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let file = JobFile::read(&self.file, &self.variables)?;
-        let draft = &file.parsed.draft;
+        let draft = &mut file.parsed.draft.clone();
+        self.vault_namespace.into_iter().for_each(|name| draft.set(Job::VAULT_NAMESPACE, name));
         if self.output {
             return output::json(&json!({"Job": draft.padded()})).map(|()| Exit::OK);
         }
-        let (_, shown) = file.validate()?;
+        let (job, shown) = file.validate()?;
+        let blocks = job.groups.iter().flat_map(|it| &it.tasks).filter_map(|it| it.vault.as_ref());
+        if blocks.flat_map(|vault| &vault.policies).next().is_some() {
+            self.vault_token.into_iter().for_each(|token| draft.set(Job::VAULT_TOKEN, token));
+        }
         let agent = aimed_at(agent, draft);
         let body = json!({
             "Job": draft,

@@ -88,6 +88,9 @@ pub(in crate::cli) struct Revert {
     /// A version's number or tag
     #[arg(value_name = "VERSION")]
     to: String,
+    /// A Vault token that holds that version's policies, if the servers ask for one
+    #[arg(long, env = "VAULT_TOKEN", hide_env_values = true)]
+    vault_token: Option<String>,
     #[command(flatten)]
     follow: Follow,
 }
@@ -105,9 +108,10 @@ impl Command for Revert {
                 tagged.with_context(|| format!("no version has the tag {:?}", self.to))?.version
             }
         };
-        let written: JobWritten = job
-            .agent
-            .put(job.path("/revert"), &json!({"JobID": job.stub.id, "JobVersion": number}))?;
+        let written: JobWritten = job.agent.put(
+            job.path("/revert"),
+            &json!({"JobID": job.stub.id, "JobVersion": number, "VaultToken": self.vault_token}),
+        )?;
         self.follow.eval(&job.agent, written.eval)
     }
 }

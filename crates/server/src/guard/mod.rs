@@ -60,7 +60,7 @@ impl Server {
         caller: &Caller,
     ) -> Result<Arc<Grants>, Error> {
         let state = self.state();
-        let grants = match self.resolve(&state, options) {
+        let grants = match self.resolve(&state, options).await {
             // The token may be newer than what this follower has applied.
             Err(unknown) if !self.cluster.is_leader() && !matches!(caller, Caller::Server) => {
                 let options = Options { token: options.token.clone(), ..Options::default() };
@@ -74,7 +74,7 @@ impl Server {
         if need.is_met_by(&grants, owner(&state, need)) { Ok(grants) } else { Err(Error::denied()) }
     }
 
-    fn resolve(&self, state: &State, options: &Options) -> Result<Grants, Error> {
+    pub(crate) async fn resolve(&self, state: &State, options: &Options) -> Result<Grants, Error> {
         let Some(secret) = options.token.as_ref().filter(|it| !it.expose().is_empty()) else {
             return Ok(state.anonymous_grants());
         };
@@ -83,7 +83,13 @@ impl Server {
                 Err(denied("ACL token expired"))
             }
             Some(token) => Ok(state.grants_of_token(token)),
-            None => Err(denied("ACL token not found")),
+            None => match self.workload_of(state, secret).await {
+                Some(workload) => Ok(state.grants_of_task(workload)),
+                None => Err(denied("ACL token not found")),
+            },
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

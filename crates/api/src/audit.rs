@@ -1,0 +1,109 @@
+//! Describes each request for an audit log: once as it arrives, and once with its outcome.
+//!
+//! Promise: an entry names the caller by accessor and the thing by name. It holds no token and
+//! nothing else of a body.
+
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use futures::future::BoxFuture;
+use hyper::body::Incoming;
+use serde_json::{Map, Value, json};
+use waggon_model::Timestamp;
+use waggon_model::acl::Holder;
+use waggon_protocol::acl::ResolveToken;
+use waggon_protocol::{Call, Error, Grants, Options, Service};
+
+use crate::exchange::token_of;
+use crate::reply::{self, Response};
+
+const STAGES: [&str; 2] = ["OperationReceived", "OperationComplete"];
+/// Longer than any name that is accepted.
+const LONGEST_NAME: usize = 512;
+
+pub trait AuditLog: Send + Sync {
+    fn wants(&self, stage: &str, operation: &str, path: &str) -> bool;
+
+    /// An error refuses the request, or withholds its answer.
+    fn write(&self, entry: Value) -> BoxFuture<'_, Result<(), Error>>;
+
+    fn new_id(&self) -> String;
+}
+
+/// What a request's body names, once that has been read.
+#[derive(Clone, Default)]
+pub(crate) struct Subject(Arc<OnceLock<Value>>);
+
+impl Subject {
+    pub(crate) fn note(&self, body: &Map<String, Value>) {
+        const NAMES: [&str; 6] =
+            ["ID", "Name", "Namespace", "JobID", "AccessorID", "AuthMethodName"];
+        let job = body.iter().find(|(key, _)| key.eq_ignore_ascii_case("Job"));
+        let named = job.and_then(|(_, job)| job.as_object()).unwrap_or(body).iter();
+        let named = named.filter(|(key, value)| {
+            NAMES.iter().any(|name| name.eq_ignore_ascii_case(key))
+                && value.as_str().is_some_and(|it| (1..=LONGEST_NAME).contains(&it.len()))
+        });
+        let _ = self.0.set(named.map(|(key, value)| (key.to_lowercase(), value.clone())).collect());
+    }
+}
+
+pub(crate) async fn audited<F: Future<Output = Response>>(
+    log: &dyn AuditLog,
+    service: &dyn Service,
+    from: &str,
+    mut request: http::Request<Incoming>,
+    answer: impl FnOnce(http::Request<Incoming>) -> F,
+) -> Response {
+    let (operation, path) = (request.method().to_string(), request.uri().path().to_owned());
+    let [before, after] = STAGES.map(|stage| log.wants(stage, &operation, &path).then_some(stage));
+    if before.or(after).is_none() {
+        return answer(request).await;
+    }
+    let query = url::form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    let query: Map<_, _> =
+        query.filter(|(key, _)| key != "token").map(|(key, it)| (key.into(), json!(it))).collect();
+    let region = query.get("region").and_then(Value::as_str).filter(|it| !it.is_empty());
+    let options = Options {
+        token: token_of(request.headers()),
+        region: region.map(waggon_model::Region::new),
+        ..Options::default()
+    };
+    let caller = service.call(Call::new(ResolveToken, options)).await.and_then(|it| it.body.take());
+    let agent = request.headers().get("user-agent").and_then(|it| it.to_str().ok());
+    let mut payload = json!({
+        "id": log.new_id(), "type": "audit", "version": 1, "auth": describe(caller),
+        "request": {
+            "operation": operation, "endpoint": path, "namespace": {"id": query.get("namespace")},
+            "query": query, "request_meta": {"remote_address": from, "user_agent": agent},
+        },
+    });
+    let write = |stage: &str, mut payload: Value| {
+        let now = Timestamp::from(SystemTime::now()).to_string();
+        (payload["stage"], payload["timestamp"]) = (json!(stage), json!(now));
+        log.write(json!({"created_at": now, "event_type": "audit", "payload": payload}))
+    };
+    if let Some(stage) = before
+        && let Err(error) = write(stage, payload.clone()).await
+    {
+        return reply::failure(error);
+    }
+    let subject = Subject::default();
+    request.extensions_mut().insert(subject.clone());
+    let response = answer(request).await;
+    let Some(stage) = after else { return response };
+    payload["request"]["subject"] = json!(subject.0.get());
+    payload["response"] = json!({"status_code": response.status().as_u16()});
+    write(stage, payload).await.map_or_else(reply::failure, |()| response)
+}
+
+fn describe(caller: Result<Arc<Grants>, Error>) -> Value {
+    match caller.as_ref().map(|grants| &grants.holder) {
+        Ok(Holder::Anonymous) => json!({"accessor_id": "anonymous"}),
+        Ok(Holder::Token { accessor, name, .. }) => json!({"accessor_id": accessor, "name": name}),
+        Ok(Holder::Task(it)) => json!({"workload": {
+            "namespace": it.job.namespace, "job": it.job.id, "task": it.task, "allocation": it.alloc,
+        }}),
+        Err(error) => json!({"error": error.message}),
+    }
+}

@@ -1,0 +1,376 @@
+//! What a task proves itself with: its identities and its Vault token, and the secrets that they
+//! open.
+//!
+//! Promise: they last as long as the allocation and are renewed in time. They are kept in memory
+//! outside the agent, so that its restart changes none of them and restarts no task.
+
+mod leases;
+mod secret_blocks;
+mod socket;
+mod tokens;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{SetOnce, watch};
+use tokio_util::sync::CancellationToken;
+use waggon_drivers::{Handle, Signal};
+use waggon_model::job::{Identity, TextMap, Vault};
+use waggon_model::{AllocId, Secret, TaskName, Timestamp};
+use waggon_protocol::identity::DEFAULT_IDENTITY;
+use waggon_protocol::{Error, ErrorKind};
+
+pub use self::socket::TaskApi;
+pub(crate) use self::tokens::describe_vault;
+use crate::alloc_dir::{SECRETS, by_handle};
+use crate::allocs::Resident;
+use crate::blocking;
+use crate::lifecycle::events;
+use crate::lifecycle::task::Failure;
+use crate::node::Node;
+use crate::place::{Owner, Place, Places};
+use crate::runner::Setting;
+
+/// Laid out as a task's directory, so that its `secrets/` is in memory, is never served, and goes
+/// when the allocation ends.
+const PRIVATE_DIR: &str = ".credentials";
+/// For the leases of all of an allocation's tasks. Only what is used takes memory.
+const PRIVATE_MB: u64 = 16;
+const FORMAT: u32 = 1;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Those of every task on the node.
+#[derive(Default)]
+pub(crate) struct Keyring {
+    tasks: Mutex<BTreeMap<(AllocId, TaskName), Arc<Credentials>>>,
+    pub(crate) task_api: SetOnce<TaskApi>,
+}
+
+pub(crate) struct Credentials {
+    alloc: AllocId,
+    places: Places,
+    owner: Owner,
+    /// Those that the task is shown.
+    identities: Vec<Identity>,
+    vault: Option<Vault>,
+    /// Whether there is anything to keep across the agent's restart.
+    is_stored: bool,
+    held: watch::Sender<Held>,
+    /// Taken for each exchange with the servers or Vault, so that nothing is issued twice.
+    turn: tokio::sync::Mutex<()>,
+    /// What the running task has yet to be told.
+    news: watch::Sender<Vec<News>>,
+    /// The default identity, where only the agent uses it.
+    api_token: Mutex<Option<Grant>>,
+    starts: AtomicU32,
+    ended: CancellationToken,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Held {
+    format: u32,
+    identities: BTreeMap<String, Grant>,
+    vault: Option<Grant>,
+    /// By `secret.NAME.KEY`.
+    secrets: TextMap,
+    leases: BTreeMap<String, leases::Lease>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Grant {
+    token: Secret,
+    term: Term,
+}
+
+/// How long something lasts, and what is to be done when.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Term {
+    /// When it is to be renewed or replaced. None is never.
+    due: Option<Timestamp>,
+    /// Its full length in seconds, while it can be renewed.
+    renews_to: Option<u64>,
+}
+
+impl Term {
+    const ENDLESS: Self = Self { due: None, renews_to: None };
+
+    /// What can be renewed is, at half of its time. The rest is replaced near its end.
+    fn of(seconds: u64, is_renewable: bool) -> Self {
+        let share = if is_renewable { 0.45..0.55 } else { 0.8..0.9 };
+        let wait = Duration::from_secs(seconds.clamp(1, u32::MAX.into()))
+            .mul_f64(rand::random_range(share));
+        Self { due: Some(crate::now() + wait), renews_to: is_renewable.then_some(seconds) }
+    }
+
+    /// A renewal that falls short has met the longest life that Vault allows.
+    fn renewed(full: u64, granted: u64) -> Self {
+        let goes_on = granted.saturating_mul(2) > full;
+        Self { renews_to: goes_on.then_some(full), ..Self::of(granted, goes_on) }
+    }
+
+    fn is_due(self) -> bool {
+        self.due.is_some_and(|due| due <= crate::now())
+    }
+}
+
+/// A signal's name, or none for a restart, and the reason.
+type News = (Option<String>, &'static str);
+
+impl Keyring {
+    /// The task's, found again or made. It blocks.
+    pub(crate) fn open(&self, setting: &Setting) -> Arc<Credentials> {
+        let (task, node) = (setting.task(), &setting.node);
+        let key = (setting.assigned.alloc.id, task.name.clone());
+        if let Some(known) = self.tasks.lock().get(&key) {
+            return known.clone();
+        }
+        let unnamed =
+            task.identity.iter().map(|it| Identity { name: DEFAULT_IDENTITY.into(), ..it.clone() });
+        let shown = unnamed.chain(task.identities.clone()).filter(|it| it.env || it.file);
+        let (identities, user): (Vec<_>, _) = (shown.collect(), setting.user.as_ref());
+        let mut vault = task.vault.clone();
+        if let Some(vault) = vault.as_mut().filter(|it| it.namespace.is_empty()) {
+            vault.namespace = setting.assigned.job.vault_namespace.to_string();
+        }
+        let has_secrets = secret_blocks::of(setting).next().is_some();
+        let credentials = Arc::new(Credentials {
+            alloc: key.0,
+            places: setting.places(),
+            owner: Owner { uid: user.map(|it| it.uid), gid: user.map(|it| it.gid) },
+            is_stored: !identities.is_empty() || vault.is_some() || has_secrets,
+            identities,
+            vault,
+            held: watch::Sender::default(),
+            turn: tokio::sync::Mutex::default(),
+            news: watch::Sender::default(),
+            api_token: Mutex::default(),
+            starts: AtomicU32::default(),
+            ended: CancellationToken::new(),
+        });
+        self.tasks.lock().insert(key, credentials.clone());
+        if let Err(error) = socket::listen(node, &credentials) {
+            tracing::warn!(alloc = %credentials.alloc, task = %task.name, "cannot make api.sock: {error}");
+        }
+        if credentials.is_stored {
+            if let Err(error) = credentials.restore() {
+                tracing::warn!(alloc = %credentials.alloc, task = %task.name, "cannot keep credentials: {error}");
+            }
+            let keeper = credentials.clone().keep_fresh(node.clone());
+            let until_end = credentials.ended.clone().run_until_cancelled_owned(keeper);
+            node.spawn(futures::FutureExt::map(until_end, |_| ()));
+        }
+        credentials
+    }
+
+    /// The allocation has ended: its sockets close, and its Vault tokens are revoked.
+    pub(crate) fn close(&self, node: &Node, alloc: AllocId) {
+        let mut tasks = self.tasks.lock();
+        let from = (alloc, TaskName::default());
+        let own: Vec<_> =
+            tasks.range(from..).map(|it| it.0).take_while(|it| it.0 == alloc).cloned().collect();
+        for credentials in own.iter().filter_map(|key| tasks.remove(key)) {
+            credentials.ended.cancel();
+            if let Ok(vault) = credentials.vault_session(node) {
+                node.spawn(async move {
+                    if let Err(error) = vault.revoke().await {
+                        tracing::warn!(%alloc, %error, "a task's Vault token is left to expire");
+                    }
+                });
+            }
+        }
+    }
+}
+
+/// Pauses between attempts, each longer than the last.
+fn pauses() -> impl Iterator<Item = Duration> {
+    let lengths = std::iter::successors(Some(FIRST_PAUSE), |it| Some((*it * 2).min(LONGEST_PAUSE)));
+    lengths.map(|pause| pause.mul_f64(rand::random_range(0.5..1.0)))
+}
+
+impl Credentials {
+    /// Before each start. It waits out an outage, and says so in the task's story.
+    pub(crate) async fn provide(
+        &self,
+        setting: &Setting,
+        resident: &Resident,
+    ) -> Result<(), Failure> {
+        self.starts.fetch_add(1, Ordering::Relaxed);
+        if !self.is_stored {
+            return Ok(());
+        }
+        if self.vault.as_ref().is_some_and(|vault| vault.allow_token_expiration) {
+            self.held.send_modify(|held| held.vault = None);
+        }
+        let mut said = None;
+        for pause in pauses() {
+            let attempt = async {
+                self.refresh(&setting.node).await?;
+                self.read_secret_blocks(setting).await
+            };
+            match attempt.await {
+                Ok(()) => break,
+                Err(Error {
+                    kind: ErrorKind::Unavailable | ErrorKind::Interrupted,
+                    message,
+                    ..
+                }) => {
+                    if said.replace(message.clone()).as_ref() != Some(&message) {
+                        let event = events::setup(format!("Waiting for credentials: {message}"));
+                        resident.note(Some(&self.places.task), event);
+                    }
+                    tokio::time::sleep(pause).await;
+                }
+                Err(error) => {
+                    return Err(Failure {
+                        event: events::setup_failure(error).into(),
+                        may_pass: true,
+                    });
+                }
+            }
+        }
+        self.news.send_replace(Vec::new());
+        Ok(())
+    }
+
+    /// How often the task was prepared since the agent started.
+    pub(crate) fn starts(&self) -> u32 {
+        self.starts.load(Ordering::Relaxed)
+    }
+
+    /// The task's variables, and the values of `${secret.NAME.KEY}`.
+    pub(crate) fn exposed(&self, node: &Node) -> (TextMap, TextMap) {
+        let (held, mut variables) = (self.held.borrow(), TextMap::new());
+        for identity in self.identities.iter().filter(|it| it.env) {
+            let name = match identity.name.as_str() {
+                DEFAULT_IDENTITY => "NOMAD_TOKEN".to_owned(),
+                name => format!("NOMAD_TOKEN_{name}"),
+            };
+            let token = held.identities.get(&identity.name);
+            variables.extend(token.map(|it| (name, it.token.expose().to_owned())));
+        }
+        if let Some(grant) =
+            held.vault.as_ref().filter(|_| self.vault.as_ref().is_some_and(|it| it.env))
+        {
+            variables.insert("VAULT_TOKEN".into(), grant.token.expose().to_owned());
+            let namespace = self.vault_client(node).map(|vault| vault.namespace().to_owned()).ok();
+            variables.extend(
+                namespace.filter(|it| !it.is_empty()).map(|it| ("VAULT_NAMESPACE".into(), it)),
+            );
+        }
+        (variables, held.secrets.clone())
+    }
+
+    pub(crate) fn can_change(&self) -> bool {
+        self.is_stored
+    }
+
+    /// Signals the running task as its tokens are replaced. Resolves, with the reason, when it is to
+    /// be restarted instead.
+    pub(crate) async fn next_restart(&self, task: &dyn Handle, resident: &Resident) -> String {
+        let mut news = self.news.subscribe();
+        loop {
+            let _ = news.wait_for(|news| !news.is_empty()).await;
+            for (signal, reason) in self.news.send_replace(Vec::new()) {
+                // A signal that does not exist cannot tell the task, so it is restarted.
+                let Some(signal) = signal.and_then(|name| name.parse::<Signal>().ok()) else {
+                    return reason.to_owned();
+                };
+                resident.note(Some(&self.places.task), events::signaling(signal, reason));
+                task.signal(signal).await;
+            }
+        }
+    }
+
+    async fn keep_fresh(self: Arc<Self>, node: Arc<Node>) {
+        let (mut changes, mut backoff) = (self.held.subscribe(), pauses());
+        loop {
+            let next = {
+                let held = changes.borrow_and_update();
+                held.identities.values().chain(&held.vault).filter_map(|it| it.term.due).min()
+            };
+            let wait = next.map_or(Duration::MAX, |due| due.since(crate::now()));
+            if tokio::time::timeout(wait, changes.changed()).await.is_ok() {
+                continue;
+            }
+            match self.refresh(&node).await {
+                Ok(()) => backoff = pauses(),
+                Err(error) => {
+                    tracing::warn!(alloc = %self.alloc, task = %self.places.task, %error, "cannot renew credentials");
+                    tokio::time::sleep(backoff.next().unwrap_or(LONGEST_PAUSE)).await;
+                }
+            }
+        }
+    }
+
+    fn private_file(&self) -> io::Result<Place> {
+        let private = Places { task: TaskName::new(PRIVATE_DIR), ..self.places.clone() };
+        private
+            .destination(&format!("{SECRETS}/{}.json", self.places.task))
+            .map_err(io::Error::other)
+    }
+
+    /// It blocks.
+    fn restore(&self) -> io::Result<()> {
+        self.places.alloc.build_task(&TaskName::new(PRIVATE_DIR), None, PRIVATE_MB)?;
+        let file = self.private_file()?;
+        let dir = file.open_base()?;
+        std::fs::set_permissions(by_handle(&dir), std::fs::Permissions::from_mode(0o700))?;
+        // Whatever cannot be read is fetched anew.
+        let stored = file.open_file().ok().map(io::BufReader::new);
+        let held = stored.and_then(|file| serde_json::from_reader::<_, Held>(file).ok());
+        self.held.send_replace(held.filter(|it| it.format <= FORMAT).unwrap_or_default());
+        Ok(())
+    }
+
+    /// The caller has the turn.
+    async fn change(&self, change: impl FnOnce(&mut Held)) -> Result<(), Error> {
+        self.held.send_modify(|held| {
+            held.format = FORMAT;
+            change(held);
+        });
+        if !self.is_stored {
+            return Ok(());
+        }
+        let bytes = serde_json::to_vec(&*self.held.borrow()).map_err(Error::internal)?;
+        write(self.private_file(), bytes, 0o600, Owner::default()).await
+    }
+
+    /// Only the task's user can read it. With no user set, an image may still choose one.
+    async fn show(&self, path: &str, token: &Secret) -> Result<(), Error> {
+        let place = self.places.destination(path).map_err(io::Error::other);
+        let is_contained = self.places.isolation == waggon_drivers::Isolation::Image;
+        let mode = if self.owner.uid.is_none() && is_contained { 0o644 } else { 0o600 };
+        write(place, token.expose().into(), mode, self.owner).await
+    }
+}
+
+async fn write(
+    place: io::Result<Place>,
+    bytes: Vec<u8>,
+    mode: u32,
+    owner: Owner,
+) -> Result<(), Error> {
+    let written = blocking(move || place?.replace(&bytes, mode, owner)).await;
+    written.map_err(|error| Error::internal(format!("cannot write a token: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_renewal_that_falls_short_leads_to_a_replacement_before_the_end() {
+        let left = |term: Term| term.due.unwrap().since(crate::now()).as_secs();
+        let (full, short) = (Term::renewed(1000, 1000), Term::renewed(1000, 400));
+        assert!(full.renews_to == Some(1000) && (400..=550).contains(&left(full)));
+        assert!(short.renews_to.is_none() && (270..400).contains(&left(short)));
+    }
+}

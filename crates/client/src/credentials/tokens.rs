@@ -1,0 +1,198 @@
+//! Gets and renews a task's identities and its Vault token.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_model::Secret;
+use waggon_model::job::{ChangeMode, Identity, IdentityChangeMode, Vault};
+use waggon_protocol::identity::*;
+use waggon_protocol::{Error, ErrorKind, Request};
+
+use super::{Credentials, Grant, Term, pauses};
+use crate::alloc_dir::SECRETS;
+use crate::node::Node;
+
+/// A server may itself be waiting for Vault.
+const CALL_TIMEOUT: Duration = Duration::from_secs(70);
+
+pub(super) fn failed(error: waggon_vault::Error) -> Error {
+    let kind = match error {
+        waggon_vault::Error::Unavailable(_) => ErrorKind::Unavailable,
+        waggon_vault::Error::Refused(_) => ErrorKind::Invalid,
+        waggon_vault::Error::NotFound(_) => ErrorKind::NotFound,
+    };
+    Error::new(kind, error)
+}
+
+async fn ask<R: Request>(node: &Node, request: R) -> Result<R::Reply, Error> {
+    let answer = tokio::time::timeout(CALL_TIMEOUT, node.servers.ask(request)).await;
+    answer.map_err(|_| Error::unavailable("no server answered"))?
+}
+
+/// Adds Vault's version and cluster to the node's attributes, once it answers.
+pub(crate) async fn describe_vault(node: Arc<Node>) {
+    let Some(config) = &node.config.vault else { return };
+    for pause in pauses() {
+        if let Ok(health) = config.client.health().await {
+            return node.change_info(|info| {
+                for key in ["version", "cluster_id", "cluster_name"] {
+                    let value = health[key].as_str().map(|it| it.trim_start_matches("Vault "));
+                    info.attributes
+                        .extend(value.map(|it| (format!("vault.{key}").into(), it.into())));
+                }
+                info.attributes.insert("vault.accessible".into(), "true".into());
+            });
+        }
+        tokio::time::sleep(pause).await;
+    }
+}
+
+impl Credentials {
+    /// Gets what is missing, renews what is due, and writes the task's files.
+    pub(super) async fn refresh(&self, node: &Node) -> Result<(), Error> {
+        let _turn = self.turn.lock().await;
+        // The servers and Vault fail apart, so trouble with one must not let the other's expire.
+        let mut outcome = Ok(());
+        for identity in &self.identities {
+            outcome = outcome.and(self.refresh_identity(node, identity).await);
+        }
+        match &self.vault {
+            Some(block) => outcome.and(self.refresh_vault(node, block).await),
+            None => outcome,
+        }
+    }
+
+    /// What the task's templates read the cluster with. None while nothing checks tokens.
+    pub(crate) async fn api_token(&self, node: &Node) -> Result<Option<Secret>, Error> {
+        if !node.tokens.is_enforced() {
+            return Ok(None);
+        }
+        let _turn = self.turn.lock().await;
+        if self.identities.iter().any(|it| it.name == DEFAULT_IDENTITY)
+            && let Some(shown) = self.held.borrow().identities.get(DEFAULT_IDENTITY)
+        {
+            return Ok(Some(shown.token.clone()));
+        }
+        let own = self.api_token.lock().clone().filter(|it| !it.term.is_due());
+        let grant = match own {
+            Some(grant) => grant,
+            None => self.sign(node, DEFAULT_IDENTITY).await?,
+        };
+        Ok(Some(self.api_token.lock().insert(grant).token.clone()))
+    }
+
+    fn own_task(&self, node: &Node) -> OwnTask {
+        let task = self.places.task.clone();
+        OwnTask { node: node.id, secret: node.secret.clone(), alloc: self.alloc, task }
+    }
+
+    async fn sign(&self, node: &Node, name: &str) -> Result<Grant, Error> {
+        let signed = ask(node, SignIdentity { of: self.own_task(node), name: name.into() }).await?;
+        let life = signed.expires.map(|end| end.since(crate::now()).as_secs());
+        Ok(Grant { token: signed.jwt, term: life.map_or(Term::ENDLESS, |it| Term::of(it, true)) })
+    }
+
+    async fn refresh_identity(&self, node: &Node, identity: &Identity) -> Result<(), Error> {
+        let old = self.held.borrow().identities.get(&identity.name).cloned();
+        let is_replaced = old.as_ref().is_some_and(|old| old.term.is_due());
+        let grant = match old.filter(|_| !is_replaced) {
+            Some(grant) => grant,
+            None => self.sign(node, &identity.name).await?,
+        };
+        let path = match (identity.filepath.as_str(), identity.name.as_str()) {
+            ("", DEFAULT_IDENTITY) => format!("{SECRETS}/nomad_token"),
+            ("", name) => format!("{SECRETS}/nomad_{name}.jwt"),
+            (path, _) => path.to_owned(),
+        };
+        if identity.file {
+            self.show(&path, &grant.token).await?;
+        }
+        if is_replaced && identity.change_mode != IdentityChangeMode::Noop {
+            let signals = identity.change_mode == IdentityChangeMode::Signal;
+            self.tell(signals.then_some(&identity.change_signal), "Identity: new token acquired");
+        }
+        self.change(|held| drop(held.identities.insert(identity.name.clone(), grant))).await
+    }
+
+    fn tell(&self, signal: Option<&String>, reason: &'static str) {
+        let item = (signal.cloned(), reason);
+        self.news.send_modify(|news| {
+            if !news.contains(&item) {
+                news.push(item);
+            }
+        });
+    }
+
+    pub(super) fn vault_client(&self, node: &Node) -> Result<waggon_vault::Vault, Error> {
+        let block =
+            self.vault.as_ref().ok_or_else(|| Error::invalid("the task has no vault block"))?;
+        let config = node.config.vault.as_ref();
+        let config =
+            config.ok_or_else(|| Error::invalid("this node does not have vault.enabled"))?;
+        Ok(config.client.in_namespace(&block.namespace))
+    }
+
+    /// With the task's token.
+    pub(super) fn vault_session(&self, node: &Node) -> Result<waggon_vault::Vault, Error> {
+        let (client, held) = (self.vault_client(node)?, self.held.borrow());
+        let grant = held
+            .vault
+            .as_ref()
+            .ok_or_else(|| Error::unavailable("the task has no Vault token yet"))?;
+        Ok(client.with_token(&grant.token))
+    }
+
+    async fn refresh_vault(&self, node: &Node, block: &Vault) -> Result<(), Error> {
+        let old = self.held.borrow().vault.clone();
+        let kept = match &old {
+            Some(old) if old.term.is_due() => self.renew(node, old).await?,
+            standing => standing.clone(),
+        };
+        let is_new = kept.is_none();
+        let grant = match kept {
+            Some(grant) => grant,
+            None => self.log_in(node, block).await?,
+        };
+        if !block.disable_file {
+            self.show(&format!("{SECRETS}/vault_token"), &grant.token).await?;
+        }
+        let stored = self.change(|held| {
+            held.vault = Some(grant);
+            // They end with the token that they were issued to.
+            held.leases.retain(|_, _| !is_new);
+        });
+        let stored = stored.await;
+        if is_new && old.is_some() && block.change_mode != ChangeMode::Noop {
+            let signals = block.change_mode == ChangeMode::Signal;
+            self.tell(signals.then_some(&block.change_signal), "Vault: new Vault token acquired");
+        }
+        stored
+    }
+
+    /// None if it has to be replaced.
+    async fn renew(&self, node: &Node, old: &Grant) -> Result<Option<Grant>, Error> {
+        let Some(full) = old.term.renews_to else { return Ok(None) };
+        match self.vault_session(node)?.renew().await {
+            Ok(auth) => {
+                Ok(Some(Grant { term: Term::renewed(full, auth.lease_duration), ..old.clone() }))
+            }
+            Err(error @ waggon_vault::Error::Unavailable(_)) => Err(failed(error)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn log_in(&self, node: &Node, block: &Vault) -> Result<Grant, Error> {
+        let vault = self.vault_client(node)?;
+        let mount = node.config.vault.as_ref().map_or("", |config| &config.jwt_mount);
+        let auth = match ask(node, GetVaultPass(self.own_task(node))).await? {
+            VaultPass::Jwt(jwt) => vault.log_in(mount, &block.role, &jwt).await,
+            VaultPass::Wrapped(wrapping) => vault.with_token(&wrapping).unwrap().await,
+        };
+        let auth = auth.map_err(failed)?;
+        let term = match auth.lease_duration {
+            seconds @ 1.. if !block.allow_token_expiration => Term::of(seconds, auth.renewable),
+            _ => Term::ENDLESS,
+        };
+        Ok(Grant { token: auth.client_token, term })
+    }
+}

@@ -1,0 +1,209 @@
+//! Signs workload identities, and checks those that come back as tokens.
+//!
+//! Promise: a node gets only the identities of tasks that it runs, and an identity opens the API
+//! only while its allocation has not ended.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use jsonwebtoken::{Algorithm, DecodingKey, EncodingKey, Header};
+use ring::signature::{Ed25519KeyPair, KeyPair};
+use serde_json::{Value, json};
+use waggon_model::acl::{Holder, Workload};
+use waggon_model::interpolation::resolve;
+use waggon_model::job::{Identity, Job, Task, TextMap};
+use waggon_model::{AccessorId, Alloc, AllocId, JobKey, RootKeyId, Secret, TaskName};
+use waggon_protocol::identity::*;
+use waggon_protocol::{Allowed, Error, ErrorKind, Router};
+use waggon_state::State;
+
+use super::jwt::signed_by;
+use crate::Server;
+use crate::guard::denied;
+use crate::keyring::Material;
+
+/// Only an identity for this audience opens the API. One that was shown to Vault does not.
+const OWN_AUDIENCE: &str = "nomadproject.io";
+const KEY_PURPOSE: &str = "workload identity";
+/// What comes before the seed of an Ed25519 key in PKCS #8 (RFC 8410).
+const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
+pub(super) fn route(router: &mut Router<Server>) {
+    router.on(sign_named);
+    router.on(signing_keys);
+    router.on(describe_issuer);
+    router.on(|server: Arc<Server>, it: Allowed<Authenticate>| async move {
+        match server.resolve(&server.state(), &it.options).await?.holder {
+            Holder::Anonymous => Err(denied("the task API takes a token")),
+            Holder::Token { .. } | Holder::Task(_) => Ok(()),
+        }
+    });
+}
+
+/// A task of an allocation that has not ended.
+pub(super) struct Running<'a> {
+    state: &'a State,
+    pub(super) alloc: &'a Alloc,
+    pub(super) job: &'a Job,
+    pub(super) task: &'a Task,
+}
+
+impl<'a> Running<'a> {
+    fn find(state: &'a State, alloc: AllocId, task: &TaskName) -> Option<Self> {
+        let alloc = state.alloc(alloc).filter(|alloc| alloc.is_holding())?;
+        let job = state.revision(alloc.revision)?;
+        Some(Self {
+            state,
+            alloc,
+            job,
+            task: job.group(alloc.group.as_str())?.task(task.as_str())?,
+        })
+    }
+
+    pub(super) fn on_node(state: &'a State, asked: &OwnTask) -> Result<Self, Error> {
+        let found = Self::find(state, asked.alloc, &asked.task);
+        let own = found.filter(|it| it.alloc.node == asked.node);
+        own.ok_or_else(|| denied("the node runs no such task"))
+    }
+
+    /// A dispatched or periodic job acts as the job that launched it.
+    fn acts_as(&self) -> JobKey {
+        self.job.parent_key().unwrap_or_else(|| self.job.key())
+    }
+
+    /// For the references in `extra_claims`.
+    fn fact(&self, name: &str) -> Option<String> {
+        let node = || self.state.node(self.alloc.node).map(|node| &node.info);
+        Some(match name {
+            "job.region" => self.job.region.to_string(),
+            "job.namespace" => self.job.namespace.to_string(),
+            "job.id" => self.acts_as().id.to_string(),
+            "job.node_pool" => self.job.node_pool.to_string(),
+            "group.name" => self.alloc.group.to_string(),
+            "task.name" => self.task.name.to_string(),
+            "alloc.id" => self.alloc.id.to_string(),
+            "node.id" => self.alloc.node.to_string(),
+            "node.datacenter" => node()?.datacenter.to_string(),
+            "node.pool" => node()?.pool.to_string(),
+            "node.class" => node()?.class.to_string(),
+            _ => return None,
+        })
+    }
+}
+
+async fn sign_named(
+    server: Arc<Server>,
+    it: Allowed<SignIdentity>,
+) -> Result<SignedIdentity, Error> {
+    let state = server.state();
+    let running = Running::on_node(&state, &it.of)?;
+    let identity = if it.name == DEFAULT_IDENTITY {
+        let mut identity = running.task.identity.clone().unwrap_or_default();
+        if !identity.audience.iter().any(|it| it == OWN_AUDIENCE) {
+            identity.audience.push(OWN_AUDIENCE.into());
+        }
+        Identity { name: DEFAULT_IDENTITY.into(), ..identity }
+    } else {
+        let named = running.task.identities.iter().find(|identity| identity.name == it.name);
+        named.cloned().ok_or_else(|| Error::not_found("identity"))?
+    };
+    server.sign(&running, &identity).await
+}
+
+fn public_key(key: &Material) -> Result<String, Error> {
+    let pair = Ed25519KeyPair::from_seed_unchecked(&key.derive(KEY_PURPOSE));
+    Ok(BASE64_URL_SAFE_NO_PAD.encode(pair.map_err(Error::internal)?.public_key()))
+}
+
+async fn signing_keys(server: Arc<Server>, _: Allowed<GetSigningKeys>) -> Result<Value, Error> {
+    server.active_root_key().await?;
+    let describe = |key: &Material| {
+        let x = public_key(key)?;
+        Ok(
+            json!({"use": "sig", "kty": "OKP", "kid": key.id, "crv": "Ed25519", "alg": "EdDSA", "x": x}),
+        )
+    };
+    let keys = server.gather_root_keys(&server.state()).await?;
+    Ok(json!({"keys": keys.iter().map(describe).collect::<Result<Vec<_>, Error>>()?}))
+}
+
+async fn describe_issuer(server: Arc<Server>, _: Allowed<DescribeIssuer>) -> Result<Value, Error> {
+    let unset = || Error::new(ErrorKind::NotFound, "OIDC discovery is off: see server.oidc_issuer");
+    let issuer = server.config.oidc_issuer.as_ref().ok_or_else(unset)?;
+    Ok(json!({
+        "issuer": issuer,
+        "jwks_uri": format!("{}/.well-known/jwks.json", issuer.trim_end_matches('/')),
+        "id_token_signing_alg_values_supported": ["EdDSA"],
+        "response_types_supported": ["code"],
+        "subject_types_supported": ["public"],
+    }))
+}
+
+impl Server {
+    pub(super) async fn sign(
+        &self,
+        running: &Running<'_>,
+        identity: &Identity,
+    ) -> Result<SignedIdentity, Error> {
+        let (key, now) = (self.active_root_key().await?, self.platform().now());
+        let Running { alloc, job, task, .. } = running;
+        let (JobKey { namespace, id }, jti): (_, AccessorId) =
+            (running.acts_as(), self.platform().new_id());
+        let expires = (!identity.ttl.is_zero()).then(|| now + identity.ttl.to_std());
+        let vault = task.vault.as_ref().filter(|_| identity.name == Identity::FOR_VAULT);
+        // Vault's policies may trust these, so there only the operator sets them.
+        let extra = match &self.config.vault {
+            _ if identity.name != Identity::FOR_VAULT => Some(&identity.extra_claims),
+            config => {
+                config.as_ref().and_then(|it| Some(&it.default_identity.as_ref()?.extra_claims))
+            }
+        };
+        let extra = extra.into_iter().flatten();
+        let extra: TextMap = extra
+            .map(|(name, text)| (name.clone(), resolve(text, &|it| running.fact(it))))
+            .collect();
+        let subject = format!(
+            "{}:{namespace}:{id}:{}:{}:{}",
+            job.region, alloc.group, task.name, identity.name
+        );
+        let mut claims = BTreeMap::from([
+            ("iss", json!(self.config.oidc_issuer)),
+            ("sub", json!(subject)),
+            ("aud", json!(identity.audience)),
+            ("jti", json!(jti)),
+            ("iat", json!(now.as_seconds())),
+            ("nbf", json!(now.as_seconds())),
+            ("exp", json!(expires.map(|end| end.as_seconds()))),
+            ("nomad_namespace", json!(namespace)),
+            ("nomad_job_id", json!(id)),
+            ("nomad_allocation_id", json!(alloc.id)),
+            ("nomad_task", json!(task.name)),
+            ("vault_role", json!(vault.map(|it| &it.role))),
+            ("vault_namespace", json!(vault.map(|it| &it.namespace))),
+            ("extra_claims", json!((!extra.is_empty()).then_some(extra))),
+        ]);
+        claims.retain(|_, value| !value.is_null() && *value != "");
+        let header = Header { kid: Some(key.id.to_string()), ..Header::new(Algorithm::EdDSA) };
+        let key = EncodingKey::from_ed_der(&[PKCS8_PREFIX, &key.derive(KEY_PURPOSE)].concat());
+        let jwt = jsonwebtoken::encode(&header, &claims, &key).map_err(Error::internal)?;
+        Ok(SignedIdentity { jwt: Secret::new(jwt), expires })
+    }
+
+    /// None unless this region signed it for its own API, and its task still runs.
+    pub(crate) async fn workload_of(&self, state: &State, jwt: &Secret) -> Option<Workload> {
+        let id: RootKeyId = jsonwebtoken::decode_header(jwt.expose()).ok()?.kid?.parse().ok()?;
+        state.root_keys().find(|key| key.id == id)?;
+        let public = public_key(&self.root_key(id).await.ok()?).ok()?;
+        let key = DecodingKey::from_ed_components(&public).ok()?;
+        let claims = signed_by(jwt.expose(), &key, Algorithm::EdDSA)?;
+        let now = self.platform().now().as_seconds();
+        let holds = claims["aud"].as_array()?.iter().any(|it| it == OWN_AUDIENCE)
+            && claims["exp"].as_i64().is_none_or(|end| now < end);
+        let alloc = claims["nomad_allocation_id"].as_str().filter(|_| holds)?.parse().ok()?;
+        let task = TaskName::new(claims["nomad_task"].as_str()?);
+        let running = Running::find(state, alloc, &task)?;
+        Some(Workload { job: running.acts_as(), group: running.alloc.group.clone(), task, alloc })
+    }
+}

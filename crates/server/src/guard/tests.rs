@@ -1,0 +1,159 @@
+//! Sends every request that a server has a handler for, as a stranger on the RPC port would.
+//!
+//! The names come from the routers themselves, and each body is found by trying values until it
+//! decodes. So a new request is covered without a word here, unless it is open.
+
+use serde_json::{Value, json};
+use waggon_cluster::{Platform, Profile};
+use waggon_model::acl::{Token, WrittenPolicy};
+use waggon_model::{Duration, HttpAddr, PeerAddr, RpcAddr, Secret};
+use waggon_protocol::acl::{BootstrapAcl, PutPolicy, PutToken};
+use waggon_protocol::{Payload, Request, Served, encoding};
+
+use super::*;
+use crate::{AclConfig, Config, FEATURE_LEVEL};
+
+/// They take no token. Each tells nothing secret, or carries a proof of its own.
+#[rustfmt::skip]
+const OPEN: &[&str] = &[
+    "BootstrapAcl", "DescribeIssuer", "ExchangeOneTimeToken", "GetLeader", "GetSigningKeys",
+    "ListAuthMethods", "ListPeers", "ListRegions", "LogIn", "RegisterNode",
+];
+
+/// They refuse a wrong token, and show any other caller only what is its own.
+#[rustfmt::skip]
+const FILTERED: &[&str] = &[
+    "Authenticate", "GetToken", "ListNamespaces", "ListPolicies", "ListPools", "ListRoles",
+    "MakeOneTimeToken", "ResolveToken",
+];
+
+/// They name a thing by its ID, which here does not exist, so there is nothing to refuse to a
+/// caller with rights elsewhere. `test_access_walk.py` asks for things that exist.
+#[rustfmt::skip]
+const BY_ID: &[&str] = &[
+    "ControlDeployment", "ExplainAlloc", "GetAlloc", "GetDeployment", "GetEval",
+    "ListDeploymentAllocs", "ListEvalAllocs", "StopAlloc",
+];
+
+/// Serves as every ID, name, namespace and wrong secret.
+const ID: &str = "11111111-2222-3333-4444-555555555555";
+
+fn values() -> Vec<Value> {
+    let samples = include_str!("samples.json").replace("$ID", ID);
+    serde_json::from_str(&samples).unwrap()
+}
+
+async fn send(
+    server: &Arc<Server>,
+    name: &'static str,
+    body: &Value,
+    token: &str,
+) -> Option<Error> {
+    let options = Options { token: Some(Secret::new(token)), ..Options::default() };
+    let addr = server.cluster.me().profile.rpc.socket();
+    let call = Call {
+        name: name.into(),
+        served: Served::Server,
+        options,
+        body: Payload::from_encoded(encoding::to_vec(body).unwrap().into()),
+        input: None,
+        caller: Caller::Client { addr, back: server.clone() },
+    };
+    server.call(call).await.err()
+}
+
+async fn body_for(server: &Arc<Server>, name: &'static str) -> Option<Value> {
+    let (values, mut attempts) = (values(), values());
+    attempts.reverse();
+    while let Some(body) = attempts.pop() {
+        let error = send(server, name, &body, ID).await;
+        let Some(error) = error.filter(|it| it.message.starts_with("cannot decode")) else {
+            return Some(body);
+        };
+        let field =
+            error.message.split_once("missing field `").map(|it| it.1.trim_end_matches('`'));
+        if let Some((field, members)) =
+            field.zip(body.as_object()).filter(|it| !it.1.contains_key(it.0))
+        {
+            let with = |value: &Value| {
+                members.clone().into_iter().chain([(field.into(), value.clone())]).collect()
+            };
+            attempts.extend(values.iter().rev().map(with));
+        }
+    }
+    None
+}
+
+async fn ask<R: Request>(server: &Server, request: R, token: &Option<Secret>) -> R::Reply {
+    let options = Options { token: token.clone(), ..Options::default() };
+    server.call(Call::new(request, options)).await.unwrap().body.take().unwrap()
+}
+
+async fn start() -> Arc<Server> {
+    let addr = "127.0.0.1:0".parse().unwrap();
+    let profile = Profile {
+        name: "server".into(),
+        region: Default::default(),
+        datacenter: "dc1".into(),
+        http: HttpAddr::new(addr),
+        rpc: RpcAddr::new(addr),
+        peer: PeerAddr::new(addr),
+        version: waggon_model::VERSION.into(),
+        feature_level: FEATURE_LEVEL,
+        bootstrap_expect: 1,
+        non_voter: false,
+    };
+    let cluster = waggon_cluster::Config {
+        rpc_bind: addr,
+        peer_bind: addr,
+        dir: None,
+        ..waggon_cluster::Config::new(profile)
+    };
+    let (shortest_ttl, longest_ttl) = (Duration::ZERO, Duration::ZERO);
+    let acl =
+        Some(AclConfig { shortest_ttl, longest_ttl, replication_token: None, reset_file: None });
+    let server = Server::start(Platform::real(), cluster, Config { acl, ..Config::default() })
+        .await
+        .unwrap();
+    server.cluster.leadership().wait_for(Option::is_some).await.unwrap();
+    server
+}
+
+#[tokio::test]
+async fn no_request_opens_without_the_right_token() {
+    let server = start().await;
+    let root = ask(&server, BootstrapAcl { secret: None }, &None).await.secret;
+    let rules = r#"namespace "other" {
+        policy = "write"
+        variables { path "*" { capabilities = ["read", "write", "destroy"] } }
+    }"#;
+    let policy = WrittenPolicy { name: "other".into(), rules: rules.into(), ..Default::default() };
+    ask(&server, PutPolicy(policy), &root).await;
+    let token = Token { policies: vec!["other".into()], ..Token::default() };
+    let other = ask(&server, PutToken { token, may_import: false }, &root).await.secret.unwrap();
+
+    let names: Vec<_> = server.router.names().chain(server.peer_router.names()).collect();
+    let (mut faults, index) = (Vec::new(), server.state().table_index(waggon_state::Table::Access));
+    for name in names.iter().filter(|name| !OPEN.contains(name)) {
+        let Some(body) = body_for(&server, name).await else {
+            faults.push(format!("{name}: no body decodes; add what it needs to samples.json"));
+            continue;
+        };
+        let (is_filtered, is_by_id) = (FILTERED.contains(name), BY_ID.contains(name));
+        for (who, token, is_exempt) in [
+            ("a wrong token", ID, false),
+            ("no token", "", is_filtered),
+            ("another namespace's token", other.expose(), is_filtered || is_by_id),
+        ] {
+            let error = send(&server, name, &body, token).await;
+            if !is_exempt && error.as_ref().is_none_or(|it| it.kind != ErrorKind::Denied) {
+                faults.push(format!("{name} with {who}: {error:?} for {}", json!(body)));
+            }
+        }
+    }
+    let listed = [OPEN, FILTERED, BY_ID].concat();
+    faults.extend(listed.iter().filter(|it| !names.contains(it)).map(|it| format!("{it} is gone")));
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+    assert_eq!(server.state().table_index(waggon_state::Table::Access), index);
+    server.shutdown().await;
+}
