@@ -86,7 +86,7 @@ impl Client {
             allocs: Allocs::default(),
             outbox: Outbox::default(),
             watcher: Watcher::new().map_err(StartError::Inotify)?,
-            directory: Default::default(),
+            dns: Default::default(),
             sources: Default::default(),
             cpu_sampler: Sampler::default(),
             garbage: Notify::new(),

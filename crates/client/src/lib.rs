@@ -34,6 +34,7 @@ mod pollable;
 mod requests;
 mod runner;
 mod sampler;
+mod services;
 mod session;
 mod store;
 mod templates;

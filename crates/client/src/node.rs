@@ -40,7 +40,7 @@ pub(crate) struct Node {
     pub allocs: Allocs,
     pub outbox: Outbox,
     pub watcher: Arc<Watcher>,
-    pub directory: std::sync::OnceLock<Arc<waggon_mesh::dns::Directory>>,
+    pub dns: crate::dns::NodeDns,
     pub sources: crate::templates::Sources,
     pub cpu_sampler: Sampler<Vec<CoreTimes>>,
     /// Wakes the garbage collector.

@@ -20,6 +20,9 @@ const MAX_BATCH: usize = 256;
 pub(crate) struct Outbox {
     reports: Mutex<BTreeMap<AllocId, Arc<Report>>>,
     posted: Notify,
+    /// Those of the batch that is on its way. It is locked only while `reports` is.
+    sending: Mutex<Vec<AllocId>>,
+    sent: Notify,
 }
 
 impl Outbox {
@@ -30,11 +33,36 @@ impl Outbox {
 
     /// A batch that is lost needs no putting back: each connection begins by comparing all reports.
     pub(crate) async fn next_batch(&self) -> Vec<(AllocId, Arc<Report>)> {
+        self.mark_sent();
         self.wait_for(|_| true).await;
         let urgent = self.wait_for(|report| report.status != ClientStatus::Pending);
         let _ = tokio::time::timeout(PENDING_PATIENCE, urgent).await;
         let mut reports = self.reports.lock();
-        std::iter::from_fn(|| reports.pop_first()).take(MAX_BATCH).collect()
+        let batch: Vec<_> = std::iter::from_fn(|| reports.pop_first()).take(MAX_BATCH).collect();
+        *self.sending.lock() = batch.iter().map(|(alloc, _)| *alloc).collect();
+        batch
+    }
+
+    /// The next batch is asked for only when the last has been answered or lost.
+    fn mark_sent(&self) {
+        let _reports = self.reports.lock();
+        self.sending.lock().clear();
+        self.sent.notify_waiters();
+    }
+
+    /// Resolves once no report of this allocation waits or is on its way.
+    pub(crate) async fn delivered(&self, alloc: AllocId) {
+        let is_outstanding = || {
+            let reports = self.reports.lock();
+            reports.contains_key(&alloc) || self.sending.lock().contains(&alloc)
+        };
+        loop {
+            let sent = self.sent.notified();
+            if !is_outstanding() {
+                return;
+            }
+            sent.await;
+        }
     }
 
     async fn wait_for(&self, test: impl Fn(&Report) -> bool) {

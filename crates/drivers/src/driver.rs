@@ -84,6 +84,11 @@ pub trait Handle: Send + Sync {
         None
     }
 
+    /// The task's own network namespace, if it expects [`Dns::AGENT`] to answer there.
+    fn awaits_dns_in(&self) -> Option<PathBuf> {
+        None
+    }
+
     /// Resolves once every process of the task is gone and its output is in the log files.
     fn wait(&self) -> BoxFuture<'_, Exit>;
 
@@ -186,6 +191,9 @@ pub struct TaskSpec {
     pub ports: Vec<Port>,
     /// `None` leaves it to the host or to the container engine.
     pub dns: Option<Dns>,
+    /// For a container that has a network of its own and is given no servers. The first is
+    /// [`Dns::AGENT`].
+    pub spare_name_servers: Vec<String>,
 }
 
 /// What a task belongs to.

@@ -16,6 +16,9 @@ pub struct Dns {
 }
 
 impl Dns {
+    /// Where the agent answers, inside a task's network. Docker has 127.0.0.11, and systemd .53.
+    pub const AGENT: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 153);
+
     pub fn parse(resolv_conf: &str) -> Self {
         let mut dns = Self::default();
         for line in resolv_conf.lines() {

@@ -79,6 +79,7 @@ impl Node {
             network: None,
             ports: Vec::new(),
             dns: None,
+            spare_name_servers: Vec::new(),
         }
     }
 

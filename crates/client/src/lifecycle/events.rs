@@ -159,3 +159,11 @@ pub(super) fn unhealthy(min_healthy_time: Duration, deadline: Duration) -> TaskE
     );
     event("Alloc Unhealthy", shown, &[])
 }
+
+pub(super) fn checks_unhealthy(why: &str, deadline: Duration) -> TaskEvent {
+    event("Alloc Unhealthy", format!("By healthy_deadline of {}, {why}", go(deadline)), &[])
+}
+
+pub(crate) fn service_failure(why: &str) -> TaskEvent {
+    event("Service Failure", why, &[])
+}

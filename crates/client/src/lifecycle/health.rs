@@ -1,12 +1,13 @@
-//! Judges an allocation's health for its deployment or its migration, from its tasks' states.
+//! Judges an allocation's health for its deployment or its migration, from its tasks and checks.
 //!
 //! Promise: there is one verdict for each deployment, and it never changes.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::job::HealthCheck;
-use waggon_model::{DeploymentId, Health, Timestamp};
+use waggon_model::{DeploymentId, Health, ServiceRegistration, Timestamp};
 
 use super::task::Phase;
 use super::{Cause, Context, Lifecycle, Role, events};
@@ -29,7 +30,16 @@ impl HealthWatch {
     }
 }
 
+/// How the services' checks stand, as far as a deployment minds them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Checks {
+    PassSince(Timestamp),
+    /// With what is amiss.
+    Fail(String),
+}
+
 struct Standard {
+    minds_checks: bool,
     min_healthy_time: Duration,
     deadline: Duration,
 }
@@ -43,12 +53,34 @@ fn standard(context: &Context<'_>) -> Option<Standard> {
         let migrate = migrate.filter(|_| context.alloc.migrated);
         migrate.map(|it| (it.health_check, it.min_healthy_time, it.healthy_deadline))?
     };
-    let standard =
-        Standard { min_healthy_time: min_healthy_time.into(), deadline: deadline.into() };
+    let standard = Standard {
+        minds_checks: check == HealthCheck::Checks,
+        min_healthy_time: min_healthy_time.into(),
+        deadline: deadline.into(),
+    };
     (check != HealthCheck::Manual).then_some(standard)
 }
 
 impl Lifecycle {
+    /// Takes the services as they are now. `holdout` says what keeps them from counting as healthy.
+    pub(crate) fn list(
+        &mut self,
+        services: Vec<Arc<ServiceRegistration>>,
+        holdout: Option<String>,
+        now: Timestamp,
+    ) {
+        self.services = services;
+        self.checks = Some(match (holdout, &self.checks) {
+            (Some(why), _) => Checks::Fail(why),
+            (None, Some(Checks::PassSince(since))) => Checks::PassSince(*since),
+            (None, _) => Checks::PassSince(now),
+        });
+    }
+
+    pub(crate) fn unlist(&mut self) {
+        (self.services, self.checks) = (Vec::new(), None);
+    }
+
     pub(super) fn judge_health(&mut self, context: &Context<'_>) {
         let (deployment, now) = (context.alloc.deployment, context.now);
         let Some(standard) = standard(context) else { return };
@@ -71,10 +103,13 @@ impl Lifecycle {
         } else if self.healthy_at(since, &standard, context).is_some_and(|at| now >= at) {
             true
         } else if !context.alloc.paused && now >= since + standard.deadline {
-            self.note_for_all(
-                &events::unhealthy(standard.min_healthy_time, standard.deadline),
-                now,
-            );
+            let event = match &self.checks {
+                Some(Checks::Fail(why)) if standard.minds_checks => {
+                    events::checks_unhealthy(why, standard.deadline)
+                }
+                _ => events::unhealthy(standard.min_healthy_time, standard.deadline),
+            };
+            self.note_for_all(&event, now);
             false
         } else {
             return;
@@ -97,14 +132,18 @@ impl Lifecycle {
         self.health.as_ref().filter(|watch| watch.verdict.is_none() && !is_stopped)
     }
 
-    /// When the tasks will have run for long enough, if all that should run does.
+    /// When the tasks will have run and the checks passed for long enough, if all that should run does.
     fn healthy_at(
         &self,
         since: Timestamp,
         standard: &Standard,
         context: &Context<'_>,
     ) -> Option<Timestamp> {
-        let mut latest = since;
+        let mut latest = match self.checks.as_ref().filter(|_| standard.minds_checks) {
+            Some(Checks::Fail(_)) => return None,
+            Some(Checks::PassSince(passing)) => since.max(*passing),
+            None => since,
+        };
         for (block, task) in self.each(context) {
             match (Role::of(block), &task.phase) {
                 (Role::Poststop, _) | (Role::Init | Role::Poststart, Phase::Dead) => {}

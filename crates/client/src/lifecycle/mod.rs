@@ -13,13 +13,16 @@ pub(crate) mod task;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::job::{Group, Job, LifecycleHook, Task as TaskBlock};
-use waggon_model::{Alloc, ClientStatus, Report, TaskEvent, TaskName, Timestamp};
+use waggon_model::{
+    Alloc, ClientStatus, Report, ServiceRegistration, TaskEvent, TaskName, Timestamp,
+};
 
-use self::health::HealthWatch;
+use self::health::{Checks, HealthWatch};
 use self::task::{Action, Event, Phase, Rules, Task};
 
 /// What a step may know beyond its own state.
@@ -58,6 +61,12 @@ pub(crate) struct Lifecycle {
     /// Every task is being stopped, to start again from the first hook.
     rewinding: bool,
     health: Option<HealthWatch>,
+    /// What it offers to the catalog. It is stored so that an agent's restart changes nothing there.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub services: Vec<Arc<ServiceRegistration>>,
+    /// None for a group that has no services.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    checks: Option<Checks>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -135,6 +144,26 @@ impl Lifecycle {
 
     pub(crate) fn is_ending(&self) -> bool {
         self.ending.is_some()
+    }
+
+    /// Whether a task is still to exit before it starts again.
+    pub(crate) fn is_restarting(&self) -> bool {
+        self.rewinding || self.tasks.values().any(Task::is_being_stopped)
+    }
+
+    /// Since when a task has run, or all of the group's. None while one that should run does not.
+    pub(crate) fn up_since(&self, group: &Group, task: Option<&TaskName>) -> Option<Timestamp> {
+        let mut latest = None;
+        for block in group.tasks.iter().filter(|block| task.is_none_or(|only| *only == block.name))
+        {
+            let task = self.tasks.get(&block.name)?;
+            match (Role::of(block), &task.phase) {
+                (_, Phase::Running { .. }) => latest = latest.max(task.state.started_at),
+                (Role::Poststop, _) | (_, Phase::Dead) => {}
+                _ => return None,
+            }
+        }
+        latest
     }
 
     /// Applies one task's event. Follow it with [`Self::steer`].
@@ -313,6 +342,7 @@ impl Lifecycle {
                 .map(|(name, task)| (name.clone(), task.state.clone()))
                 .collect(),
             health: self.health.as_ref().and_then(HealthWatch::verdict),
+            services: self.services.clone(),
             was_stopped: self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped),
             ..Report::default()
         }

@@ -68,6 +68,8 @@ pub(crate) enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Then {
     Restart,
+    /// As after a crash: its restart policy decides.
+    Retry,
     End,
     Fail,
 }
@@ -86,6 +88,8 @@ pub(crate) enum Event {
     Rebooted,
     Stop,
     Restart(String),
+    /// A check has failed for too long.
+    Unhealthy(String),
     Note(TaskEvent),
     Tick,
 }
@@ -141,6 +145,13 @@ impl Task {
         self.state.state == TaskPhase::Running
     }
 
+    pub(super) fn is_being_stopped(&self) -> bool {
+        matches!(
+            self.phase,
+            Phase::Lingering { .. } | Phase::Stopping { .. } | Phase::Killed { .. }
+        )
+    }
+
     pub(super) fn is_dead(&self) -> bool {
         self.phase == Phase::Dead
     }
@@ -185,6 +196,10 @@ impl Task {
                 self.note(events::restart_signaled(&reason), now);
                 self.linger(run, Then::Restart, rules)
             }
+            (Running { run }, Unhealthy(reason)) => {
+                self.note(events::restart_signaled(&reason), now);
+                self.linger(run, Then::Retry, rules)
+            }
             (Running { run }, Failed(failure)) => {
                 self.note(events::failing(*failure.event), now);
                 self.linger(run, Then::Fail, rules)
@@ -202,13 +217,15 @@ impl Task {
             (Stopping { run, then, .. }, Tick) if is_due => {
                 (Killed { run, then }, Some(Action::Kill))
             }
-            (Lingering { run, since, then: Then::Restart }, Stop) => {
+            (Lingering { run, since, then: Then::Restart | Then::Retry }, Stop) => {
                 (Lingering { run, since, then: Then::End }, None)
             }
-            (Stopping { run, kill_at, then: Then::Restart }, Stop) => {
+            (Stopping { run, kill_at, then: Then::Restart | Then::Retry }, Stop) => {
                 (Stopping { run, kill_at, then: Then::End }, None)
             }
-            (Killed { run, then: Then::Restart }, Stop) => (Killed { run, then: Then::End }, None),
+            (Killed { run, then: Then::Restart | Then::Retry }, Stop) => {
+                (Killed { run, then: Then::End }, None)
+            }
             (
                 Lingering { run, then, .. } | Stopping { run, then, .. } | Killed { run, then },
                 end @ (Exited(_) | Rebooted | NeverStarted),
@@ -216,7 +233,7 @@ impl Task {
                 if let Exited(exit) = end {
                     self.note(events::terminated(&exit), exit.at.into());
                 }
-                (self.after_stop(then, now), Some(Action::Forget(run)))
+                (self.after_stop(then, rules), Some(Action::Forget(run)))
             }
 
             (Resting { .. }, Tick) if is_due => (Waiting, None),
@@ -233,7 +250,7 @@ impl Task {
                 (phase, None)
             }
             // An order that does not fit now is given again after the next step.
-            (phase, Begin | Stop | Restart(_) | Tick) => (phase, None),
+            (phase, Begin | Stop | Restart(_) | Unhealthy(_) | Tick) => (phase, None),
             (phase, Prepared(_) | Started(_) | Failed(_) | Exited(_) | NeverStarted | Rebooted) => {
                 (phase, None)
             }
@@ -281,14 +298,18 @@ impl Task {
     }
 
     fn signal(&mut self, run: RunId, then: Then, rules: &Rules<'_>) -> (Phase, Option<Action>) {
-        if then != Then::Restart {
+        if matches!(then, Then::End | Then::Fail) {
             self.note(events::killing(rules.kill_timeout), rules.now);
         }
         let kill_at = rules.now + rules.kill_timeout;
         (Phase::Stopping { run, kill_at, then }, Some(Action::SendStopSignal))
     }
 
-    fn after_stop(&mut self, then: Then, now: Timestamp) -> Phase {
+    fn after_stop(&mut self, then: Then, rules: &Rules<'_>) -> Phase {
+        let now = rules.now;
+        if then == Then::Retry {
+            return self.retry(rules);
+        }
         if then == Then::Restart {
             self.restarting("", Duration::ZERO, now);
             return Phase::Waiting;

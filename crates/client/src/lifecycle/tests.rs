@@ -30,6 +30,13 @@ fn play(kind: &str, group: Value, script: &str) -> (String, Report) {
             ["stop"] => context.wanted = Wanted::Stopped,
             ["confirm"] => context.wanted = Wanted::Running,
             ["restart"] => life.restart_all(),
+            ["checks", "pass"] => life.list(Vec::new(), None, context.now),
+            ["checks", "fail"] => life.list(Vec::new(), Some("it is down".into()), context.now),
+            [task, "sickens"] => {
+                let actions =
+                    life.step(&TaskName::new(task), Event::Unhealthy("ill".into()), &context);
+                assert_eq!(actions[0].1, Action::SendStopSignal);
+            }
             ["reboot"] => {
                 context.wanted = Wanted::Unconfirmed;
                 group
@@ -190,4 +197,25 @@ fn health_needs_an_unbroken_run_before_the_deadline() {
     assert_eq!(verdict("wait 5, a exits 1, wait 1, wait 9"), None);
     assert_eq!(verdict("wait 9, a exits 1, wait 1, wait 9, a exits 1, wait 1"), Some(false));
     assert_eq!(verdict("a exits 1, wait 1, a exits 1, wait 1, a exits 1"), Some(false));
+}
+
+#[test]
+fn health_also_needs_an_unbroken_run_of_passing_checks() {
+    let verdict = |mode: &str, script| {
+        let update = json!({"HealthCheck": mode, "MinHealthyTime": 10 * SECOND, "HealthyDeadline": 30 * SECOND});
+        let group = json!({"Update": update, "Tasks": [{"Name": "a"}]});
+        play("service", group, script).1.health.map(|it| it.healthy)
+    };
+    assert_eq!(verdict("checks", "checks pass, wait 9, checks fail, checks pass, wait 9"), None);
+    assert_eq!(verdict("checks", "checks fail, wait 9, checks pass, wait 10"), Some(true));
+    assert_eq!(verdict("checks", "checks fail, wait 30"), Some(false));
+    assert_eq!(verdict("task_states", "checks fail, wait 10"), Some(true));
+}
+
+#[test]
+fn a_restart_by_a_check_counts_against_the_policy_even_after_a_clean_exit() {
+    let group = json!({"RestartPolicy": policy(1, "fail"), "Tasks": [{"Name": "a"}]});
+    let (story, report) =
+        play("batch", group, "a sickens, a exits 0, wait 1, a sickens, a exits 0");
+    assert_eq!((story.as_str(), report.status), ("start:a, , , start:a, , ", ClientStatus::Failed));
 }

@@ -32,14 +32,14 @@ pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Arc<Resident>) ->
     let work = async move {
         let attached = Arc::new(attach(&setting).await?);
         let before = resident.network.borrow().clone();
-        if before.as_ref() != Some(&attached) {
-            resident.network.send_replace(Some(attached));
-            drop(turn);
-            if before.is_some() {
-                // Whatever still runs is in the namespace that has been replaced.
-                resident.note(None, events::setup("The allocation's network was made anew"));
-                let _ = resident.ask(|reply| Command::Restart(RestartTasks::Running, reply)).await;
-            }
+        let is_replaced = before.is_some_and(|before| before != attached);
+        resident.network.send_if_modified(|now| now.replace(attached.clone()) != Some(attached));
+        crate::dns::attend(&setting.node, &resident).await;
+        drop(turn);
+        if is_replaced {
+            // Whatever still runs is in the namespace that has been replaced.
+            resident.note(None, events::setup("The allocation's network was made anew"));
+            let _ = resident.ask(|reply| Command::Restart(RestartTasks::Running, reply)).await;
         }
         Ok(())
     };
@@ -122,6 +122,7 @@ pub(crate) async fn release(node: &Node, resident: &Resident) {
     if *assigned.group().network_mode() != NetworkMode::Host {
         let _turn = resident.network_turn.lock().await;
         resident.network.send_replace(None);
+        node.dns.leave(resident.id);
         let name = resident.id.to_string();
         detach(node, &name).await;
         for driver in drivers_of(node, &assigned) {

@@ -1,7 +1,7 @@
 //! Decides which name servers a task with a root of its own asks.
 
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use waggon_drivers::Dns;
 use waggon_model::job::Network;
@@ -12,12 +12,19 @@ const HOSTS_OWN: &str = "/etc/resolv.conf";
 const BEHIND_SYSTEMD: &str = "/run/systemd/resolve/resolv.conf";
 
 /// `block` is the group's `network`, resolved. With `None`, a task has what its driver gives it.
-pub(crate) fn resolver(block: Option<&Network>, network: Option<&Attachment>) -> Option<Dns> {
+pub(crate) fn resolver(
+    block: Option<&Network>,
+    network: Option<&Attachment>,
+    has_listener: bool,
+) -> Option<Dns> {
     let written = block.and_then(|block| block.dns.clone());
     if written.is_none() && network.is_none() {
         return None;
     }
     let mut dns = host_resolver(network.is_some());
+    if has_listener {
+        put_listener_first(&mut dns);
+    }
     if let Some(network) = network {
         dns.overlay(&Dns {
             servers: network.name_servers.clone(),
@@ -30,6 +37,29 @@ pub(crate) fn resolver(block: Option<&Network>, network: Option<&Attachment>) ->
         dns.overlay(&Dns { servers, searches, options });
     }
     Some(dns)
+}
+
+/// For a container whose network its engine makes.
+pub(crate) fn with_listener() -> Vec<String> {
+    let mut dns = host_resolver(true);
+    put_listener_first(&mut dns);
+    dns.servers
+}
+
+/// The others stay, for when the agent is down.
+fn put_listener_first(dns: &mut Dns) {
+    dns.servers.insert(0, Dns::AGENT.to_string());
+    dns.options.retain(|option| option != "rotate");
+}
+
+/// Where the agent sends a task's other names. With no server named, resolvers ask the host itself.
+pub(crate) fn upstream() -> Vec<SocketAddr> {
+    let named = Dns::parse(&fs::read_to_string(HOSTS_OWN).unwrap_or_default()).servers;
+    let mut servers: Vec<IpAddr> = named.iter().filter_map(|server| server.parse().ok()).collect();
+    if servers.is_empty() {
+        servers.push(Ipv4Addr::LOCALHOST.into());
+    }
+    servers.into_iter().map(|ip| SocketAddr::new(ip, crate::dns::PORT)).collect()
 }
 
 /// From another namespace, a server on the host's loopback address is out of reach.

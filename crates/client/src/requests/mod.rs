@@ -3,7 +3,6 @@
 mod exec;
 pub(crate) mod stats;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use waggon_protocol::alloc_control::{
@@ -39,9 +38,9 @@ pub(crate) fn router() -> Router<Node> {
             host_stats::host_stats(&node.cpu_sampler, &node.config.alloc_dir, node.core_mhz());
         stats.await.map_err(Error::internal)
     });
-    // A client runs no checks, so an allocation has no results.
     router.on(|node, it: Allowed<GetAllocChecks>| async move {
-        node.allocs.get(it.alloc).map(|_| BTreeMap::new())
+        // An allocation that has ended has no runner to ask, and no checks.
+        Ok(node.allocs.get(it.alloc)?.ask(Command::Checks).await.unwrap_or_default())
     });
     router.on(|node, it: Allowed<SignalAlloc>| async move {
         let signal = it.signal.parse().map_err(Error::invalid)?;

@@ -1,11 +1,13 @@
 //! What the rest of the client may ask of a runner.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
 use waggon_drivers::{Handle, Signal, Usage};
 use waggon_model::{TaskEvent, TaskName};
 use waggon_protocol::alloc_control::RestartTasks;
+use waggon_protocol::usage::CheckResult;
 use waggon_protocol::{Error, ErrorKind};
 
 use super::Runner;
@@ -22,6 +24,7 @@ pub(crate) enum Command {
     Signal(Option<TaskName>, Signal, Reply<()>),
     Note(Option<TaskName>, TaskEvent),
     Restart(RestartTasks, Reply<()>),
+    Checks(Reply<BTreeMap<String, CheckResult>>),
     Running(Option<TaskName>, Reply<Vec<RunningTask>>),
 }
 
@@ -72,7 +75,15 @@ impl Runner {
             Command::Note(Some(task), event) => self.step(&task, Event::Note(event)),
             Command::Note(None, event) => self.life.note_for_all(&event, crate::now()),
             Command::Running(task, reply) => drop(reply.send(self.running(task.as_ref()))),
+            Command::Checks(reply) => {
+                let name = self.orders.assigned.alloc.name();
+                let results = self.offering.as_ref().map(|it| it.services.results(&name));
+                let _ = reply.send(Ok(results.unwrap_or_default()));
+            }
             Command::Restart(tasks, reply) => {
+                if !matches!(tasks, RestartTasks::One(_)) {
+                    self.set_services_aside();
+                }
                 let _ = reply.send(self.restart(tasks));
             }
             Command::Signal(task, signal, reply) => {

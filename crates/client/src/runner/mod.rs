@@ -6,6 +6,7 @@
 mod arrival;
 mod commands;
 mod prepare;
+mod services;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -72,6 +73,7 @@ struct Runner {
     stored: Option<Lifecycle>,
     due: Actions,
     live: BTreeMap<TaskName, Live>,
+    offering: Option<Box<services::Offering>>,
     background: FuturesUnordered<BoxFuture<'static, Option<Outcome>>>,
 }
 
@@ -94,6 +96,7 @@ pub(crate) async fn run(
         life,
         due: Actions::new(),
         live: BTreeMap::new(),
+        offering: None,
         background: FuturesUnordered::new(),
     });
     if is_restored {
@@ -103,6 +106,7 @@ pub(crate) async fn run(
         let arrival = arrival::arrive(runner.node.clone(), runner.resident.clone());
         runner.background.push(arrival.map(|result| Some(Outcome::Arrived(result))).boxed());
     }
+    let mut networks = runner.resident.network.subscribe();
     loop {
         let pause = runner.advance().await;
         if runner.life.has_ended() {
@@ -119,6 +123,11 @@ pub(crate) async fn run(
                 runner.absorb(outcome);
             }
             Some(command) = commands.recv() => runner.obey(command).await,
+            news = services::news(&mut runner.offering, &runner.life, runner.orders.assigned.group()) => {
+                runner.hear(news);
+            }
+            // A group's services wait for its network.
+            Ok(()) = networks.changed() => {}
             Ok(()) = new_orders.changed() => {
                 let orders = new_orders.borrow_and_update().clone();
                 runner.is_newly_assigned |= orders.assigned != runner.orders.assigned;
@@ -149,8 +158,10 @@ impl Runner {
     /// Does all that is due, and says how long it is until something else is.
     async fn advance(&mut self) -> Option<std::time::Duration> {
         loop {
+            self.sync_services();
+            self.due.extend(self.life.steer(&context(&self.node, &self.orders)));
+            self.sync_services();
             let context = context(&self.node, &self.orders);
-            self.due.extend(self.life.steer(&context));
             let pause = self.life.deadline(&context).map(|deadline| deadline.since(context.now));
             self.save();
             if self.due.is_empty() {
@@ -214,6 +225,7 @@ impl Runner {
             Action::AbandonPreparation => drop(self.live.remove(&task)),
             Action::Start => self.start(task),
             Action::SendStopSignal => {
+                self.await_withdrawal().await;
                 let setting = self.live.get(&task).and_then(|live| live.setting.as_ref());
                 match (setting.and_then(|setting| setting.stop_signal), self.handle(&task)) {
                     (None, Some(handle)) => handle.ask_to_stop().await,
@@ -320,7 +332,8 @@ impl Runner {
         self.step(&task, Event::Started(handle.started_at().into()));
         self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
         self.watch_credentials(&task, handle.clone());
-        let exit = async move { Some(Outcome::Event(task, Event::Exited(handle.wait().await))) };
+        let exit = crate::dns::serve_until_exit(self.node.clone(), self.resident.clone(), handle);
+        let exit = exit.map(|exit| Some(Outcome::Event(task, Event::Exited(exit))));
         self.background.push(exit.boxed());
     }
 
@@ -372,6 +385,7 @@ impl Runner {
 
     /// Finds out what became of each task while the agent was down.
     async fn recover(&mut self) {
+        crate::dns::attend(&self.node, &self.resident).await;
         for (name, task) in self.life.tasks.clone() {
             let found = match task.run().zip(self.driver(&name)) {
                 Some((run, driver)) => driver.recover(run).await,

@@ -284,7 +284,17 @@ impl Setting {
         Ok(TaskSpec {
             names: network::names(self),
             ports: network::ports::of_task(&env.bindings, &task.name),
-            dns: network::resolver::resolver(block.as_ref(), attached.as_ref()),
+            dns: network::resolver::resolver(
+                block.as_ref(),
+                attached.as_ref(),
+                self.node.dns.serves(self.assigned.alloc.id),
+            ),
+            spare_name_servers: match self.isolation {
+                Isolation::Image if crate::dns::is_wanted(&self.node, &self.assigned) => {
+                    network::resolver::with_listener()
+                }
+                _ => Vec::new(),
+            },
             network: attached.map(|attached| OwnNetwork {
                 namespace: attached.namespace,
                 address: attached.address,

@@ -198,11 +198,13 @@ impl Reader {
             }
             _ => {}
         }
-        let mut subscription = self.setting.node.sources.subscribe(&self.setting, query);
-        self.runtime.block_on(async {
+        // A new feed is a task, and this thread has no runtime of its own.
+        let mut subscription = self.runtime.block_on(async {
+            let mut subscription = self.setting.node.sources.subscribe(&self.setting, query);
             let answered =
                 subscription.reading.wait_for(|it| !matches!(it, Reading::Awaited(None)));
             let _ = tokio::time::timeout(FIRST_ANSWER, answered).await;
+            subscription
         });
         let reading = subscription.reading.borrow_and_update().clone();
         self.reads.lock().answers.insert(query.clone(), (subscription, reading.clone()));

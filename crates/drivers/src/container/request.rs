@@ -200,6 +200,10 @@ impl Site<'_> {
         let mode = host.network_mode.clone().unwrap_or("default".to_owned());
         let is_joined = mode.starts_with("container:") || mode.starts_with("ns:");
         if !is_joined {
+            let is_own = !["host", "none"].contains(&mode.as_str());
+            if is_own && dns.servers.is_empty() && !published.contains_key("53/udp") {
+                dns.servers.clone_from(&task.spare_name_servers);
+            }
             (host.dns, host.dns_search) = (Some(dns.servers), Some(dns.searches));
             host.dns_options = Some(dns.options);
         } else if dns != Dns::default() {

@@ -45,6 +45,8 @@ struct Started {
     at: SystemTime,
     process: Option<ProcessId>,
     address: Option<DriverAddress>,
+    #[serde(default)]
+    awaits_dns_in: Option<PathBuf>,
     stop_signal: String,
 }
 
@@ -140,10 +142,19 @@ impl Run {
             let advertise = v6.is_some() || !["bridge", "podman"].contains(&name.as_str());
             Some(DriverAddress { ip: v6.or(endpoint.ip_address)?.parse().ok()?, advertise })
         });
+        let pid = own_pid(state.pid, &self.facts.id);
+        let servers = container.host_config.and_then(|host| host.dns).unwrap_or_default();
+        // An image that is a name server needs port 53 for itself.
+        let mut exposed = container.config.iter().flat_map(|it| it.exposed_ports.iter().flatten());
+        let awaits_dns = address.is_some()
+            && servers.first() == Some(&crate::Dns::AGENT.to_string())
+            && !exposed.any(|port| port.starts_with("53/"));
+        let namespace = |pid: Pid| format!("/proc/{}/ns/net", pid.as_raw_pid()).into();
         let signal = container.config.and_then(|config| config.stop_signal);
         self.facts.started = Some(Started {
             at: time(state.started_at.as_ref()).unwrap_or_else(SystemTime::now),
-            process: own_pid(state.pid, &self.facts.id).and_then(|pid| ProcessId::of(pid).ok()),
+            awaits_dns_in: pid.filter(|_| awaits_dns).map(namespace),
+            process: pid.and_then(|pid| ProcessId::of(pid).ok()),
             address,
             stop_signal: signal.filter(|name| !name.is_empty()).unwrap_or("SIGTERM".to_owned()),
         });
@@ -290,6 +301,14 @@ impl Handle for Run {
 
     fn address(&self) -> Option<DriverAddress> {
         self.facts.started.as_ref()?.address
+    }
+
+    fn awaits_dns_in(&self) -> Option<PathBuf> {
+        let started = self.facts.started.as_ref()?;
+        started
+            .awaits_dns_in
+            .clone()
+            .filter(|_| started.process.as_ref().is_some_and(ProcessId::is_alive))
     }
 
     fn wait(&self) -> BoxFuture<'_, Exit> {

@@ -39,6 +39,7 @@ fn task(alloc: &Path, config: &Value) -> TaskSpec {
         network: None,
         ports: vec![port("http", "10.0.0.1:25000", 80), port("admin", "[fd00::1]:25001", 81)],
         dns: None,
+        spare_name_servers: Vec::new(),
     }
 }
 

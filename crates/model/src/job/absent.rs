@@ -85,7 +85,10 @@ const IN_RESOURCES: &[Row<Resources>] = &[
 
 #[rustfmt::skip]
 const IN_SERVICE: &[Row<Service>] = &[
-    (Service::NAME, "services", Ignored, |_| true),
+    (Service::ENABLE_TAG_OVERRIDE, "editing tags in the catalog", Ignored, |service| service.enable_tag_override),
+    (Service::CLUSTER, "Consul namespaces, partitions and clusters", Ignored, |service| !["", "default"].contains(&service.cluster.as_str())),
+    (Service::IDENTITY, "identities for Consul", Ignored, |service| service.identity.is_some()),
+    (Service::KIND, "Consul's kinds of service", Ignored, |service| !service.kind.is_empty()),
     (Service::CONNECT, "the service mesh", Blocks, |service| has_connect(service, |connect| connect.sidecar_service.is_some())),
     (Service::CONNECT, "native Connect", Blocks, |service| has_connect(service, |connect| connect.native)),
     (Service::CONNECT, "gateways", Blocks, |service| has_connect(service, |connect| connect.gateway.is_some())),

@@ -65,6 +65,10 @@ pub struct Group {
 }
 
 impl Group {
+    pub fn has_services(&self) -> bool {
+        !self.services.is_empty() || self.tasks.iter().any(|task| !task.services.is_empty())
+    }
+
     pub fn task(&self, name: &str) -> Option<&Task> {
         self.tasks.iter().find(|task| task.name.as_str() == name)
     }

@@ -5,4 +5,5 @@ mod lifecycle;
 mod model;
 mod placement;
 mod rollouts;
+mod services;
 mod world;

@@ -93,11 +93,11 @@ fn check(at: &mut At, check: &Check, service: &Service, scope: &Scope) {
         check.address_mode == AddressMode::Auto,
         "\"auto\" is only for a service",
     );
-    let needs_consul = matches!(check.kind, CheckType::Grpc | CheckType::Script);
+    let is_known = ["", "http", "https"].iter().any(|it| check.protocol.eq_ignore_ascii_case(it));
     at.refuse_key(
-        Check::KIND,
-        needs_consul && service.provider == ServiceProvider::Nomad,
-        "must be \"http\" or \"tcp\" with the provider nomad",
+        Check::PROTOCOL,
+        check.kind == CheckType::Http && !is_known && !has_reference(&check.protocol),
+        "must be \"http\" or \"https\"",
     );
     if check.kind == CheckType::Script {
         at.require(Check::COMMAND, &check.command);

@@ -1,0 +1,225 @@
+//! Keeps an allocation's services in step with its tasks.
+//!
+//! Promise: a task's services are offered only while it runs and is not being stopped, and a group's
+//! from its arrival until it begins to end. The servers have withdrawn them before a task is
+//! signalled, unless they are too slow to wait for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_drivers::{Isolation, RunId};
+use waggon_model::job::{CheckType, Group, NetworkMode, Service, Task};
+use waggon_model::{RevisionId, TaskName};
+use waggon_network::Attachment;
+
+use super::Runner;
+use crate::env::{Sources, TaskEnv};
+use crate::lifecycle::events;
+use crate::lifecycle::task::{Event, Phase};
+use crate::services::{News, Plan, Services, Serving, Site, plan, script_task};
+use crate::templates::Renderer;
+
+/// A write takes milliseconds. The task's `kill_timeout` is already running, so the wait is short.
+const WITHDRAWAL_PATIENCE: Duration = Duration::from_millis(500);
+
+/// What the runner holds for an allocation that has services.
+pub(super) struct Offering {
+    pub services: Services,
+    basis: Option<Basis>,
+    /// Why some services cannot be offered.
+    problems: Vec<String>,
+    /// The whole allocation is being restarted, so the group's services are out until it has stopped.
+    is_aside: bool,
+    /// Something was withdrawn that the servers may still list.
+    has_withdrawn: bool,
+}
+
+/// All that decides which services are offered, and how.
+#[derive(PartialEq)]
+struct Basis {
+    revision: RevisionId,
+    is_canary: bool,
+    offers_group: bool,
+    runs: Vec<RunId>,
+    network: Option<Arc<Attachment>>,
+}
+
+/// Waits for ever if there are no services.
+pub(super) async fn news(
+    offering: &mut Option<Box<Offering>>,
+    life: &super::Lifecycle,
+    group: &Group,
+) -> News {
+    match offering {
+        Some(offering) => offering.services.next(|task| life.up_since(group, task)).await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Runner {
+    pub(super) fn hear(&mut self, news: News) {
+        let News::Unhealthy { task: owner, reason } = news else { return };
+        let tasks = self.life.tasks.keys().filter(|it| owner.as_ref().is_none_or(|own| own == *it));
+        for task in Vec::from_iter(tasks.cloned()) {
+            self.step(&task, Event::Unhealthy(reason.clone()));
+        }
+    }
+
+    pub(super) fn set_services_aside(&mut self) {
+        self.offering.iter_mut().for_each(|offering| offering.is_aside = true);
+    }
+
+    /// Before a task is signalled. What the servers have stopped, they have already unlisted.
+    pub(super) async fn await_withdrawal(&mut self) {
+        let has_withdrawn =
+            self.offering.as_mut().is_some_and(|it| std::mem::take(&mut it.has_withdrawn));
+        if has_withdrawn && self.orders.assigned.alloc.is_live() && *self.node.connected.borrow() {
+            self.report();
+            let delivered = self.node.outbox.delivered(self.resident.id);
+            let _ = tokio::time::timeout(WITHDRAWAL_PATIENCE, delivered).await;
+        }
+    }
+
+    /// Brings the services up to date with the tasks, and the lifecycle with the services.
+    pub(super) fn sync_services(&mut self) {
+        if !self.orders.assigned.group().has_services() {
+            self.offering = None;
+            return self.life.unlist();
+        }
+        let mut offering = self.offering.take().unwrap_or_else(|| {
+            let (services, problems) = (Services::new(), Vec::new());
+            Box::new(Offering {
+                services,
+                basis: None,
+                problems,
+                is_aside: false,
+                has_withdrawn: false,
+            })
+        });
+        offering.is_aside &= self.life.is_restarting();
+        let serving = self.serving();
+        let basis = self.basis(&offering, &serving);
+        if offering.basis.as_ref() != Some(&basis) {
+            let (plans, problems) = self.plan_services(&basis, &serving);
+            offering.services.offer(plans, &serving, &self.life.services);
+            for problem in problems.iter().filter(|it| !offering.problems.contains(it)) {
+                self.life.note_for_all(&events::service_failure(problem), crate::now());
+            }
+            (offering.basis, offering.problems) = (Some(basis), problems);
+        }
+        let registrations = offering.services.registrations();
+        offering.has_withdrawn |= registrations.len() < self.life.services.len();
+        let holdout = offering.problems.first().cloned().or_else(|| offering.services.holdout());
+        self.life.list(registrations, holdout, crate::now());
+        self.offering = Some(offering);
+    }
+
+    fn serving(&self) -> BTreeMap<TaskName, Serving> {
+        let serving = self.life.tasks.iter().filter_map(|(name, task)| match &task.phase {
+            Phase::Running { run } => {
+                Some((name.clone(), Serving { run: run.clone(), handle: self.handle(name)? }))
+            }
+            _ => None,
+        });
+        serving.collect()
+    }
+
+    fn basis(&self, offering: &Offering, serving: &BTreeMap<TaskName, Serving>) -> Basis {
+        let (assigned, network) = (&self.orders.assigned, self.resident.network.borrow().clone());
+        let has_network =
+            network.is_some() || *assigned.group().network_mode() == NetworkMode::Host;
+        let is_up = self.life.arrived && !self.life.is_ending();
+        Basis {
+            revision: assigned.alloc.revision,
+            is_canary: assigned.alloc.canary,
+            offers_group: is_up && has_network && !offering.is_aside,
+            runs: serving.values().filter(|_| is_up).map(|it| it.run.clone()).collect(),
+            network,
+        }
+    }
+
+    fn plan_services(
+        &self,
+        basis: &Basis,
+        serving: &BTreeMap<TaskName, Serving>,
+    ) -> (Vec<Plan>, Vec<String>) {
+        let (alloc, group) = (&*self.orders.assigned.alloc, self.orders.assigned.group());
+        let (mut plans, mut problems) = (Vec::<Plan>::new(), Vec::new());
+        let mut add = |services: Vec<Service>, env: &TaskEnv, task: Option<&TaskName>| {
+            let site = Site {
+                alloc,
+                task,
+                bindings: &env.bindings,
+                node_address: self.node.info().main_address(),
+                network: basis.network.as_deref(),
+                driver: task.and_then(|task| serving.get(task)?.handle.address()),
+            };
+            for service in services {
+                let name = service.name.clone();
+                match plan(service, &site) {
+                    Ok(plan)
+                        if plans.iter().any(|it| it.registration.id == plan.registration.id) =>
+                    {
+                        problems
+                            .push(format!("another service is named {name:?} and has its port"));
+                    }
+                    Ok(plan) => plans.push(plan),
+                    Err(why) => problems.push(format!("service {name:?} is not registered: {why}")),
+                }
+            }
+        };
+        if basis.offers_group && !group.services.is_empty() {
+            let env = self.group_env(basis);
+            add(
+                group.services.iter().map(|it| self.resolved_in_group(it, &env)).collect(),
+                &env,
+                None,
+            );
+        }
+        for task in group.tasks.iter().filter(|it| !it.services.is_empty()) {
+            let is_offered = serving.get(&task.name).is_some_and(|it| basis.runs.contains(&it.run));
+            if let Some(env) = is_offered.then(|| self.task_env(&task.name)).flatten() {
+                add(env.resolved(&task.services), &env, Some(&task.name));
+            }
+        }
+        (plans, problems)
+    }
+
+    /// With what its templates set.
+    fn task_env(&self, task: &TaskName) -> Option<TaskEnv> {
+        let setting = self.live.get(task)?.setting.as_ref()?;
+        let mut env = setting.env();
+        env.variables.extend(Renderer::variables_on_disk(setting, &env));
+        Some(env)
+    }
+
+    fn group_env(&self, basis: &Basis) -> TaskEnv {
+        let assigned = &self.orders.assigned;
+        TaskEnv::build(&Sources {
+            config: &self.node.config,
+            inherited: &Default::default(),
+            node: &self.node.info(),
+            alloc: &assigned.alloc,
+            job: &assigned.job,
+            group: assigned.group(),
+            task: &Task::default(),
+            network: basis.network.as_deref(),
+            isolation: Isolation::None,
+            user: None,
+        })
+    }
+
+    /// A script runs in a task, so its command sees that task's environment.
+    fn resolved_in_group(&self, service: &Service, env: &TaskEnv) -> Service {
+        let mut resolved = env.resolved(service);
+        for (check, resolved) in service.checks.iter().zip(&mut resolved.checks) {
+            let task = script_task(check, service).filter(|_| check.kind == CheckType::Script);
+            if let Some(env) = task.and_then(|task| self.task_env(task)) {
+                (resolved.command, resolved.args) =
+                    (env.resolved(&check.command), env.resolved(&check.args));
+            }
+        }
+        resolved
+    }
+}

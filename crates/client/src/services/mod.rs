@@ -1,0 +1,218 @@
+//! One allocation's services: which are offered now, at what address, and how their checks fare.
+//!
+//! Promise: a check runs on undisturbed for as long as its definition stands, through an update in
+//! place too, and its status outlasts a restart of the agent. The runner hears only of changes.
+//!
+//! What this yields is a list of registrations. It does not know which catalog takes them.
+
+mod http;
+mod plan;
+mod probe;
+mod tally;
+mod tls;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smol_str::SmolStr;
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
+use tokio_util::task::AbortOnDropHandle;
+use waggon_drivers::{Handle, RunId};
+use waggon_model::job::OnUpdate;
+use waggon_model::{CheckState, CheckStatus, ServiceRegistration, TaskName, Timestamp};
+use waggon_protocol::usage::CheckResult;
+
+pub(crate) use self::plan::{CheckPlan, Plan, Site, plan, script_task};
+use self::probe::Finding;
+use self::tally::Tally;
+
+/// In milliseconds. Most programs listen by then, and checks that begin together drift apart.
+const FIRST_PROBE: std::ops::Range<u64> = 100..400;
+
+/// A task that has started and is not being stopped.
+pub(crate) struct Serving {
+    pub run: RunId,
+    pub handle: Arc<dyn Handle>,
+}
+
+pub(crate) struct Services {
+    plans: Vec<Plan>,
+    monitors: BTreeMap<SmolStr, Monitor>,
+    /// With the serial number of the monitor that found each.
+    findings: (mpsc::Sender<Found>, mpsc::Receiver<Found>),
+    monitors_made: u64,
+}
+
+type Found = (SmolStr, u64, Finding);
+
+struct Monitor {
+    plan: CheckPlan,
+    service: SmolStr,
+    /// The task whose service it is. None is the group.
+    owner: Option<TaskName>,
+    /// The run in which a script executes.
+    run: Option<RunId>,
+    serial: u64,
+    tally: Tally,
+    last: Option<(Finding, Timestamp)>,
+    _probing: AbortOnDropHandle<()>,
+}
+
+pub(crate) enum News {
+    StatusChanged,
+    /// A `check_restart` has reached its limit. With no task, it is the group's.
+    Unhealthy {
+        task: Option<TaskName>,
+        reason: String,
+    },
+}
+
+impl Services {
+    pub(crate) fn new() -> Self {
+        let (plans, monitors) = Default::default();
+        Self { plans, monitors, findings: mpsc::channel(1), monitors_made: 0 }
+    }
+
+    /// Offers these and no others. A check that `stored` knows begins with the status there.
+    pub(crate) fn offer(
+        &mut self,
+        plans: Vec<Plan>,
+        serving: &BTreeMap<TaskName, Serving>,
+        stored: &[Arc<ServiceRegistration>],
+    ) {
+        let mut before = std::mem::take(&mut self.monitors);
+        for (plan, check) in
+            plans.iter().flat_map(|it| it.checks.iter().map(move |check| (it, check)))
+        {
+            let task = check.runs_in.as_ref().and_then(|task| serving.get(task));
+            let run = task.map(|it| it.run.clone());
+            let monitor = match before.remove(&check.id) {
+                Some(monitor) if monitor.run == run => monitor,
+                earlier => {
+                    let stored =
+                        stored.iter().flat_map(|it| &it.checks).find(|it| it.id == check.id);
+                    let (tally, last) = earlier.map_or_else(
+                        || (Tally::new(&check.block, stored), None),
+                        |earlier| (earlier.tally, earlier.last),
+                    );
+                    self.monitors_made += 1;
+                    let (serial, findings) = (self.monitors_made, self.findings.0.clone());
+                    let handle = task.map(|it| it.handle.clone());
+                    let probing =
+                        tokio::spawn(keep_probing(check.clone(), handle, serial, findings));
+                    Monitor {
+                        plan: check.clone(),
+                        service: plan.registration.name.clone(),
+                        owner: plan.owner.clone(),
+                        run,
+                        serial,
+                        tally,
+                        last,
+                        _probing: AbortOnDropHandle::new(probing),
+                    }
+                }
+            };
+            self.monitors.insert(check.id.clone(), monitor);
+        }
+        self.plans = plans;
+    }
+
+    pub(crate) fn registrations(&self) -> Vec<Arc<ServiceRegistration>> {
+        let state = |Monitor { plan, tally, .. }: &Monitor| CheckState {
+            id: plan.id.clone(),
+            name: plan.block.name.clone(),
+            kind: plan.block.kind,
+            status: tally.status,
+            is_pending: tally.is_pending,
+            notes: plan.block.notes.clone(),
+        };
+        let registration = |plan: &Plan| {
+            let checks = plan.checks.iter().filter_map(|it| self.monitors.get(&it.id)).map(state);
+            Arc::new(ServiceRegistration { checks: checks.collect(), ..plan.registration.clone() })
+        };
+        self.plans.iter().map(registration).collect()
+    }
+
+    /// The first check that a deployment still waits for.
+    pub(crate) fn holdout(&self) -> Option<String> {
+        let monitor = self.monitors.values().find(|it| !it.tally.lets_deploy(&it.plan.block))?;
+        Some(format!(
+            "check {:?} of service {:?} does not pass",
+            monitor.plan.block.name, monitor.service
+        ))
+    }
+
+    /// Waits for something that the runner must act on. It is safe to cancel.
+    ///
+    /// `up_since` says since when a task, or the whole group, has run without a break.
+    pub(crate) async fn next(
+        &mut self,
+        up_since: impl Fn(Option<&TaskName>) -> Option<Timestamp>,
+    ) -> News {
+        loop {
+            // This holds a sender, so the channel stays open.
+            let Some((id, serial, finding)) = self.findings.1.recv().await else { continue };
+            let Some(monitor) = self.monitors.get_mut(&id).filter(|it| it.serial == serial) else {
+                continue;
+            };
+            let (now, block) = (crate::now(), &monitor.plan.block);
+            let before = (monitor.tally.status, monitor.tally.is_pending);
+            let uptime = up_since(monitor.owner.as_ref()).map(|since| now.since(since));
+            let needs_restart = monitor.tally.count(block, finding.status, uptime);
+            monitor.last = Some((finding, now));
+            if needs_restart {
+                let reason = format!("healthcheck: check {:?} unhealthy", block.name);
+                return News::Unhealthy { task: monitor.owner.clone(), reason };
+            }
+            if before != (monitor.tally.status, monitor.tally.is_pending) {
+                return News::StatusChanged;
+            }
+        }
+    }
+
+    pub(crate) fn results(&self, alloc_name: &str) -> BTreeMap<String, CheckResult> {
+        let result = |Monitor { plan, service, owner, tally, last, .. }: &Monitor| CheckResult {
+            id: plan.id.to_string(),
+            check: plan.block.name.clone(),
+            group: alloc_name.to_owned(),
+            task: owner.as_ref().map(TaskName::to_string).unwrap_or_default(),
+            service: service.to_string(),
+            mode: match plan.block.on_update {
+                OnUpdate::Ignore => "readiness".into(),
+                OnUpdate::RequireHealthy | OnUpdate::IgnoreWarnings => "healthiness".into(),
+            },
+            status: match tally.status {
+                _ if tally.is_pending => "pending".into(),
+                CheckStatus::Passing => "success".into(),
+                CheckStatus::Warning => "warning".into(),
+                CheckStatus::Critical => "failure".into(),
+            },
+            status_code: last.as_ref().map_or(0, |(it, _)| it.http_status),
+            output: last.as_ref().map_or("waiting to run", |(it, _)| &it.output).to_owned(),
+            timestamp: last.as_ref().map_or_else(crate::now, |(_, time)| *time).as_seconds(),
+        };
+        self.monitors.iter().map(|(id, monitor)| (id.to_string(), result(monitor))).collect()
+    }
+}
+
+async fn keep_probing(
+    check: CheckPlan,
+    task: Option<Arc<dyn Handle>>,
+    serial: u64,
+    findings: mpsc::Sender<Found>,
+) {
+    let first =
+        tokio::time::Instant::now() + Duration::from_millis(rand::random_range(FIRST_PROBE));
+    let mut beats = tokio::time::interval_at(first, check.block.interval.to_std());
+    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        beats.tick().await;
+        // Boxed, so that a check costs little memory between probes.
+        let finding = Box::pin(probe::probe(&check, task.as_deref())).await;
+        if findings.send((check.id.clone(), serial, finding)).await.is_err() {
+            return;
+        }
+    }
+}
