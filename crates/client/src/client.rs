@@ -176,6 +176,7 @@ impl Client {
         self.node.shutdown.cancel();
         self.node.loops.close();
         self.node.loops.wait().await;
+        join_all(self.node.drivers.iter().map(|driver| driver.finish_forgetting())).await;
         self.node.supervisors.stop_spawner().await;
     }
 

@@ -73,6 +73,11 @@ pub trait Driver: Send + Sync {
 
     /// Drops what is kept about a run that has ended. Call it once the end is stored elsewhere.
     fn forget(&self, run: &RunId);
+
+    /// Waits for what `forget` does in the background, before the agent ends.
+    fn finish_forgetting(&self) -> BoxFuture<'_, ()> {
+        Box::pin(std::future::ready(()))
+    }
 }
 
 /// One run of a task. Dropping the handle leaves the task running.

@@ -10,7 +10,7 @@ use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use waggon_drivers::{Driver, Names};
+use waggon_drivers::{Driver, Isolation, Names};
 use waggon_model::job::NetworkMode;
 use waggon_model::{AllocId, DEFAULT_HOST_NETWORK, NetworkStatus};
 use waggon_network::{Attachment, Forward, Mode, Request};
@@ -24,7 +24,12 @@ use crate::runner::{Command, Setting};
 /// Makes the network unless it is whole. It runs before every start, and on to its end even if
 /// the caller goes away.
 pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Arc<Resident>) -> io::Result<()> {
-    if *setting.assigned.group().network_mode() == NetworkMode::Host {
+    let group = setting.assigned.group();
+    if setting.isolation == Isolation::None && group.networks.iter().any(|it| it.dns.is_some()) {
+        let news = "The network's dns block has no effect on a task that sees the host's files";
+        resident.note(Some(&setting.task().name), events::setup(news));
+    }
+    if *group.network_mode() == NetworkMode::Host {
         return Ok(());
     }
     let (setting, resident) = (setting.clone(), resident.clone());

@@ -39,7 +39,7 @@ impl Engine {
             .map_err(|why| format!("infra_image: {why}"))?;
         let host = HostConfig {
             network_mode: Some("none".to_owned()),
-            cap_drop: Some(vec!["ALL".to_owned()]),
+            cap_drop: Some(vec!["NET_RAW".to_owned()]),
             ..HostConfig::default()
         };
         let body = ContainerCreateBody {

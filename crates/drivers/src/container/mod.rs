@@ -28,6 +28,7 @@ use bollard::models::ContainerSummary;
 use bollard::query_parameters::ListContainersOptions;
 use futures::future::BoxFuture;
 use serde_json::Value;
+use tokio_util::task::TaskTracker;
 use waggon_model::job::{Group, Job, Problem, Task};
 use waggon_model::schema;
 
@@ -47,6 +48,7 @@ use crate::{
 pub struct Containers {
     engine: Arc<Engine>,
     has_answered: AtomicBool,
+    removals: TaskTracker,
     /// When stray containers were last looked for, since the engine was last away.
     swept: std::sync::Mutex<Option<Instant>>,
 }
@@ -89,7 +91,12 @@ impl Containers {
         let brought =
             Brought::open(state_dir.join(format!("{}-images.json", options.flavor.name())));
         let engine = Arc::new(Engine { options, node_id, core_mhz, supervisors, brought });
-        Self { engine, has_answered: AtomicBool::new(false), swept: Default::default() }
+        Self {
+            engine,
+            has_answered: AtomicBool::new(false),
+            removals: TaskTracker::new(),
+            swept: Default::default(),
+        }
     }
 
     fn read(&self, task: &TaskSpec) -> Result<TaskConfig, StartError> {
@@ -287,7 +294,14 @@ impl Driver for Containers {
         if let Some(Run { engine, facts, .. }) =
             found.filter(|_| self.engine.options.removes_containers)
         {
-            tokio::spawn(async move { engine.remove(&facts.id).await });
+            self.removals.spawn(async move { engine.remove(&facts.id).await });
         }
+    }
+
+    fn finish_forgetting(&self) -> BoxFuture<'_, ()> {
+        /// What an engine has not removed by then is a stray for the next agent.
+        const PATIENCE: Duration = Duration::from_secs(10);
+        self.removals.close();
+        Box::pin(async { drop(tokio::time::timeout(PATIENCE, self.removals.wait()).await) })
     }
 }

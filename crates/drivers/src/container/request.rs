@@ -126,12 +126,20 @@ impl Site<'_> {
             let names = capabilities::names(forbidden);
             return Err(self.refuse("cap_add", format!("asks for {names}, beyond allow_caps")));
         }
-        let list =
-            |set: CapabilitySet| Some(set.iter_names().map(|(name, _)| name.into()).collect());
+        // An engine refuses the name of a capability that is newer than itself.
+        let is_all = |set: CapabilitySet| set.contains(capabilities::available());
+        let list = |set: CapabilitySet| match is_all(set) {
+            true => vec!["ALL".to_owned()],
+            false => set.iter_names().map(|(name, _)| name.into()).collect(),
+        };
         // Docker's defaults are the usual ones and `net_raw`. Podman has its own, and keeps them.
         let unallowed =
             (capabilities::default_set() | CapabilitySet::NET_RAW) - options.allowed_caps;
-        (host.cap_add, host.cap_drop) = (list(added), list((dropped | unallowed) - added));
+        let dropped = match is_all(added) || is_all(dropped) {
+            true => dropped,
+            false => (dropped | unallowed) - added,
+        };
+        (host.cap_add, host.cap_drop) = (Some(list(added)), Some(list(dropped)));
         Ok(())
     }
 

@@ -240,6 +240,8 @@ impl Run {
                 }
                 Ok(None) => return exit_with(code, "its container was removed"),
                 Err(error) if self.has_vanished() => {
+                    // Podman passes through states that Docker's API has no name for.
+                    let code = if code.is_none() { self.wait_for_code().await } else { code };
                     return exit_with(code, self.engine.trouble(&error));
                 }
                 Err(_) => tokio::time::sleep(RETRY).await,
