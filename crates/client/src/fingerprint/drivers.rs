@@ -1,11 +1,17 @@
 //! The health of the node's drivers, at the start and from then on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use waggon_drivers::Driver;
+use waggon_drivers::{Driver, Isolation};
 
 use crate::allocs::Resident;
+use crate::lifecycle::events;
 use crate::node::{self, Node};
+use crate::runner::Setting;
+
+/// Longer than a container engine takes to restart or to start with its host.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A driver that is slow to answer is added after the node has registered. But a node with work
 /// waits for it, so that the servers never see that work on a node without its driver.
@@ -54,4 +60,22 @@ async fn look(node: &Node, driver: &dyn Driver) -> bool {
     tracing::trace!(driver = driver.name(), is_healthy, "{}", status.description);
     node.change_info(|info| super::set_driver(info, driver.name(), status));
     is_healthy
+}
+
+/// Holds a container back while its engine is away, so that this uses up none of its restarts.
+pub(crate) async fn wait_for_engine(setting: &Setting, resident: &Resident, is_restart: bool) {
+    let (node, task) = (&setting.node, setting.task());
+    let driver = node.driver(&task.driver).filter(|it| it.isolation() == Isolation::Image);
+    // An engine that is stopping ends its containers well before it closes its connections.
+    if let Some(driver) = driver.filter(|_| is_restart)
+        && !look(node, &**driver).await
+    {
+        resident.note(Some(&task.name), events::driver(format!("Waiting for {}", task.driver)));
+        let is_back = async {
+            while !look(node, &**driver).await {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let _ = tokio::time::timeout(PATIENCE, is_back).await;
+    }
 }

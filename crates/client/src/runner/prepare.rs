@@ -194,6 +194,8 @@ impl Setting {
         resident: Arc<Resident>,
         before: TaskLife,
     ) -> Result<Prepared, Failure> {
+        let is_restart = before.state.restarts > 0;
+        crate::fingerprint::drivers::wait_for_engine(&self, &resident, is_restart).boxed().await;
         let provided = network::provide(&self, &resident).await;
         provided.map_err(|why| passing(format!("cannot set up the network: {why}")))?;
         if let Some(credentials) = &self.credentials {

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
+use waggon_model::interpolation::resolve;
 
 use super::request::Site;
 use super::task::TaskConfig;
@@ -187,11 +188,12 @@ fn container_tasks(dir: &Path, found: &mut Vec<(String, Value)>) {
 
 /// Stands in for interpolation, with a value that passes as a name, a path and a number.
 fn resolved(config: &Value) -> Value {
-    let mut text = config.to_string();
-    while let Some((before, rest)) = text.split_once("${") {
-        text = format!("{before}7{}", rest.split_once('}').unwrap().1);
+    match config {
+        Value::String(text) => resolve(text, &|_| Some("7".to_owned())).into(),
+        Value::Array(items) => items.iter().map(resolved).collect(),
+        Value::Object(map) => map.iter().map(|(key, it)| (key.clone(), resolved(it))).collect(),
+        other => other.clone(),
     }
-    serde_json::from_str(&text).unwrap()
 }
 
 #[test]
