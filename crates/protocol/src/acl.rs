@@ -166,7 +166,11 @@ request!(GetBindingRule -> BindingRule, |_| Served::Reader, Need::Management);
 
 /// Creates a rule, or with an ID changes one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct PutBindingRule(pub BindingRule);
+pub struct PutBindingRule {
+    pub rule: BindingRule,
+    /// Whether a rule may be created under the ID that is given.
+    pub may_import: bool,
+}
 
 request!(PutBindingRule -> BindingRule, |_| Served::Leader, Need::Management);
 

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use waggon_model::{NodeId, ServerId};
 use waggon_protocol::alloc_control::ExportDisk;
 use waggon_protocol::node_link::WatchAssignment;
+use waggon_protocol::services::WatchCatalog;
 use waggon_protocol::{
     Allowed, Answer, Call, Caller, Error, ErrorKind, Need, Request, Router, Served, Service,
     request,
@@ -92,9 +93,12 @@ impl Server {
         if self.peer_router.serves(&call.name) {
             return self.peer_router.dispatch(self.clone(), call).await;
         }
-        // Whatever this server passes on comes from a server, so it must not pass this on for others.
+        // Whatever this server passes on comes from a server, so it must not pass these on for others.
         if call.name == ExportDisk::NAME && !matches!(call.caller, Caller::Server) {
             return Err(Error::denied());
+        }
+        if call.name == WatchCatalog::NAME {
+            return self.router.dispatch(self.clone(), call).await;
         }
         let own_region = &self.cluster.me().profile.region;
         if let Some(region) = call.options.region.clone().filter(|region| region != own_region) {

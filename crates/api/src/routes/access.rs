@@ -90,10 +90,12 @@ fn logins(table: &mut Table) {
     });
     table.delete("/v1/acl/auth-method/{}", |http| deletion(http, AccessKind::AuthMethod));
     table.get("/v1/acl/binding-rules", |_| Ok(ListBindingRules));
-    table.put("/v1/acl/binding-rule", |http| http.whole().map(PutBindingRule));
+    table.put("/v1/acl/binding-rule", |http| {
+        Ok(PutBindingRule { rule: http.whole()?, may_import: true })
+    });
     table.get("/v1/acl/binding-rule/{}", |http| Ok(GetBindingRule(http.path(0)?)));
     table.put("/v1/acl/binding-rule/{}", |http| {
-        named(http, "ID", Some(http.path(0)?)).map(PutBindingRule)
+        Ok(PutBindingRule { rule: named(http, "ID", Some(http.path(0)?))?, may_import: false })
     });
     table.delete("/v1/acl/binding-rule/{}", |http| deletion(http, AccessKind::BindingRule));
     table.put("/v1/acl/login", |http| {

@@ -66,7 +66,7 @@ async fn put_rule(server: Arc<Server>, it: Allowed<PutBindingRule>) -> Result<Bi
         return server.forward(region, it).await;
     }
     let now = Some(server.platform().now());
-    let rule = BindingRule { modify_time: now, ..it.request.0 };
+    let rule = BindingRule { modify_time: now, ..it.request.rule };
     check_length("a description", &rule.description)?;
     selector(&rule)?;
     if rule.bind_name.is_empty() != (rule.bind_type == BindType::Management) {
@@ -77,7 +77,11 @@ async fn put_rule(server: Arc<Server>, it: Allowed<PutBindingRule>) -> Result<Bi
         let rule = BindingRule { id: id.to_smolstr(), create_time: now, ..rule };
         return server.save(AccessEdit::Create, rule).await;
     }
-    let old: BindingRule = find(&server.state(), &rule.id)?;
+    let old = find::<BindingRule>(&server.state(), &rule.id);
+    if old.is_err() && it.request.may_import && rule.id.parse::<AccessorId>().is_ok() {
+        return server.save(AccessEdit::Create, BindingRule { create_time: now, ..rule }).await;
+    }
+    let old = old?;
     if !rule.auth_method.is_empty() && rule.auth_method != old.auth_method {
         return Err(Error::invalid("a binding rule's auth method cannot change"));
     }

@@ -24,7 +24,7 @@ const OPEN: &[&str] = &[
 #[rustfmt::skip]
 const FILTERED: &[&str] = &[
     "Authenticate", "GetToken", "ListNamespaces", "ListPolicies", "ListPools", "ListRoles",
-    "MakeOneTimeToken", "ResolveToken",
+    "MakeOneTimeToken", "ResolveToken", "Search", "FuzzySearch",
 ];
 
 /// They name a thing by its ID, which here does not exist, so there is nothing to refuse to a
@@ -32,7 +32,7 @@ const FILTERED: &[&str] = &[
 #[rustfmt::skip]
 const BY_ID: &[&str] = &[
     "ControlDeployment", "ExplainAlloc", "GetAlloc", "GetDeployment", "GetEval",
-    "ListDeploymentAllocs", "ListEvalAllocs", "StopAlloc",
+    "ListAllocServices", "ListDeploymentAllocs", "ListEvalAllocs", "StopAlloc",
 ];
 
 /// Serves as every ID, name, namespace and wrong secret.

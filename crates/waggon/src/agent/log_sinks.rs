@@ -32,7 +32,7 @@ impl Sinks {
             files: config.log_rotate_max_files.into(),
         };
         let path = &config.log_file;
-        let file = (!path.is_empty()).then(|| LogFile::open(path, limits)).transpose();
+        let file = (!path.is_empty()).then(|| LogFile::open(path, limits, 0o640)).transpose();
         let file = file.with_context(|| format!("cannot write log_file {path}"))?;
         let syslog = config.enable_syslog.then(|| syslog(&config.syslog_facility)).transpose()?;
         Ok(Self { file, syslog })
@@ -70,34 +70,35 @@ fn syslog(facility: &str) -> Result<(UnixDatagram, usize)> {
 
 /// A zero is no limit.
 #[derive(Clone, Copy)]
-struct Limits {
-    bytes: u64,
-    age: Duration,
+pub(super) struct Limits {
+    pub(super) bytes: u64,
+    pub(super) age: Duration,
     /// Of those that are rotated away. Below zero, none is kept.
-    files: i64,
+    pub(super) files: i64,
 }
 
-struct LogFile {
+pub(super) struct LogFile {
     path: PathBuf,
     limits: Limits,
-    file: File,
+    mode: u32,
+    pub(super) file: File,
     size: u64,
     opened: Instant,
 }
 
 impl LogFile {
-    fn open(setting: impl AsRef<Path>, limits: Limits) -> io::Result<Self> {
+    pub(super) fn open(setting: impl AsRef<Path>, limits: Limits, mode: u32) -> io::Result<Self> {
         let mut path = std::path::absolute(setting)?;
         if path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
             // Log shippers that were set up for Nomad look for this name.
             path.push("nomad.log");
         }
         path.parent().map(fs::create_dir_all).transpose()?;
-        let file = File::options().create(true).append(true).mode(0o640).open(&path)?;
-        Ok(Self { path, limits, size: file.metadata()?.len(), file, opened: Instant::now() })
+        let file = File::options().create(true).append(true).mode(mode).open(&path)?;
+        Ok(Self { path, limits, mode, size: file.metadata()?.len(), file, opened: Instant::now() })
     }
 
-    fn write(&mut self, line: &[u8]) -> io::Result<()> {
+    pub(super) fn write(&mut self, line: &[u8]) -> io::Result<()> {
         let Limits { bytes, age, .. } = self.limits;
         let is_due =
             (1..=self.size).contains(&bytes) || (!age.is_zero() && self.opened.elapsed() >= age);
@@ -115,7 +116,7 @@ impl LogFile {
         if path.exists() {
             fs::rename(&path, named(crate::output::now().as_nanos()))?;
         }
-        *self = Self::open(&path, self.limits)?;
+        *self = Self::open(&path, self.limits, self.mode)?;
         let time_in =
             |name: &str| name.strip_prefix(&start)?.strip_suffix(&end)?.parse::<i64>().ok();
         let beside = fs::read_dir(path.parent().unwrap_or(&path))?.flatten();
@@ -136,7 +137,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("nomad-notes.log"), "mine").unwrap();
         let limits = Limits { bytes: 2, age: Duration::ZERO, files: 2 };
-        let mut log = LogFile::open(dir.path(), limits).unwrap();
+        let mut log = LogFile::open(dir.path(), limits, 0o640).unwrap();
         b"abcdefghi".chunks(1).for_each(|line| log.write(line).unwrap());
         let mut files: Vec<_> = fs::read_dir(&dir).unwrap().map(|it| it.unwrap().path()).collect();
         files.sort();

@@ -204,14 +204,14 @@ pub(in crate::cli) struct RuleFields {
 }
 
 impl RuleFields {
-    fn save(self, agent: &Connection, stored: Value) -> Result<()> {
+    fn save(self, agent: &Connection, path: &str, stored: Value) -> Result<()> {
         let fields = [
             ("Description", json!(self.description)),
             ("Selector", json!(self.selector)),
             ("BindType", json!(self.bind_type)),
             ("BindName", json!(self.bind_name)),
         ];
-        self.format.one(&agent.put("acl/binding-rule", &overlay(stored, fields))?, describe_rule)
+        self.format.one(&agent.put(path, &overlay(stored, fields))?, describe_rule)
     }
 }
 
@@ -220,9 +220,9 @@ impl RuleCommand {
         let path = |id: &str| format!("acl/binding-rule/{}", segment(id));
         match self {
             Self::Create { auth_method, fields } => {
-                fields.save(agent, json!({"AuthMethod": auth_method}))
+                fields.save(agent, "acl/binding-rule", json!({"AuthMethod": auth_method}))
             }
-            Self::Update { id, fields } => fields.save(agent, agent.get(path(&id))?),
+            Self::Update { id, fields } => fields.save(agent, &path(&id), agent.get(path(&id))?),
             Self::List(format) => format.list(
                 agent.get("acl/binding-rules")?,
                 "ID|Description|Auth Method",
