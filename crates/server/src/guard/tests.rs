@@ -76,7 +76,11 @@ async fn body_for(server: &Arc<Server>, name: &'static str) -> Option<Value> {
             field.zip(body.as_object()).filter(|it| !it.1.contains_key(it.0))
         {
             let with = |value: &Value| {
-                members.clone().into_iter().chain([(field.into(), value.clone())]).collect()
+                members
+                    .clone()
+                    .into_iter()
+                    .chain([(field.into(), value.clone())])
+                    .collect::<Value>()
             };
             attempts.extend(values.iter().rev().map(with));
         }

@@ -1,0 +1,188 @@
+"""Quotas, logins, named identities, the audit log, and what an agent says of its own exposure."""
+
+import base64
+import json
+import stat
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from jobs import IDLE, block, failures, group, inside, job, start, status_of, task, template
+from lab import IS_NOMAD, ApiError, Lab, until
+from test_access import ACL, bootstrap, idle_job, new_token, policy, rule, token
+
+pytestmark = pytest.mark.skipif(IS_NOMAD, reason="most of this is not in Nomad's open edition")
+
+
+@pytest.fixture(scope="module")
+def dev():
+    with Lab() as lab:
+        host = lab.host("dev")
+        quiet = {"endpoints": ["*"], "stages": ["*"], "operations": ["GET"]}
+        audit = block("audit", block('filter "reads"', type="HTTPEvent", **quiet), enabled=True)
+        issuer = block("server", oidc_issuer=f"http://{host.ip}:4646")
+        yield bootstrap(host.agent(ACL + audit + issuer, server=True, client=True)).wait_ready()
+
+
+def test_a_quota_holds_work_back_until_it_is_raised_or_freed(dev):
+    def limit(memory):
+        amounts = block("limit", block("region_limit", memory=memory), region="global")
+        dev.cli("quota", "apply", dev.host.write("quota.hcl", 'name = "small"\n' + amounts))
+
+    def running(space):
+        allocs = dev.get(f"/v1/allocations?namespace={space}")
+        return sum(it["ClientStatus"] == "running" for it in allocs)
+
+    limit(150)
+    for space in ("default", "shared"):
+        dev.cli("namespace", "apply", "-quota=small", space)
+    dev.submit(job("big", group(task(IDLE, memory=64), count=3)))
+    assert failures(dev, "big")["main"]["QuotaExhausted"] == [
+        "memory exhausted (192 needed > 150 limit)"
+    ]
+    until(lambda: running("default") == 2, "what fits")
+    assert "128 / 150" in dev.cli("quota", "status", "small").stdout
+    limit(200)
+    until(lambda: running("default") == 3, "the rest")
+    dev.submit(job("late", group(task(IDLE, memory=64)), namespace="shared"))
+    until(lambda: dev.get("/v1/evaluations?namespace=shared&status=blocked"), "a blocked job")
+    assert dev.cli("quota", "delete", "small", check=False).returncode == 1
+    dev.delete("/v1/job/big")
+    until(lambda: running("shared") == 1, "the job that waited")
+    dev.cli("namespace", "apply", "-quota=", "default")
+    with pytest.raises(ApiError, match="Cores"):
+        dev.put("/v1/quota/other", {"Limits": [{"RegionLimit": {"Cores": 2}}]})
+
+
+def encoded(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def test_a_jwt_is_traded_for_what_the_binding_rules_give(dev):
+    def openssl(*argv, data=None):
+        return subprocess.run(
+            ["openssl", *argv], input=data, capture_output=True, check=True
+        ).stdout
+
+    def log_in(key=None, **changes):
+        claims = {"aud": "us", "exp": time.time() + 60, "team": "ops", "groups": ["a"], **changes}
+        text = ".".join(encoded(json.dumps(it).encode()) for it in ({"alg": "RS256"}, claims))
+        signature = openssl("dgst", "-sha256", "-sign", key or ours, data=text.encode())
+        flag = f"-login-token={text}.{encoded(signature)}"
+        return dev.cli("login", "-json", "-method=ci", flag, env={"NOMAD_TOKEN": ""}, check=False)
+
+    ours, theirs = (dev.host.write(it, openssl("genrsa", "2048").decode()) for it in "ab")
+    config = {
+        "JWTValidationPubKeys": [openssl("rsa", "-pubout", "-in", ours).decode()],
+        "BoundAudiences": ["us"],
+        "ClaimMappings": {"team": "team"},
+        "ListClaimMappings": {"groups": "groups"},
+    }
+    flags = ["-name=ci", "-type=JWT", "-max-token-ttl=1h", "-token-locality=local"]
+    dev.cli("acl", "auth-method", "create", *flags, f"-config={json.dumps(config)}")
+    dev.put("/v1/acl/policy/team-ops", {"Rules": rule("default", policy="read")})
+    flags = ["-auth-method=ci", "-bind-type=policy", "-bind-name=team-${value.team}"]
+    dev.cli("acl", "binding-rule", "create", *flags, "-selector=a in list.groups")
+
+    made = json.loads(log_in().stdout)
+    assert made["Policies"] == ["team-ops"] and made["ExpirationTime"]
+    assert status_of(dev.get, "/v1/jobs", token=made["SecretID"]) == 200
+    for refused, cause in [
+        (log_in(key=theirs), "signed"),
+        (log_in(aud="them"), "audience"),
+        (log_in(exp=time.time() - 600), "expired"),
+        (log_in(groups=["b"]), "no binding rule"),
+        (log_in(team="other"), "no binding rule"),
+    ]:
+        assert refused.returncode == 1 and cause in refused.stderr
+
+
+def test_a_named_identity_is_renewed_checks_by_discovery_and_does_not_open_the_api(dev):
+    named = block("identity", name="ext", aud=["ext"], ttl="4s", file=True)
+    [alloc] = start(dev, "named", task(IDLE, named))
+
+    def current():
+        return inside(dev, alloc, "cat secrets/nomad_ext.jwt").stdout
+
+    first = current()
+    assert status_of(dev.get, "/v1/services", token=first) == 403
+    until(lambda: current() != first, "a new identity")
+    config = {"OIDCDiscoveryURL": dev.url, "SigningAlgs": ["EdDSA"], "BoundIssuer": [dev.url]}
+    config["ClaimMappings"] = {"sub": "sub"}
+    dev.put("/v1/acl/auth-method", {"Name": "own", "MaxTokenTTL": "1m", "Config": config})
+    selector = 'value.sub == "global:default:named:main:main:ext"'
+    binding = {"AuthMethod": "own", "BindType": "management", "Selector": selector}
+    dev.put("/v1/acl/binding-rule", binding)
+    made = dev.put("/v1/acl/login", {"AuthMethodName": "own", "LoginToken": current()}, token="")
+    assert made["Type"] == "management"
+
+
+def test_a_template_reads_its_namespaces_services_by_its_identity(dev):
+    page = template("{{ len nomadServices }}")
+    [alloc] = start(dev, "looks", task(IDLE, page))
+    assert dev.read_file(alloc, "main/local/out") == "0"
+
+
+def test_a_job_mounts_only_the_host_volumes_that_its_submitter_may(dev):
+    volumes = block('host_volume "logs-*"', policy="read")
+    volumes += block('host_volume "logs-root"', policy="deny")
+    secret = token(dev, rule("default", policy="write"), volumes)
+
+    def status(source, read_only):
+        body = idle_job("mounts", "default")
+        volume = {"Name": "v", "Type": "host", "Source": source, "ReadOnly": read_only}
+        body["Job"]["TaskGroups"][0]["Volumes"] = {"v": volume}
+        return status_of(dev.put, "/v1/jobs", body, token=secret)
+
+    assert status("logs-web", True) == 200
+    refused = [("logs-web", False), ("logs-root", True), ("db", True), ("logs-${meta.x}", True)]
+    assert [status(*it) for it in refused] == [403] * 4
+
+
+def test_a_blocking_query_is_refused_if_its_token_was_revoked_meanwhile(dev):
+    made = new_token(dev, Policies=[policy(dev, rule("default", policy="read"))])
+    dev.put("/v1/jobs", idle_job("watched", "default"))
+    index = dev.request("GET", "/v1/job/watched")[1]["X-Nomad-Index"]
+    with ThreadPoolExecutor() as pool:
+        path = f"/v1/job/watched?index={int(index) + 10_000}&wait=2s"
+        answer = pool.submit(status_of, dev.get, path, token=made["SecretID"])
+        assert status_of(dev.get, "/v1/jobs", token=made["SecretID"]) == 200
+        dev.delete(f"/v1/acl/token/{made['AccessorID']}")
+        assert answer.result() == 403
+
+
+def test_the_audit_log_says_who_changed_what_and_holds_no_secret(dev):
+    made = new_token(dev, Name="deployer", Policies=[policy(dev, rule("default", policy="write"))])
+    dev.put("/v1/jobs", idle_job("audited", "default"), token=made["SecretID"])
+    body = {"Items": {"k": "hush-hush"}}
+    assert status_of(dev.put, "/v1/var/audited", body, token=made["SecretID"]) == 403
+    file = dev.data_dir / "audit/audit.log"
+    entries = [json.loads(line)["payload"] for line in file.read_text().splitlines()]
+    theirs = [it for it in entries if it["auth"].get("accessor_id") == made["AccessorID"]]
+    assert [it.get("response", {}).get("status_code") for it in theirs] == [None, 200, None, 403]
+    assert theirs[1]["request"]["subject"] == {"id": "audited", "namespace": "default"}
+    assert theirs[3]["request"]["endpoint"] == "/v1/var/audited"
+    assert not any(it["request"]["operation"] == "GET" for it in entries)
+    assert not any(it in file.read_text() for it in (made["SecretID"], dev.token, "hush-hush"))
+    for private in (file, dev.data_dir / "server", dev.data_dir / "client"):
+        assert not stat.S_IMODE(private.stat().st_mode) & 0o077, private
+
+
+def test_bootstrap_is_reset_by_a_file_and_a_client_without_the_setting_still_checks(lab):
+    server = bootstrap(lab.host("server").agent(ACL, server=True))
+    assert "without TLS" in server.log() and "without ACLs" not in server.log()
+    with pytest.raises(ApiError) as refusal:
+        server.put("/v1/acl/bootstrap")
+    index = refusal.value.body.rpartition(" ")[2].rstrip(")")
+    (server.data_dir / "server/acl-bootstrap-reset").write_text(index + "\r\n")
+    assert server.put("/v1/acl/bootstrap")["SecretID"] != server.token
+
+    client = lab.host("client").agent(client=True, join=[server])
+    client.token = server.token
+    client.wait_ready()
+    assert "without ACLs" in client.log()
+    until(lambda: "the servers use ACLs" in client.log(), "the warning")
+    assert status_of(client.get, "/v1/client/stats", token="") == 403
+    server.stop()
+    assert status_of(client.get, "/v1/client/stats") == 200, "it remembers the token"
