@@ -61,8 +61,10 @@ pub(crate) async fn audited<F: Future<Output = Response>>(
         return answer(request).await;
     }
     let query = url::form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
-    let query: Map<_, _> =
-        query.filter(|(key, _)| key != "token").map(|(key, it)| (key.into(), json!(it))).collect();
+    let query: Map<_, _> = query
+        .filter(|(key, _)| key != "token" && key != "ott")
+        .map(|(key, it)| (key.into(), json!(it)))
+        .collect();
     let region = query.get("region").and_then(Value::as_str).filter(|it| !it.is_empty());
     let options = Options {
         token: token_of(request.headers()),

@@ -16,4 +16,5 @@ mod sharing;
 mod table;
 
 pub use audit::AuditLog;
-pub use listener::{Api, Https, Settings};
+pub use listener::{Api, Https, Pages, Settings};
+pub use reply::Response;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -63,8 +64,21 @@ impl Https {
     }
 }
 
+/// What answers for `/` and below `/ui`.
+pub trait Pages: Send + Sync {
+    /// Puts the visitor's token where any other caller has it.
+    fn sign(&self, headers: &mut HeaderMap);
+
+    fn answer(
+        &self,
+        service: Arc<dyn Service>,
+        request: http::Request<Incoming>,
+    ) -> BoxFuture<'static, Response>;
+}
+
 #[derive(Clone, Default)]
 pub struct Settings {
+    pub pages: Option<Arc<dyn Pages>>,
     pub https: Option<Https>,
     /// Added to every response.
     pub headers: HeaderMap,
@@ -162,7 +176,17 @@ impl Api {
     }
 
     /// Shared with the page that asked, and compressed, if the request's headers say so.
-    async fn answer_as_asked(&self, request: http::Request<Incoming>, from: &str) -> Response {
+    async fn answer_as_asked(&self, mut request: http::Request<Incoming>, from: &str) -> Response {
+        let pages = self.pages_for(&request);
+        let welcomed = self.settings.headers.get(http::header::ACCESS_CONTROL_ALLOW_ORIGIN);
+        if sharing::is_forged(&request, welcomed.filter(|_| pages.is_none())) {
+            return reply::whole(
+                StatusCode::FORBIDDEN,
+                TEXT,
+                "Permission denied: the request came from another site's page",
+            );
+        }
+        pages.inspect(|pages| pages.sign(request.headers_mut()));
         let (is_shared, takes_gzip) =
             (sharing::allows(&request), gzip::is_accepted(request.headers()));
         let mut response = match is_shared && request.method() == http::Method::OPTIONS {
@@ -184,7 +208,18 @@ impl Api {
             .await
     }
 
+    fn pages_for(&self, request: &http::Request<Incoming>) -> Option<&dyn Pages> {
+        let path = request.uri().path();
+        self.settings
+            .pages
+            .as_deref()
+            .filter(|_| ["/", "/ui"].contains(&path) || path.starts_with("/ui/"))
+    }
+
     async fn answer(&self, request: http::Request<Incoming>) -> Response {
+        if let Some(pages) = self.pages_for(&request) {
+            return pages.answer(self.service.clone(), request).await;
+        }
         let (route, captures) =
             match self.table.find(Method::of(request.method()), request.uri().path()) {
                 Ok(found) => found,

@@ -12,7 +12,7 @@ use waggon_protocol::{Error, ErrorKind, Meta};
 
 use crate::exchange::Exchange;
 
-pub(crate) type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
+pub type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const TEXT: &str = "text/plain; charset=utf-8";

@@ -1,4 +1,4 @@
-//! Which answers pages of other sites may read.
+//! What pages of other sites may read, and that they may change nothing.
 //!
 //! Only a client's files and figures are shared, and only for reading, because dashboards fetch
 //! those from each node. With ACLs the page needs a token as any caller does.
@@ -35,4 +35,39 @@ pub(crate) fn share(response: &mut Response) {
     let headers = response.headers_mut();
     headers.insert(ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
     headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("*"));
+}
+
+/// Whether a browser sent this write, or this WebSocket, for a page of another origin.
+///
+/// Such a page cannot set a token's header unless the operator has `welcomed` it, and one that has a
+/// token needs no forgery. Programs other than browsers send neither of the headers read here.
+pub(crate) fn is_forged<B>(request: &Request<B>, welcomed: Option<&HeaderValue>) -> bool {
+    let headers = request.headers();
+    let text = |name| headers.get(name).map(|it: &HeaderValue| it.to_str().unwrap_or_default());
+    let acts = !request.method().is_safe() || headers.contains_key(UPGRADE);
+    let is_foreign = match (text("sec-fetch-site"), text("origin")) {
+        (Some(site), _) => !["same-origin", "none"].contains(&site),
+        (None, Some(origin)) => origin.split_once("://").map(|(_, host)| host) != text("host"),
+        (None, None) => false,
+    };
+    let is_welcome = welcomed.is_some_and(|it| it == "*" || Some(it) == headers.get(ORIGIN));
+    acts && is_foreign && !is_welcome && text("x-nomad-token").is_none_or(str::is_empty)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_another_origins_write_is_forged() {
+        let check = |method: &str, name: &str, value: &str| {
+            let request =
+                Request::builder().method(method).header(HOST, "a:4646").header(name, value);
+            is_forged(&request.body(()).unwrap(), None)
+        };
+        assert!(check("POST", "origin", "http://a:8080") && check("POST", "origin", "null"));
+        assert!(check("POST", "sec-fetch-site", "same-site"));
+        assert!(!check("POST", "origin", "http://a:4646") && !check("PUT", "accept", "*/*"));
+        assert!(!check("GET", "sec-fetch-site", "cross-site"));
+    }
 }

@@ -91,15 +91,6 @@ fn scale_status(state: &State, GetScaleStatus(key): &GetScaleStatus) -> Result<S
     })
 }
 
-/// It lasts as long as the job and the group's name do, so it need not be stored.
-fn policy_id(record: &JobRecord, group: &str) -> String {
-    let name = group
-        .bytes()
-        .fold(record.create_index, |hash, byte| Ids::new([hash ^ u64::from(byte), 0]).number());
-    let id: EvalId = Ids::new([name, record.create_index]).id();
-    id.to_string()
-}
-
 pub(crate) fn policies(
     state: &State,
     request: &ListScalingPolicies,
@@ -117,7 +108,7 @@ pub(crate) fn policies(
                     .scaling
                     .clone()
                     .filter(|it| request.kind.is_none_or(|kind| kind == it.kind))?,
-                id: policy_id(record, group.name.as_str()),
+                id: waggon_protocol::views::policy_id(record.create_index, group.name.as_str()),
                 namespace: record.key.namespace.clone(),
                 create_index: record.create_index,
                 modify_index: record.current.index,

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use waggon_model::schema::Block;
 
-use crate::agent::{LANGUAGE, entries};
+use crate::agent::{LANGUAGE, entries, hcl2_entries};
 use crate::decode::{Decoder, Dialect};
 use crate::placed::Placed;
 use crate::source::{Sources, Span};
@@ -16,7 +16,10 @@ pub(crate) fn read<T: DeserializeOwned>(
     what: &str,
 ) -> Result<T, Diagnostics> {
     let (mut sources, mut decoder) = (Sources::default(), Decoder::new(Dialect::Config, LANGUAGE));
-    let entries = entries(file, &mut sources).map_err(|fault| sources.errors(vec![fault]))?;
+    // These files are HCL2 in Nomad, where `$${` stands for `${`.
+    let entries = hcl2_entries(file, &mut sources)
+        .or_else(|_| entries(file, &mut sources))
+        .map_err(|fault| sources.errors(vec![fault]))?;
     let fields = decoder.fields(schema, what, &entries);
     if !decoder.faults.is_empty() {
         return Err(sources.errors(decoder.faults));

@@ -64,7 +64,7 @@ impl DevCommand {
             let flags = vec![setting("-log-level", "log_level", self.log_level)];
             let agent = start(Settings::load(true, &self.config, flags).await?).await?;
             show!(
-                "==> The API is at http://{}. Ctrl-C stops everything.",
+                "==> The API is at http://{0}, and the UI at http://{0}/ui. Ctrl-C stops everything.",
                 agent.settings().addresses.http
             );
             let jobs = run_jobs(&agent, files);

@@ -8,12 +8,47 @@ use waggon_model::{
     JobId, JobRecord, JobStatus, JobSummary, JobVersion, Namespace, Timestamp, VersionTag,
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct JobView {
     #[serde(flatten)]
     pub body: Arc<Job>,
     #[serde(flatten)]
     pub facts: JobFacts,
+}
+
+/// The ID of a group's scaling policy. It stays for as long as the job does.
+pub fn policy_id(job_create_index: u64, group: &str) -> String {
+    const ODD: u128 = 0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835;
+    let mix = |hash: u128, byte: u8| (hash.rotate_left(61) ^ u128::from(byte)).wrapping_mul(ODD);
+    let bytes = job_create_index.to_le_bytes().into_iter().chain(group.bytes()).chain([0]);
+    waggon_model::EvalId::from_u128(bytes.fold(ODD, mix)).to_string()
+}
+
+impl Serialize for JobView {
+    /// A `scaling` block is shown with the ID and indexes of its policy, which the body lacks.
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Plain<'a> {
+            #[serde(flatten)]
+            body: &'a Job,
+            #[serde(flatten)]
+            facts: &'a JobFacts,
+        }
+        let (Self { body, facts }, groups) = (self, self.body.groups.iter().enumerate());
+        let mut scaled = groups.filter(|(_, group)| group.scaling.is_some()).peekable();
+        if scaled.peek().is_none() {
+            return Plain { body, facts }.serialize(serializer);
+        }
+        let mut job =
+            serde_json::to_value(Plain { body, facts }).map_err(serde::ser::Error::custom)?;
+        for (position, group) in scaled {
+            let scaling = &mut job["TaskGroups"][position]["Scaling"];
+            scaling["ID"] = policy_id(facts.create_index, group.name.as_str()).into();
+            scaling["CreateIndex"] = facts.create_index.into();
+            scaling["ModifyIndex"] = facts.job_modify_index.into();
+        }
+        job.serialize(serializer)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -140,12 +140,20 @@ pub(crate) fn entries(file: &Source, sources: &mut Sources) -> Result<Vec<Entry>
         Err(fault) => {
             // HCL2 would take a word that lacks its quotes for a reference, and hide the mistake.
             let parsed = hcl2::parse(cursor).map_err(|_| fault.clone())?;
-            let evaluator =
-                Evaluator::new(sources, Host::new(None, None)).without_runtime_references();
-            let (entries, faults) = evaluator.document(&parsed.body);
-            faults.into_iter().next().map_or(Ok(entries), Err)
+            evaluate(&parsed.body, sources)
         }
     }
+}
+
+pub(crate) fn hcl2_entries(file: &Source, sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
+    let parsed = hcl2::parse(sources.open(file)?)?;
+    evaluate(&parsed.body, sources)
+}
+
+fn evaluate(body: &hcl2::Body, sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
+    let evaluator = Evaluator::new(sources, Host::new(None, None)).without_runtime_references();
+    let (entries, faults) = evaluator.document(body);
+    faults.into_iter().next().map_or(Ok(entries), Err)
 }
 
 fn adopt_older_spellings(config: &mut AgentConfig) {

@@ -14,6 +14,7 @@ mod joining;
 mod log_sinks;
 mod logging;
 mod metrics;
+mod pages;
 mod plugins;
 mod roles;
 mod settings;

@@ -22,6 +22,10 @@ use waggon_spec::agent::{
 
 use super::{Settings, plugins};
 
+/// Jobs refer to these in their `sidecar_task` blocks, and Nomad sets them on every node.
+const DEFAULT_META: [(&str, &str); 2] =
+    [("connect.log_level", "info"), ("connect.proxy_concurrency", "1")];
+
 impl Settings {
     /// Points an error at the line that set these keys.
     pub(super) fn at<T>(&self, keys: &[&Key], result: Result<T, impl Display>) -> Result<T> {
@@ -62,7 +66,13 @@ pub(super) fn http(
         headers.insert(name, value);
     }
     let max_connections_per_client = settings.config.limits.http_max_conns_per_client as usize;
-    Ok(waggon_api::Settings { audit: None, https, headers, max_connections_per_client })
+    Ok(waggon_api::Settings {
+        pages: super::pages::of(&settings.config),
+        audit: None,
+        https,
+        headers,
+        max_connections_per_client,
+    })
 }
 
 pub(super) fn link(settings: &Settings, tls: Option<Arc<Tls>>) -> Result<LinkConfig> {
@@ -211,7 +221,11 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         datacenter: settings.config.datacenter.as_str().into(),
         node_class: client.node_class.as_str().into(),
         node_pool: client.node_pool.as_str().into(),
-        meta: client.meta.iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        meta: DEFAULT_META
+            .into_iter()
+            .chain(client.meta.iter().map(|(key, value)| (&**key, &**value)))
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect(),
         http: Some(settings.addresses.http),
         https: settings.config.tls.http,
         cpu_total_compute: unless_default(client.cpu_total_compute),

@@ -25,6 +25,7 @@ mod status;
 mod tenants;
 mod tls;
 mod trust;
+mod ui;
 mod var;
 
 use std::ffi::OsString;
@@ -79,6 +80,8 @@ enum Cli {
     /// Make a certificate authority and certificates
     #[command(subcommand)]
     Tls(tls::TlsCommand),
+    /// Print the address of the web UI, and open it
+    Ui(Single<ui::Ui>),
     /// Show an agent's figures
     AgentInfo(Single<agent_state::AgentInfo>),
     /// Follow an agent's log
@@ -187,6 +190,7 @@ impl Cli {
             Self::Server(command) => command.run(),
             Self::Operator(command) => command.run(),
             Self::Tls(command) => command.run().map(|()| Exit::OK),
+            Self::Ui(command) => command.run(),
             Self::AgentInfo(command) => command.run(),
             Self::Monitor(command) => command.run(),
             Self::Status(command) => command.run(),

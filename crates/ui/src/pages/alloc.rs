@@ -1,0 +1,157 @@
+//! One allocation with its tabs, and the table that lists several.
+
+use std::cmp::Reverse;
+
+use maud::{Markup, html};
+use waggon_model::{ClientStatus, IdPrefix, TaskName, TaskState};
+use waggon_protocol::allocs::{GetAlloc, ListAllocs};
+use waggon_protocol::explain::ExplainAlloc;
+use waggon_protocol::usage::{GetAllocChecks, GetAllocStats};
+use waggon_protocol::views::{AllocStub, AllocView};
+use waggon_protocol::{Error, Scope};
+
+use super::{Rendered, explain, files, logs};
+use crate::Visit;
+use crate::charts;
+use crate::frame::Page;
+use crate::parts::*;
+use crate::paths;
+
+/// Those that have not ended come first, and among them the newest.
+pub(super) fn list(visit: &Visit, mut allocs: Vec<&AllocStub>) -> Markup {
+    allocs.sort_by_key(|it| {
+        (it.client_status.has_ended(), Reverse(it.create_index), it.name.len(), &it.name)
+    });
+    paged(visit, "Allocation|Name|Status|Version|Node|Made", &allocs, |it| {
+        row![
+            html! { a href=(visit.to(paths::alloc(it.id))) { code { (it.id.short()) } } },
+            it.name,
+            status(it),
+            it.job_version,
+            link(visit.to(paths::node(it.node)), &it.node_name),
+            age(it.create_time),
+        ]
+    })
+}
+
+fn status(alloc: &AllocStub) -> Markup {
+    let verdict = alloc.deployment_status.as_ref().filter(|_| !alloc.client_status.has_ended());
+    html! {
+        (badge(alloc.client_status))
+        @if verdict.is_some_and(|it| it.canary) { " " (badge("canary")) }
+        @if verdict.is_some_and(|it| it.healthy == Some(false)) { " " (badge("unhealthy")) }
+    }
+}
+
+/// By its ID, or the start of that.
+pub(crate) async fn find(visit: &Visit, id: &str) -> Result<AllocView, Error> {
+    if let Ok(id) = id.parse() {
+        return visit.ask(GetAlloc(id)).await;
+    }
+    let prefix: IdPrefix = id.parse().map_err(Error::invalid)?;
+    let request =
+        ListAllocs { scope: Scope::All, prefix, with_resources: false, with_task_states: false };
+    match &visit.ask(request).await?[..] {
+        [only] => visit.ask(GetAlloc(only.id)).await,
+        _ => Err(Error::not_found("allocation")),
+    }
+}
+
+/// The task that a path names, or else the first.
+pub(super) fn task_named(alloc: &AllocView, name: Option<&str>) -> Result<TaskName, Error> {
+    let mut tasks = alloc.stub.task_states.keys().chain(alloc.task_resources.keys());
+    let own = || alloc.task_resources.keys().next();
+    let found = name.map_or_else(own, |name| tasks.find(|it| it.as_str() == name));
+    found.cloned().ok_or_else(|| Error::not_found("task"))
+}
+
+pub(super) async fn show(visit: &Visit, id: &str, rest: &[&str]) -> Rendered {
+    let alloc = find(visit, id).await?;
+    let (stub, base) = (&alloc.stub, paths::alloc(alloc.stub.id));
+    let (tab, body) = match rest {
+        [] => ("", overview(visit, &alloc, None).await),
+        ["explain"] => ("explain", explain::whole(visit, &visit.ask(ExplainAlloc(stub.id)).await?)),
+        ["logs"] => ("logs", logs::show(visit, &alloc, task_named(&alloc, None)?)),
+        [task, "logs"] => ("logs", logs::show(visit, &alloc, task_named(&alloc, Some(task))?)),
+        ["fs", path @ ..] => ("fs", or_why(files::show(visit, stub.id, path).await)),
+        [task, "fs", path @ ..] => {
+            ("fs", or_why(files::show(visit, stub.id, &[&[*task], path].concat()).await))
+        }
+        [task, ..] => ("", overview(visit, &alloc, Some(task_named(&alloc, Some(task))?)).await),
+    };
+    let all = [("", "Overview"), ("logs", "Logs"), ("fs", "Files"), ("explain", "Explain")];
+    Ok(Page {
+        status: status(stub),
+        above: html! {
+            (link(visit.to(paths::job(&stub.namespace, &stub.job_id)), &stub.job_id)) span { (stub.id) }
+        },
+        buttons: html! { @if !stub.client_status.has_ended() {
+            (button(visit, "restart", "Restart", Some("Restart its running tasks?".into()), html! {}))
+            (button(visit, "stop", "Replace", Some("Stop it, and place another?".into()), html! {}))
+        } },
+        tabs: tabs(visit, &base, &all, tab),
+        is_still: ["logs", "fs"].contains(&tab),
+        ..Page::new(&stub.name, body)
+    })
+}
+
+async fn overview(visit: &Visit, alloc: &AllocView, only: Option<TaskName>) -> Markup {
+    let (stub, base) = (&alloc.stub, paths::alloc(alloc.stub.id));
+    let other = |id: Option<_>| html! { @if let Some(id) = id { (link(visit.to(paths::alloc(id)), id.short())) } };
+    let about = facts([
+        row!["Node", link(visit.to(paths::node(stub.node)), &stub.node_name)],
+        row!["Job version", stub.job_version],
+        row!["Made", age(stub.create_time)],
+        row!["State", stub.client_description],
+        row!["Stopped because", stub.desired_description],
+        row!["Replaces", other(alloc.previous_allocation)],
+        row!["Replaced by", other(stub.next_allocation)],
+    ]);
+    let ports: Vec<_> = stub.allocated_resources.iter().flat_map(|it| it.ports()).map(|port| {
+        let address = html! { a href=(visit.to(format!("{base}/explain"))) title="Where it came from" { code { (port.host()) } } };
+        row![port.label, address, if port.to == 0 { port.value } else { port.to }, port.host_network]
+    }).collect();
+    let running = match stub.client_status {
+        ClientStatus::Running => {
+            html! { (section("Use", or_why(usage(visit, alloc, only.clone()).await))) (checks(visit, alloc).await) }
+        }
+        _ => html! {},
+    };
+    let shown =
+        stub.task_states.iter().filter(|(name, _)| only.as_ref().is_none_or(|it| it == *name));
+    html! {
+        (about)
+        @if !ports.is_empty() { (section("Ports", table("Label|On the host|The task listens on|Network", ports))) }
+        (running)
+        (section("Tasks", html! { @for (name, state) in shown { (task(visit, &base, name, state)) } }))
+    }
+}
+
+async fn usage(visit: &Visit, alloc: &AllocView, task: Option<TaskName>) -> Result<Markup, Error> {
+    let limits =
+        task.as_ref().and_then(|it| alloc.task_resources.get(it)).unwrap_or(&alloc.resources);
+    let used = visit.ask(GetAllocStats { alloc: alloc.stub.id, task }).await?.resource_usage;
+    let reading =
+        [used.cpu_stats.total_ticks, used.memory_stats.usage.max(used.memory_stats.rss) as f64];
+    Ok(charts::usage(visit, reading, [limits.cpu.0 as f64, (limits.memory.0 << 20) as f64]))
+}
+
+async fn checks(visit: &Visit, alloc: &AllocView) -> Markup {
+    let results = visit.ask(GetAllocChecks { alloc: alloc.stub.id }).await.unwrap_or_default();
+    let rows = results.values().map(|it| row![it.service, it.check, badge(&it.status), it.output]);
+    html! { @if !results.is_empty() { (section("Checks", table("Service|Check|Status|Output", rows))) } }
+}
+
+fn task(visit: &Visit, base: &str, name: &TaskName, state: &TaskState) -> Markup {
+    let own = format!("{base}/{}", paths::escaped(name));
+    let events =
+        state.events.iter().rev().map(|it| row![age(it.time), it.kind, it.display_message]);
+    html! { article {
+        div.heading {
+            h3 { (link(visit.to(&own), name)) } (badge(if state.failed { "failed" } else { state.state.as_str() }))
+            @if state.restarts > 0 { span.quiet { "Restarts: " (state.restarts) } }
+            div.buttons { a.button href=(visit.to(format!("{own}/logs"))) { "Its logs" } }
+        }
+        (table("When|Event|What happened", events))
+    } }
+}

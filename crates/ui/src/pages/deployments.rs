@@ -1,0 +1,61 @@
+//! A job's deployments, with the buttons that promote and fail one.
+
+use maud::{Markup, html};
+use waggon_model::{Deployment, JobKey};
+use waggon_protocol::Error;
+use waggon_protocol::jobs::ListJobDeployments;
+
+use crate::Visit;
+use crate::charts::{Share, bar};
+use crate::parts::*;
+
+pub(super) async fn list(visit: &Visit, job: JobKey) -> Result<Markup, Error> {
+    let all = visit.ask(ListJobDeployments { job, all: false }).await?;
+    Ok(html! {
+        @if all.is_empty() { p.quiet { "None." } }
+        @for deployment in all.iter().take(ROWS) { (card(visit, deployment)) }
+    })
+}
+
+pub(super) fn card(visit: &Visit, deployment: &Deployment) -> Markup {
+    let groups = deployment.groups.iter().map(|(name, it)| {
+        let share = |name: &str, colour: &str, count: u32| Share {
+            name: name.into(),
+            colour: colour.into(),
+            amount: count.into(),
+        };
+        let undecided = it.placed_allocs.saturating_sub(it.healthy_allocs + it.unhealthy_allocs);
+        let shares = [
+            share("healthy", "good", it.healthy_allocs),
+            share("unhealthy", "bad", it.unhealthy_allocs),
+            share("starting", "c0", undecided),
+        ];
+        let canaries = match (it.desired_canaries, it.promoted) {
+            (0, _) => String::new(),
+            (_, true) => "promoted".into(),
+            (wanted, false) => format!("{} of {wanted}", it.placed_canaries.len()),
+        };
+        let progress = bar(&shares, it.desired_total.max(it.placed_allocs).into());
+        row![
+            name,
+            progress,
+            it.desired_total,
+            it.placed_allocs,
+            it.healthy_allocs,
+            it.unhealthy_allocs,
+            canaries
+        ]
+    });
+    let which = || hidden("deployment", deployment.id);
+    html! { article {
+        div.heading {
+            h3 { "Version " (deployment.job_version) } (badge(deployment.status))
+            span.quiet { (deployment.status_description) " · " (age(deployment.create_time)) }
+            @if deployment.status.is_active() { div.buttons {
+                @if deployment.awaits_promotion() { (button(visit, "promote", "Promote", None, which())) }
+                (button(visit, "fail", "Fail", Some("Stop this rollout?".into()), which()))
+            } }
+        }
+        (table("Group|Progress|Wanted|Placed|Healthy|Unhealthy|Canaries", groups))
+    } }
+}

@@ -1,0 +1,248 @@
+//! Writing a job, planning it and running it. A mistake is shown at its line.
+//!
+//! Promise: whatever goes wrong, the page comes back with the text that was typed.
+
+use http::StatusCode;
+use maud::{Markup, html};
+use waggon_model::job::{Job, JobDraft};
+use waggon_model::{JobKey, Submission};
+use waggon_protocol::jobs::{GetJob, GetJobSubmission, ParseJob, RegisterJob};
+use waggon_protocol::versions::{JobPlan, PlanJob};
+use waggon_protocol::views::JobView;
+use waggon_protocol::{Error, ErrorKind};
+use waggon_spec::job::{Options, parse};
+use waggon_spec::{Diagnostic, Severity, Source};
+
+use super::versions::diff;
+use crate::frame::Page;
+use crate::parts::*;
+use crate::paths;
+use crate::reply::{self, Response};
+use crate::{Visit, frame};
+
+/// What diagnostics call the two boxes.
+const JOB: &str = "job";
+const VARIABLES: &str = "variables";
+const EXAMPLE: &str = include_str!("../../../../examples/hello.nomad.hcl");
+
+struct Read {
+    key: JobKey,
+    draft: JobDraft,
+    submission: Submission,
+    warnings: Vec<Diagnostic>,
+}
+
+type Mistakes = Vec<Diagnostic>;
+
+fn unplaced(error: impl ToString) -> Mistakes {
+    vec![Diagnostic { severity: Severity::Error, message: error.to_string(), location: None }]
+}
+
+pub(super) fn blank(visit: &Visit) -> Page {
+    Page::new("Run a job", form(visit, EXAMPLE, "", &[], None)).still()
+}
+
+/// The file that was submitted, or else the job as JSON.
+pub(super) async fn of_job(visit: &Visit, key: &JobKey, job: &JobView) -> Markup {
+    match visit.ask(GetJobSubmission { job: key.clone(), version: job.facts.version }).await {
+        Ok(found) => {
+            let Submission { source, variables, variable_flags, .. } = &*found.submission;
+            // Flags outrank files, so they come last.
+            let flags = variable_flags
+                .iter()
+                .map(|(name, value)| format!("{name} = {}\n", flag_value(value)));
+            form(visit, source, &(variables.clone() + &flags.collect::<String>()), &[], None)
+        }
+        Err(_) => form(
+            visit,
+            &format!("{:#}", serde_json::json!({"Job": JobDraft::from(&*job.body)})),
+            "",
+            &[],
+            None,
+        ),
+    }
+}
+
+/// A flag's list or map is HCL already, and anything else is text.
+fn flag_value(value: &str) -> String {
+    match value.starts_with(['[', '{']) {
+        true => value.to_owned(),
+        false => {
+            serde_json::Value::from(value).to_string().replace("${", "$${").replace("%{", "%%{")
+        }
+    }
+}
+
+/// `planned` is the job's modify index at the plan, and what the plan found.
+fn form(
+    visit: &Visit,
+    source: &str,
+    variables: &str,
+    notes: &[Diagnostic],
+    planned: Option<(u64, Markup)>,
+) -> Markup {
+    html! { form.editor method="post" action=(visit.with("do", "plan")) {
+        @if !notes.is_empty() { ul.notes role="alert" { @for note in notes {
+            li class=(if note.severity == Severity::Error { "problem" } else { "caution" }) {
+                @if let Some(at) = &note.location {
+                    a href={ "#" (at.file) } data-line=(at.line) { @if at.file != JOB { (at.file) ", " } "line " (at.line) } ": "
+                }
+                (note.message)
+            }
+        } } }
+        @if let Some((index, findings)) = planned { article {
+            div.heading { h2 { "Plan" } div.buttons { button.primary formaction=(visit.with("do", "run")) { "Run" } } }
+            (findings) (hidden("index", index))
+        } }
+        div.heading { label for=(JOB) { "The job, in HCL or JSON" } div.buttons { button { "Plan" } } }
+        (text_box(JOB, source, notes))
+        label for=(VARIABLES) { "Its variables, as in a -var-file" }
+        (text_box(VARIABLES, variables, notes))
+    } }
+}
+
+/// With its lines' numbers beside it, marked where there is a note.
+fn text_box(name: &str, text: &str, notes: &[Diagnostic]) -> Markup {
+    let lines = (text.lines().count() + 2).clamp(4, 5000);
+    let note_at = |line| {
+        notes
+            .iter()
+            .find(|it| it.location.as_ref().is_some_and(|at| at.file == name && at.line == line))
+    };
+    html! { div.lines {
+        ol aria-hidden="true" { @for line in 1..=lines {
+            @let note = note_at(line);
+            li.marked[note.is_some()] title=[note.map(|it| &it.message)] {}
+        } }
+        // A browser drops the first newline.
+        textarea id=(name) name=(name) rows=(lines) wrap="off" spellcheck="false" autocapitalize="off" { "\n" (text) }
+    } }
+}
+
+async fn read(visit: &Visit) -> Result<Read, Mistakes> {
+    let (text, variables) = (visit.field(JOB).to_owned(), visit.field(VARIABLES).to_owned());
+    let namespace = match visit.segments()[..] {
+        ["jobs", name, _, ..] if name != "run" => visit.in_namespace(name).1,
+        _ => visit.scope().only().cloned().unwrap_or_default(),
+    };
+    // The server decides who may spend time on parsing, and how many at once. It gives no lines.
+    let asked = ParseJob {
+        namespace: namespace.clone(),
+        text: text.clone(),
+        variables: variables.clone(),
+        hcl1: false,
+        canonicalize: false,
+    };
+    if let Some(error) = visit.ask(asked).await.err().filter(|it| it.kind != ErrorKind::Invalid) {
+        return Err(unplaced(error));
+    }
+    let parsing = tokio::task::spawn_blocking(move || {
+        let mut entropy = [0; 32];
+        getrandom::fill(&mut entropy).map_err(unplaced)?;
+        let options = Options {
+            var_files: vec![Source::new(VARIABLES, &variables)],
+            entropy: Some(entropy),
+            ..Options::default()
+        };
+        let parsed = parse(&Source::new(JOB, &text), &options).map_err(|it| it.0)?;
+        let valid = parsed.validate().map_err(|it| it.0)?;
+        let namespace =
+            parsed.draft.text(Job::NAMESPACE).map_or(namespace, waggon_model::Namespace::new);
+        let format = parsed.syntax.as_str().to_owned();
+        Ok(Read {
+            key: JobKey::new(namespace, valid.job.id),
+            draft: parsed.draft,
+            submission: Submission { source: text, variables, format, ..Submission::default() },
+            warnings: [parsed.warnings, valid.warnings].concat(),
+        })
+    });
+    parsing.await.map_err(unplaced)?
+}
+
+/// A job's own region outranks the page's.
+fn aimed_at(visit: &Visit, job: &JobDraft) -> Visit {
+    let (mut visit, region) = (visit.clone(), job.text(Job::REGION).filter(|it| *it != "global"));
+    visit.options.region = region.map(waggon_model::Region::new).or(visit.options.region);
+    visit
+}
+
+fn again(visit: &Visit, notes: &[Diagnostic], planned: Option<(u64, Markup)>) -> Page {
+    let code = if planned.is_some() { StatusCode::OK } else { StatusCode::BAD_REQUEST };
+    let form = form(visit, visit.field(JOB), visit.field(VARIABLES), notes, planned);
+    Page { code, ..Page::new("Run a job", form).still() }
+}
+
+pub(crate) async fn plan(visit: &Visit) -> Page {
+    let planning = async {
+        let Read { key, draft, warnings, .. } = read(visit).await?;
+        let there = aimed_at(visit, &draft);
+        let plan =
+            there.ask(PlanJob { namespace: key.namespace, job: draft, with_diff: true }).await;
+        Ok::<_, Mistakes>((warnings, plan.map_err(unplaced)?))
+    };
+    match planning.await {
+        Ok((warnings, plan)) => {
+            again(visit, &warnings, Some((plan.job_modify_index, findings(&plan, &warnings))))
+        }
+        Err(mistakes) => again(visit, &mistakes, None),
+    }
+}
+
+fn findings(plan: &JobPlan, shown: &[Diagnostic]) -> Markup {
+    let warnings = plan.warnings.lines().filter_map(|line| line.strip_prefix("* "));
+    html! {
+        @if let Some(changes) = &plan.diff { (diff(changes)) }
+        @for warning in warnings.filter(|text| shown.iter().all(|it| it.message != *text)) { p.caution { (warning) } }
+        @if plan.failures.is_empty() { p.good { "Every allocation has a place." } }
+        @for (group, why) in &plan.failures { div.caution {
+            (why.coalesced_failures + 1) " of group " (group) " would wait:"
+            ul {
+                @if why.nodes_evaluated == 0 { li { "No node is ready in its pool and datacenters" } }
+                @for (reason, nodes) in why.constraint_filtered.iter().chain(&why.dimension_exhausted) { li { (reason) ", on " (nodes) " of the nodes" } }
+                @for lack in &why.quota_exhausted { li { (lack) } }
+            }
+        } }
+        @for alloc in &plan.annotations.preempted { p.caution { "It would evict " (alloc.name) } }
+    }
+}
+
+async fn register(
+    visit: &Visit,
+    key: &JobKey,
+    job: JobDraft,
+    submission: Option<Submission>,
+    index: Option<u64>,
+) -> Result<(), Error> {
+    let request = RegisterJob {
+        namespace: key.namespace.clone(),
+        job,
+        submission: submission.map(Into::into),
+        check_index: index,
+        preserve_counts: false,
+        preserve_resources: false,
+        eval_priority: None,
+    };
+    visit.ask(request).await.map(drop)
+}
+
+/// Only if nobody has changed the job since the plan.
+pub(crate) async fn run(visit: &Visit) -> Result<Response, Error> {
+    let running = async {
+        let Read { key, draft, submission, .. } = read(visit).await?;
+        let (there, index) = (aimed_at(visit, &draft), visit.field("index").parse().ok());
+        register(&there, &key, draft, Some(submission), index).await.map_err(unplaced)?;
+        Ok::<_, Mistakes>(there.to(paths::job(&key.namespace, &key.id)))
+    };
+    Ok(match running.await {
+        Ok(page) => reply::redirect(&page),
+        Err(mistakes) => frame::whole(visit, again(visit, &mistakes, None)).await,
+    })
+}
+
+pub(crate) async fn start(visit: &Visit, key: JobKey) -> Result<(), Error> {
+    let job = visit.ask(GetJob(key.clone())).await?;
+    let source = visit.ask(GetJobSubmission { job: key.clone(), version: job.facts.version }).await;
+    let source = source.ok().map(|found| Submission::clone(&found.submission));
+    register(visit, &key, JobDraft::from(&*job.body), source, Some(job.facts.job_modify_index))
+        .await
+}

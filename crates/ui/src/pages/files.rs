@@ -1,0 +1,62 @@
+//! An allocation's directories and files.
+
+use futures::TryStreamExt;
+use maud::{Markup, html};
+use waggon_model::AllocId;
+use waggon_protocol::Error;
+use waggon_protocol::alloc_fs::{ListFiles, Position, ReadFile, StatFile};
+
+use crate::parts::*;
+use crate::{Visit, paths};
+
+/// Of a larger file, the end is shown.
+const MOST_SHOWN: u64 = 256 << 10;
+
+pub(super) async fn show(visit: &Visit, alloc: AllocId, names: &[&str]) -> Result<Markup, Error> {
+    // Nomad's links have the whole path as one segment.
+    let names: Vec<_> =
+        names.iter().flat_map(|it| it.split('/')).filter(|it| !it.is_empty()).collect();
+    let page = |names: &[&str]| {
+        visit.to(format!("{}/fs/{}", paths::alloc(alloc), paths::segments(&names.join("/"))))
+    };
+    let path = format!("/{}", names.join("/"));
+    let info = visit.ask(StatFile { alloc, path: path.clone() }).await?;
+    let content = if info.is_dir {
+        let mut entries = visit.ask(ListFiles { alloc, path }).await?;
+        entries.sort_by_key(|it| !it.is_dir);
+        paged(visit, "Name|Size|Mode|Changed", &entries, |it| {
+            let name = link(
+                page(&[&names[..], &[&it.name]].concat()),
+                format!("{}{}", it.name, if it.is_dir { "/" } else { "" }),
+            );
+            row![
+                name,
+                if it.is_dir { String::new() } else { bytes(it.size) },
+                code(&it.file_mode),
+                it.mod_time.map(age).unwrap_or_default()
+            ]
+        })
+    } else {
+        let request = ReadFile {
+            alloc,
+            path,
+            from: Position::BeforeEnd(MOST_SHOWN),
+            limit: Some(MOST_SHOWN),
+            follow: false,
+        };
+        let data: Vec<u8> =
+            visit.open(request).await?.map_ok(|chunk| chunk.data.to_vec()).try_concat().await?;
+        html! {
+            p.quiet { (bytes(info.size)) @if info.size > MOST_SHOWN { ", of which this is the last " (bytes(MOST_SHOWN)) } }
+            @if data.contains(&0) { p { "It is not text. " code { "waggon alloc fs" } " fetches it." } }
+            @else { pre tabindex="0" { (String::from_utf8_lossy(&data)) } }
+        }
+    };
+    Ok(html! {
+        nav.above aria-label="Path" {
+            (link(page(&[]), "allocation"))
+            @for (depth, name) in names.iter().enumerate() { (link(page(&names[..=depth]), name)) }
+        }
+        (content)
+    })
+}

@@ -1,0 +1,104 @@
+//! The lists of all jobs and of all evaluations.
+
+use maud::{Markup, html};
+use waggon_model::{GroupSummary, JobSummary};
+use waggon_protocol::evals::ListEvals;
+use waggon_protocol::jobs::ListJobs;
+use waggon_protocol::views::{EvalView, JobStub};
+
+use super::{Rendered, tenants};
+use crate::Visit;
+use crate::charts::{Share, bar};
+use crate::frame::Page;
+use crate::parts::*;
+use crate::paths;
+
+pub(super) const JOB_TITLES: &str = "Job|Namespace|Status|Type|Allocations||Submitted";
+pub(super) const EVAL_TITLES: &str = "Evaluation|Job|Cause|Status|Not placed|Made";
+
+pub(super) async fn list(visit: &Visit) -> Rendered {
+    let request = ListJobs { scope: visit.scope(), prefix: String::new(), with_meta: false };
+    let mut jobs = visit.ask(request).await?;
+    jobs.retain(|job| job.parent_id.as_str().is_empty());
+    let body = html! {
+        (tenants::chooser(visit).await)
+        (paged(visit, JOB_TITLES, &jobs, |job| job_row(visit, job)))
+    };
+    let buttons = html! {
+        a.button href=(visit.to("/ui/evaluations")) { "Evaluations" }
+        a.button.primary href=(visit.to("/ui/jobs/run")) { "Run a job" }
+    };
+    Ok(Page { buttons, ..Page::new("Jobs", body) })
+}
+
+pub(super) fn job_row(visit: &Visit, job: &JobStub) -> Row {
+    let kind = match (job.periodic, job.parameterized_job) {
+        (true, _) => "periodic",
+        (_, true) => "parameterized",
+        _ => job.kind.as_str(),
+    };
+    let shares = job.job_summary.as_deref().map(all_shares).unwrap_or_default();
+    row![
+        link(visit.to(paths::job(&job.namespace, &job.id)), &job.id),
+        job.namespace,
+        badge(if job.stop { "stopped" } else { job.status.as_str() }),
+        kind,
+        shares_bar(&shares),
+        told(&shares),
+        age(job.submit_time),
+    ]
+}
+
+fn all_shares(summary: &JobSummary) -> Vec<Share> {
+    shares(summary.groups.values())
+}
+
+pub(super) fn shares<'a>(groups: impl Iterator<Item = &'a GroupSummary> + Clone) -> Vec<Share> {
+    let share = |name: &str, colour: &str, count: fn(&GroupSummary) -> u32| Share {
+        name: name.into(),
+        colour: colour.into(),
+        amount: groups.clone().map(|it| u64::from(count(it))).sum(),
+    };
+    vec![
+        share("running", "good", |it| it.running),
+        share("starting", "c0", |it| it.starting),
+        share("waiting", "warn", |it| it.queued),
+        share("unknown", "c3", |it| it.unknown),
+        share("failed", "bad", |it| it.failed),
+        share("lost", "bad", |it| it.lost),
+        share("complete", "rest", |it| it.complete),
+    ]
+}
+
+pub(super) fn shares_bar(shares: &[Share]) -> Markup {
+    bar(shares, shares.iter().map(|it| it.amount).sum())
+}
+
+pub(super) fn told(shares: &[Share]) -> String {
+    joined(shares.iter().filter(|it| it.amount > 0).map(|it| format!("{} {}", it.amount, it.name)))
+}
+
+pub(super) async fn evaluations(visit: &Visit) -> Rendered {
+    let request =
+        ListEvals { scope: visit.scope(), prefix: Default::default(), job: None, status: None };
+    let (evals, next) =
+        visit.list(request, waggon_protocol::Page { reverse: true, ..<_>::default() }).await?;
+    let rows = evals.iter().map(|eval| eval_row(visit, eval));
+    Ok(Page::new("Evaluations", html! { (table(EVAL_TITLES, rows)) (pager(visit, next)) }))
+}
+
+pub(super) fn eval_row(visit: &Visit, eval: &EvalView) -> Row {
+    let job = paths::job(&eval.namespace, &eval.job_id);
+    let unplaced = eval
+        .failures
+        .iter()
+        .map(|(group, why)| format!("{} of {group}", why.coalesced_failures + 1));
+    row![
+        code(eval.id.short()),
+        link(visit.to(&job), &eval.job_id),
+        eval.triggered_by,
+        badge(eval.status),
+        html! { @if !eval.failures.is_empty() { (link(visit.to(job + "/explain"), joined(unplaced))) } },
+        age(eval.create_time),
+    ]
+}

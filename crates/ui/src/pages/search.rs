@@ -1,0 +1,64 @@
+//! Finds things by a part of their name, or by the start of their ID.
+
+use maud::html;
+use waggon_model::{JobId, Namespace};
+use waggon_protocol::Scope;
+use waggon_protocol::search::{FuzzyMatch, FuzzySearch, Search, SearchContext};
+
+use super::Rendered;
+use crate::Visit;
+use crate::frame::Page;
+use crate::parts::*;
+use crate::paths;
+
+/// In the order shown, each with its heading.
+const KINDS: [(&str, &str); 10] = [
+    ("jobs", "Jobs"),
+    ("nodes", "Nodes"),
+    ("services", "Services"),
+    ("groups", "Groups"),
+    ("tasks", "Tasks"),
+    ("allocs", "Allocations"),
+    ("vars", "Variables"),
+    ("namespaces", "Namespaces"),
+    ("images", "Images"),
+    ("commands", "Commands"),
+];
+
+fn page_of_match(kind: &str, FuzzyMatch { name, scope }: &FuzzyMatch) -> String {
+    match (kind, &scope[..]) {
+        ("nodes", [id]) => format!("/ui/clients/{id}"),
+        ("allocs", [.., id]) => format!("/ui/allocations/{id}"),
+        ("vars", [namespace, path]) => paths::variable(&Namespace::new(namespace), path),
+        (_, [namespace, job, ..]) => paths::job(&Namespace::new(namespace), &JobId::new(job)),
+        _ => format!("/ui/jobs?namespace={}", paths::escaped(name)),
+    }
+}
+
+pub(super) async fn results(visit: &Visit) -> Rendered {
+    let text = visit.query("q").unwrap_or_default().trim();
+    let search = Search { scope: Scope::All, text: text.to_owned(), context: None };
+    let mut found = visit.ask(FuzzySearch(search.clone())).await?.matches;
+    let mut by_id = visit.ask(search).await?.matches;
+    for context in [SearchContext::Nodes, SearchContext::Allocs] {
+        let ids = by_id.remove(&context).into_iter().flatten();
+        found
+            .entry(context.to_string())
+            .or_default()
+            .extend(ids.map(|id| FuzzyMatch { name: id.clone(), scope: vec![id] }));
+    }
+    let kinds: Vec<_> = KINDS
+        .iter()
+        .filter_map(|(kind, title)| {
+            Some((kind, title, found.get(*kind).filter(|it| !it.is_empty())?))
+        })
+        .collect();
+    let body = html! {
+        @if kinds.is_empty() { p.quiet { "Nothing has that in its name." } }
+        @for (kind, title, matches) in kinds {
+            @let row = |it: &FuzzyMatch| row![link(visit.to(page_of_match(kind, it)), &it.name), it.scope.join(" / ")];
+            (section(title, table("Name|Where", matches.iter().map(row))))
+        }
+    };
+    Ok(Page::new(format!("Search for “{text}”"), body).still())
+}

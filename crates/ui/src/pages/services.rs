@@ -1,0 +1,83 @@
+//! The catalog: services with their health, and their instances.
+
+use futures::future::try_join_all;
+use maud::{Markup, html};
+use waggon_model::{CheckStatus, Namespace};
+use waggon_protocol::services::{GetService, InstanceView, ListServices};
+use waggon_protocol::{Error, Scope};
+
+use super::jobs::{shares_bar, told};
+use super::{Rendered, tenants};
+use crate::Visit;
+use crate::charts::Share;
+use crate::frame::Page;
+use crate::parts::*;
+use crate::paths;
+
+async fn instances_of(
+    visit: &Visit,
+    namespace: &Namespace,
+    name: &str,
+) -> Result<Vec<InstanceView>, Error> {
+    let scope = Scope::One(namespace.clone());
+    visit.ask(GetService { scope, name: name.into(), only_passing: false, choice: None }).await
+}
+
+pub(super) async fn list(visit: &Visit) -> Rendered {
+    let catalog = visit.ask(ListServices(visit.scope())).await?;
+    let all: Vec<_> = catalog
+        .iter()
+        .flat_map(|it| it.services.iter().map(|service| (&it.namespace, service)))
+        .collect();
+    let shown = &all[page_of(visit, all.len())];
+    let found = try_join_all(
+        shown.iter().map(|(namespace, it)| instances_of(visit, namespace, &it.service_name)),
+    )
+    .await?;
+    let rows = shown.iter().zip(found).map(|((namespace, service), instances)| {
+        let share = |status: CheckStatus, colour: &str| Share {
+            name: status.to_string(),
+            colour: colour.into(),
+            amount: instances.iter().filter(|it| it.health == status).count() as u64,
+        };
+        let shares = [
+            share(CheckStatus::Passing, "good"),
+            share(CheckStatus::Warning, "warn"),
+            share(CheckStatus::Critical, "bad"),
+        ];
+        let name =
+            link(visit.to(paths::service(namespace, &service.service_name)), &service.service_name);
+        row![name, namespace, shares_bar(&shares), told(&shares), joined(&service.tags)]
+    });
+    let table = table("Service|Namespace|Health||Tags", rows);
+    Ok(Page::new(
+        "Services",
+        html! { (tenants::chooser(visit).await) (table) (page_links(visit, all.len())) },
+    ))
+}
+
+pub(super) async fn show(visit: &Visit, name: &str) -> Rendered {
+    let (name, namespace) = visit.in_namespace(name);
+    let body = instances(visit, &instances_of(visit, &namespace, name).await?);
+    let above = html! { (link(visit.to("/ui/services"), "Services")) span { (namespace) } };
+    Ok(Page { above, ..Page::new(name, body) })
+}
+
+pub(super) fn instances(visit: &Visit, all: &[InstanceView]) -> Markup {
+    paged(visit, "Service|Address|Health|Checks|Allocation|Node|Tags", all, |it| {
+        let (alloc, brackets) =
+            (paths::alloc(it.alloc), if it.address.contains(':') { ["[", "]"] } else { ["", ""] });
+        let address = html! { a href=(visit.to(format!("{alloc}/explain"))) title="Where it came from" {
+            code { (brackets[0]) (it.address) (brackets[1]) ":" (it.port) }
+        } };
+        row![
+            link(visit.to(paths::service(&it.namespace, &it.service_name)), &it.service_name),
+            address,
+            badge(it.health),
+            joined(it.checks.iter().map(|check| format!("{}: {}", check.name, check.status))),
+            link(visit.to(alloc), it.alloc.short()),
+            link(visit.to(paths::node(it.node)), &it.node_name),
+            joined(&it.tags),
+        ]
+    })
+}

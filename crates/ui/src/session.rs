@@ -1,0 +1,82 @@
+//! Signing in and out. The token is kept in a cookie that scripts cannot read.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use http::HeaderMap;
+use http::header::{COOKIE, HOST, SET_COOKIE};
+use waggon_model::Secret;
+use waggon_protocol::Error;
+use waggon_protocol::acl::{ExchangeOneTimeToken, GetToken};
+
+use crate::reply::{self, Response};
+use crate::visit::Visit;
+
+/// A browser shares cookies among the ports of a host, so two agents there need two names.
+fn cookie_name(host: &str) -> String {
+    let port = host.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
+    format!("waggon-token-{}", port.unwrap_or(0))
+}
+
+/// Gives a request for a page the header that any other caller sends its token in.
+pub fn sign_request(headers: &mut HeaderMap) {
+    let name = cookie_name(headers.get(HOST).and_then(|it| it.to_str().ok()).unwrap_or_default());
+    let lines = headers.get_all(COOKIE).into_iter().filter_map(|line| line.to_str().ok());
+    let value = lines
+        .flat_map(|line| line.split(';'))
+        .find_map(|it| it.trim().strip_prefix(&name)?.strip_prefix('='));
+    let token = value.and_then(|it| BASE64_URL_SAFE_NO_PAD.decode(it).ok()?.try_into().ok());
+    if let Some(token) = token {
+        headers.insert("x-nomad-token", token);
+    }
+}
+
+/// Without a token, it removes the cookie.
+fn remember(visit: &Visit, token: Option<&Secret>, then: &str) -> Result<Response, Error> {
+    let cookie = format!(
+        "{}={}; Path=/ui; HttpOnly; SameSite=Lax{}{}",
+        cookie_name(&visit.host),
+        BASE64_URL_SAFE_NO_PAD.encode(token.map_or("", Secret::expose)),
+        if visit.settings.is_https { "; Secure" } else { "" },
+        if token.is_none() { "; Max-Age=0" } else { "" },
+    );
+    let mut response = reply::redirect(&visit.to(then));
+    response.headers_mut().insert(SET_COOKIE, cookie.parse().map_err(Error::internal)?);
+    Ok(response)
+}
+
+pub(crate) async fn sign_in(visit: &Visit) -> Result<Response, Error> {
+    let (token, mut trial) = (Secret::new(visit.field("token").trim()), visit.clone());
+    trial.options.token = Some(token.clone());
+    trial.ask(GetToken(None)).await?;
+    let then = Some(visit.field("then")).filter(|path| path.starts_with("/ui/"));
+    remember(visit, Some(&token), then.unwrap_or("/ui/jobs"))
+}
+
+pub(crate) fn sign_out(visit: &Visit) -> Result<Response, Error> {
+    remember(visit, None, crate::paths::SIGN_IN)
+}
+
+/// For the link that `waggon ui -authenticate` prints.
+pub(crate) async fn exchange(visit: &Visit, one_time: &str) -> Result<Response, Error> {
+    let exchanged = visit.ask(ExchangeOneTimeToken(Secret::new(one_time))).await?;
+    remember(visit, exchanged.token.secret.as_ref(), &visit.path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_this_ports_cookie_becomes_the_token() {
+        let token = |host: &str| {
+            let cookies = "a=b; waggon-token-46460=b3RoZXI; waggon-token-4646=bWluZQ";
+            let mut headers = HeaderMap::from_iter(
+                [(HOST, host), (COOKIE, cookies)].map(|(name, it)| (name, it.parse().unwrap())),
+            );
+            sign_request(&mut headers);
+            headers.remove("x-nomad-token")
+        };
+        assert_eq!(token("[::1]:4646").unwrap(), "mine");
+        assert_eq!(token("example.test"), None);
+    }
+}

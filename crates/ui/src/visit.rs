@@ -1,0 +1,196 @@
+//! One request for a page: what it asks for, and the way to the agent with its visitor's token.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::request::Parts;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use url::form_urlencoded;
+use waggon_model::{Namespace, Region, Secret};
+use waggon_protocol::{
+    Call, Error, Items, Options, Page, Request, Scope, Served, Service, Streaming,
+};
+
+use crate::Settings;
+use crate::paths::escaped;
+
+/// A job file of the largest size, with every byte escaped.
+const LARGEST_FORM: usize = 8 << 20;
+const FORM_TIMEOUT: Duration = Duration::from_secs(50);
+
+/// What a page was made of.
+#[derive(Default)]
+pub(crate) struct Sources {
+    /// Each blocks until its answer would differ.
+    pub(crate) watches: Vec<Call>,
+    /// Whether something was read that gives no news of its changes.
+    pub(crate) is_polled: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Visit {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) service: Arc<dyn Service>,
+    pub(crate) options: Options,
+    /// As it was sent.
+    pub(crate) path: String,
+    /// With its port.
+    pub(crate) host: String,
+    segments: Vec<String>,
+    query: Vec<(String, String)>,
+    form: Vec<(String, String)>,
+    pub(crate) sources: Arc<Mutex<Sources>>,
+    /// The figures that its charts have shown, oldest first, for as long as the page is open.
+    pub(crate) readings: Arc<Mutex<VecDeque<[f64; 2]>>>,
+}
+
+fn find<'a>(pairs: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    pairs
+        .iter()
+        .find(|(key, _)| key == name)
+        .map(|(_, value)| value.as_str())
+        .filter(|it| !it.is_empty())
+}
+
+impl Visit {
+    pub(crate) fn new(settings: Arc<Settings>, service: Arc<dyn Service>, head: &Parts) -> Self {
+        let query: Vec<_> = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
+            .into_owned()
+            .collect();
+        let header = |name| {
+            head.headers.get(name).and_then(|it| it.to_str().ok()).filter(|it| !it.is_empty())
+        };
+        let options = Options {
+            region: find(&query, "region").map(Region::new),
+            token: header("x-nomad-token").map(Secret::new),
+            ..Options::default()
+        };
+        let segments = head.uri.path().split('/').filter(|it| !it.is_empty()).skip(1);
+        Self {
+            settings,
+            service,
+            options,
+            path: head.uri.path().to_owned(),
+            host: header("host").unwrap_or_default().to_owned(),
+            segments: segments
+                .map(|it| percent_decode_str(it).decode_utf8_lossy().into())
+                .collect(),
+            query,
+            form: Vec::new(),
+            sources: Arc::default(),
+            readings: Arc::default(),
+        }
+    }
+
+    pub(crate) async fn read_form(&mut self, body: Incoming) -> Result<(), Error> {
+        let read =
+            tokio::time::timeout(FORM_TIMEOUT, Limited::new(body, LARGEST_FORM).collect()).await;
+        let unread = |why: &dyn ToString| {
+            Error::invalid(format!("cannot read the form: {}", why.to_string()))
+        };
+        let bytes = read.map_err(|why| unread(&why))?.map_err(|why| unread(&why))?.to_bytes();
+        // A browser sends each line's end as CRLF, whatever was typed.
+        let typed = |(name, value): (String, String)| (name, value.replace("\r\n", "\n"));
+        self.form = form_urlencoded::parse(&bytes).into_owned().map(typed).collect();
+        Ok(())
+    }
+
+    /// Those after `/ui`.
+    pub(crate) fn segments(&self) -> Vec<&str> {
+        self.segments.iter().map(String::as_str).collect()
+    }
+
+    pub(crate) fn query(&self, name: &str) -> Option<&str> {
+        find(&self.query, name)
+    }
+
+    pub(crate) fn field(&self, name: &str) -> &str {
+        find(&self.form, name).unwrap_or_default()
+    }
+
+    pub(crate) fn fields(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.form.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Of a listing: every namespace, unless the query names one.
+    pub(crate) fn scope(&self) -> Scope {
+        self.query("namespace")
+            .filter(|it| *it != "*")
+            .map_or(Scope::All, |it| Scope::One(Namespace::new(it)))
+    }
+
+    /// Splits `NAME@NAMESPACE`. Older links have the namespace in the query.
+    pub(crate) fn in_namespace<'a>(&self, text: &'a str) -> (&'a str, Namespace) {
+        match text.rsplit_once('@') {
+            Some((name, namespace)) => (name, Namespace::new(namespace)),
+            None => (text, self.scope().only().cloned().unwrap_or_default()),
+        }
+    }
+
+    /// A link that stays in this visit's region.
+    pub(crate) fn to(&self, path: impl Into<String>) -> String {
+        let path = path.into();
+        let joint = if path.contains('?') { '&' } else { '?' };
+        match &self.options.region {
+            Some(region) => format!("{path}{joint}region={}", escaped(region)),
+            None => path,
+        }
+    }
+
+    /// A link to this page, with one parameter changed.
+    pub(crate) fn with(&self, name: &str, value: impl ToString) -> String {
+        let others = self
+            .query
+            .iter()
+            .filter(|(key, _)| ![name, "stream", "do", "page"].contains(&key.as_str()));
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        format!(
+            "{}?{}",
+            self.path,
+            query.extend_pairs(others).append_pair(name, &value.to_string()).finish()
+        )
+    }
+
+    pub(crate) async fn ask<R: Request>(&self, request: R) -> Result<R::Reply, Error> {
+        self.call(Call::new(request, self.options.clone())).await?.body.take()
+    }
+
+    /// The page of a listing that the query names, and the token of the next.
+    pub(crate) async fn list<R: Request>(
+        &self,
+        request: R,
+        page: Page,
+    ) -> Result<(R::Reply, Option<String>), Error> {
+        let page = Page {
+            per_page: crate::parts::ROWS,
+            next_token: self.query("page").map(Into::into),
+            ..page
+        };
+        let answer =
+            self.call(Call::new(request, Options { page, ..self.options.clone() })).await?;
+        Ok((answer.body.take()?, answer.next_token))
+    }
+
+    pub(crate) async fn open<R: Streaming>(&self, request: R) -> Result<Items<R::Item>, Error> {
+        Ok(self.service.open(request, self.options.clone()).await?.1)
+    }
+
+    async fn call(&self, call: Call) -> Result<waggon_protocol::Answer, Error> {
+        let (again, served) = (call.try_clone(), call.served);
+        let outcome = self.service.call(call).await;
+        let meta = outcome.as_ref().map_or_else(|error| error.meta, |answer| answer.meta);
+        let mut sources = self.sources.lock();
+        match meta.zip(again).filter(|_| served == Served::Reader) {
+            Some((meta, mut watch)) => {
+                watch.options.min_index = meta.index;
+                sources.watches.push(watch);
+            }
+            None => sources.is_polled = true,
+        }
+        outcome
+    }
+}

@@ -1,0 +1,71 @@
+//! `ui`: the address of the web UI, or of one thing's page in it.
+
+use std::io::IsTerminal;
+use std::process::Stdio;
+
+use anyhow::{Result, bail};
+use serde_json::json;
+use waggon_protocol::acl::OneTimeTokenMade;
+use waggon_protocol::search::{Matches, SearchContext};
+
+use super::connection::{Connection, segment};
+use super::{Command, Exit};
+
+#[derive(clap::Args)]
+pub(super) struct Ui {
+    /// The start of the ID of a job, an allocation or a node
+    prefix: Option<String>,
+    /// Make the address sign in once, with the token that is in use
+    #[arg(long)]
+    authenticate: bool,
+    /// Only print the address. From a terminal it is otherwise opened too
+    #[arg(long)]
+    show_url: bool,
+}
+
+fn page_of(agent: &Connection, prefix: &str) -> Result<String> {
+    let mut found =
+        agent.put::<Matches>("search", &json!({"Prefix": prefix, "Context": "all"}))?.matches;
+    let sections = [
+        (SearchContext::Jobs, "jobs"),
+        (SearchContext::Allocs, "allocations"),
+        (SearchContext::Nodes, "clients"),
+    ];
+    let mut all = Vec::new();
+    for (context, section) in sections {
+        all.extend(found.remove(&context).into_iter().flatten().map(|id| (section, id)));
+    }
+    if all.iter().any(|(_, id)| id == prefix) {
+        all.retain(|(_, id)| id == prefix);
+    }
+    match &all[..] {
+        [("jobs", id)] => Ok(format!(
+            "jobs/{}@{}",
+            segment(id),
+            segment(agent.find_job(id)?.stub.namespace.as_str())
+        )),
+        [(section, id)] => Ok(format!("{section}/{id}")),
+        _ => bail!("{} jobs, allocations and nodes start with {prefix:?}", all.len()),
+    }
+}
+
+impl Command for Ui {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let page = self.prefix.map(|prefix| page_of(agent, &prefix)).transpose()?;
+        let mut request = agent.query(format!("/ui/{}", page.unwrap_or_default()));
+        if self.authenticate {
+            let made: OneTimeTokenMade = agent.put("acl/token/onetime", &json!({}))?;
+            request = request.with("ott", made.one_time_token.secret.expose());
+        }
+        let url = request.url()?;
+        say!("{url}");
+        if !self.show_url && std::io::stdout().is_terminal() {
+            // Without a desktop, the printed address is all that there is.
+            let _ = std::process::Command::new("xdg-open")
+                .arg(url.as_str())
+                .stderr(Stdio::null())
+                .spawn();
+        }
+        Ok(Exit::OK)
+    }
+}
