@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(IS_NOMAD, reason="Nomad does not list its routes
 # These take no token.
 OPEN = """GET /v1/agent/health, GET /v1/regions, GET /v1/status/leader, GET /v1/status/peers,
     GET /v1/acl/auth-methods, PUT /v1/acl/bootstrap, PUT /v1/acl/login, GET /v1/metrics,
+    PUT /v1/acl/oidc/auth-url, PUT /v1/acl/oidc/complete-auth,
     GET /v1/openapi.json, GET /v1/volumes, GET /v1/plugins,
     GET /.well-known/jwks.json, GET /.well-known/openid-configuration"""
 # These refuse a wrong token, and show any other caller only what is its own.

@@ -183,6 +183,32 @@ pub struct LogIn {
 
 request!(LogIn -> Token, |_| Served::Leader, Need::Nothing);
 
+/// Asks where to send a browser, to log in at an OIDC provider.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BeginOidcLogin {
+    pub method: SmolStr,
+    pub redirect_uri: String,
+    /// Known only to the caller, so that nobody else can use the code that the browser brings back.
+    pub nonce: Secret,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OidcLoginBegun {
+    #[serde(rename = "AuthURL")]
+    pub url: String,
+}
+
+request!(BeginOidcLogin -> OidcLoginBegun, |_| Served::Leader, Need::Nothing);
+
+/// Trades the provider's code for a token. The code is the proof.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CompleteOidcLogin {
+    pub begun: BeginOidcLogin,
+    pub code: Secret,
+}
+
+request!(CompleteOidcLogin -> Token, |_| Served::Leader, Need::Nothing);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeleteAccessRecord(pub AccessKind, pub SmolStr);
 

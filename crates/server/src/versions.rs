@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use waggon_model::{ClientStatus, EvalId, JobRecord};
+use waggon_model::{ClientStatus, JobRecord};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::*;
 use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Grants, Router};
-use waggon_state::{Command, Dispatch, Ids, State, Table};
+use waggon_state::{Command, Dispatch, State, Table};
 
 use crate::Server;
 use crate::diff::diff;

@@ -60,7 +60,7 @@ async fn on_job(visit: &Visit, job: &str, action: &str) -> Result<Option<()>, Er
         }
         "revert" => {
             let (to, from) = (parsed(visit.field("to"))?, Some(parsed(visit.field("from"))?));
-            visit.ask(RevertJob { job, to, from }).await?;
+            visit.ask(RevertJob { job, to, from, vault_token: None }).await?;
             return Ok(Some(()));
         }
         "start" => return editor::start(visit, job).await.map(Some),

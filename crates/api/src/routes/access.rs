@@ -98,10 +98,22 @@ fn logins(table: &mut Table) {
         Ok(PutBindingRule { rule: named(http, "ID", Some(http.path(0)?))?, may_import: false })
     });
     table.delete("/v1/acl/binding-rule/{}", |http| deletion(http, AccessKind::BindingRule));
+    table.put("/v1/acl/oidc/auth-url", oidc_login);
+    table.put("/v1/acl/oidc/complete-auth", |http| {
+        Ok(CompleteOidcLogin { begun: oidc_login(http)?, code: http.required_member("Code")? })
+    });
     table.put("/v1/acl/login", |http| {
         let method = http.required_member("AuthMethodName")?;
         Ok(LogIn { method, jwt: http.required_member("LoginToken")? })
     });
+}
+
+fn oidc_login(http: &mut Exchange) -> Result<BeginOidcLogin, Error> {
+    Ok(BeginOidcLogin {
+        method: http.required_member("AuthMethodName")?,
+        redirect_uri: http.required_member("RedirectURI")?,
+        nonce: http.required_member("ClientNonce")?,
+    })
 }
 
 fn deletion(http: &Exchange, kind: AccessKind) -> Result<DeleteAccessRecord, Error> {

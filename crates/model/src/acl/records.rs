@@ -148,6 +148,14 @@ pub struct JwtConfig {
     pub discovery_url: String,
     #[serde(rename = "DiscoveryCaPem")]
     pub discovery_cas: Vec<String>,
+    #[serde(rename = "OIDCClientID")]
+    pub client_id: String,
+    #[serde(rename = "OIDCClientSecret")]
+    pub client_secret: Option<Secret>,
+    #[serde(rename = "OIDCScopes")]
+    pub scopes: Vec<String>,
+    #[serde(rename = "AllowedRedirectURIs")]
+    pub redirect_uris: Vec<String>,
     pub bound_audiences: Vec<String>,
     pub bound_issuer: Vec<String>,
     pub signing_algs: Vec<String>,

@@ -1,7 +1,7 @@
 //! Checks a JWT of another system against an auth method.
 //!
 //! Promise: a server contacts only the addresses that the method names, or that their discovery
-//! document does, and callers cannot make it do so more than once in a few seconds.
+//! document does, and callers cannot make it fetch keys more than once in a few seconds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -166,8 +166,7 @@ async fn fetch_keys(config: &JwtConfig) -> Result<Keys, String> {
     let mut cas = config.jwks_ca.clone();
     if url.is_empty() {
         cas = config.discovery_cas.join("\n");
-        let base = config.discovery_url.trim_end_matches('/');
-        let document = fetch(&format!("{base}/.well-known/openid-configuration"), &cas).await?;
+        let document = discover(config).await?;
         url = document["jwks_uri"].as_str().ok_or("the discovery document has no jwks_uri")?.into();
     }
     let set = fetch(&url, &cas).await?;
@@ -177,14 +176,28 @@ async fn fetch_keys(config: &JwtConfig) -> Result<Keys, String> {
     Ok(Arc::new(set["keys"].as_array().into_iter().flatten().filter_map(read).collect()))
 }
 
+pub(super) async fn discover(config: &JwtConfig) -> Result<Value, String> {
+    let base = config.discovery_url.trim_end_matches('/');
+    fetch(&format!("{base}/.well-known/openid-configuration"), &config.discovery_cas.join("\n"))
+        .await
+}
+
 async fn fetch(url: &str, cas: &str) -> Result<Value, String> {
+    exchange(url, cas, |client| client.get(url)).await
+}
+
+pub(super) async fn exchange(
+    url: &str,
+    cas: &str,
+    request: impl FnOnce(reqwest::Client) -> reqwest::RequestBuilder,
+) -> Result<Value, String> {
     let failed = |error: reqwest::Error| format!("{url}: {}", waggon_vault::root_cause(&error));
     let mut builder = reqwest::Client::builder().timeout(FETCH_TIMEOUT);
     if !cas.is_empty() || url.starts_with("http:") {
         let cas = reqwest::Certificate::from_pem_bundle(cas.as_bytes()).map_err(failed)?;
         builder = builder.tls_certs_only(cas);
     }
-    let sent = builder.build().map_err(failed)?.get(url).send().await;
+    let sent = request(builder.build().map_err(failed)?).send().await;
     let (mut response, mut body) =
         (sent.and_then(|it| it.error_for_status()).map_err(failed)?, Vec::new());
     while let Some(chunk) = response.chunk().await.map_err(failed)? {

@@ -23,6 +23,7 @@ pub(super) fn route(router: &mut Router<Server>) {
     router.on(put_method);
     router.on(put_rule);
     router.on(log_in);
+    super::oidc::route(router);
     read_acl(router, |state, _: &ListAuthMethods, _| {
         let stubs = state.all_recorded("").map(|it: &AuthMethod| AuthMethodStub {
             name: it.name.clone(),
@@ -48,7 +49,7 @@ async fn put_method(server: Arc<Server>, it: Allowed<PutAuthMethod>) -> Result<A
     let (method, (least, most)) = (it.request.0, (config.shortest_ttl, config.longest_ttl));
     check_name("an auth method", &method.name, "")?;
     if method.kind == AuthMethodType::Oidc {
-        return Err(Error::invalid("waggon does not support OIDC logins; use the type JWT"));
+        super::oidc::check_config(&method.config).map_err(Error::invalid)?;
     }
     if !(least..=most).contains(&method.max_token_ttl) {
         return Err(Error::invalid(format!("MaxTokenTTL must be from {least} to {most}")));
@@ -98,13 +99,30 @@ fn selector(rule: &BindingRule) -> Result<Option<Filter>, Error> {
 async fn log_in(server: Arc<Server>, it: Allowed<LogIn>) -> Result<Token, Error> {
     server.acl()?;
     let method: AuthMethod = find(&server.state(), &it.method)?;
-    let global = method.token_locality == TokenLocality::Global;
-    if let Some(region) = server.authority().filter(|_| global) {
+    if method.kind != AuthMethodType::Jwt {
+        return Err(Error::invalid(format!(
+            "the auth method {:?} is not of type JWT",
+            method.name
+        )));
+    }
+    if let Some(region) =
+        server.authority().filter(|_| method.token_locality == TokenLocality::Global)
+    {
         return server.forward(region, it).await;
     }
     let claims = server.issuers.verify(&method, &it.jwt, server.platform().now()).await?;
-    let token = bind(&server.state(), &method, &mapped(&method.config, &claims))
+    grant(&server, &method, &claims).await
+}
+
+/// Makes the token for claims that are proven.
+pub(super) async fn grant(
+    server: &Server,
+    method: &AuthMethod,
+    claims: &Value,
+) -> Result<Token, Error> {
+    let token = bind(&server.state(), method, &mapped(&method.config, claims))
         .ok_or_else(|| denied("no binding rule gives this login a role or a policy"))?;
+    let global = method.token_locality == TokenLocality::Global;
     let token = Token { global, expiration_ttl: method.max_token_ttl, ..token };
     server.save(AccessEdit::Create, server.mint(token)).await
 }

@@ -3,6 +3,7 @@
 mod identities;
 mod jwt;
 mod logins;
+mod oidc;
 mod policies;
 pub(crate) mod replication;
 mod tenants;

@@ -16,6 +16,7 @@ use crate::{AclConfig, Config, FEATURE_LEVEL};
 /// They take no token. Each tells nothing secret, or carries a proof of its own.
 #[rustfmt::skip]
 const OPEN: &[&str] = &[
+    "BeginOidcLogin", "CompleteOidcLogin",
     "BootstrapAcl", "DescribeIssuer", "ExchangeOneTimeToken", "GetLeader", "GetSigningKeys",
     "ListAuthMethods", "ListPeers", "ListRegions", "LogIn", "RegisterNode",
 ];

@@ -150,7 +150,7 @@ pub(crate) fn hcl2_entries(file: &Source, sources: &mut Sources) -> Result<Vec<E
     evaluate(&parsed.body, sources)
 }
 
-fn evaluate(body: &hcl2::Body, sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
+fn evaluate(body: &[hcl2::Item], sources: &mut Sources) -> Result<Vec<Entry>, Fault> {
     let evaluator = Evaluator::new(sources, Host::new(None, None)).without_runtime_references();
     let (entries, faults) = evaluator.document(body);
     faults.into_iter().next().map_or(Ok(entries), Err)

@@ -8,7 +8,7 @@ use waggon_protocol::nodes::{GetNode, ListNodeAllocs, ListNodes};
 use waggon_protocol::usage::GetHostStats;
 use waggon_protocol::views::{AllocView, NodeStub, NodeView};
 
-use super::{Rendered, alloc, explain};
+use super::{Rendered, explain};
 use crate::Visit;
 use crate::charts;
 use crate::frame::Page;
@@ -138,7 +138,7 @@ async fn overview(visit: &Visit, node: &NodeView) -> Result<Markup, Error> {
         (about) (used)
         (section("Networks", networks(visit, node)))
         (section("Ports in use", ports(visit, &allocs)))
-        (section("Allocations", alloc::list(visit, allocs.iter().map(|it| &it.stub).collect())))
+        (section("Allocations", super::alloc::list(visit, allocs.iter().map(|it| &it.stub).collect())))
         (section("Drivers", table("Driver|Status|Description", drivers)))
         @if !stub.host_volumes.is_empty() { (section("Host volumes", table("Name|Path|Access", volumes))) }
         (section("Events", table("When|Subsystem|What happened", events)))

@@ -23,6 +23,14 @@ pub(super) struct Ui {
     show_url: bool,
 }
 
+/// Without a terminal and a desktop, the printed address is all that there is.
+pub(super) fn open_in_browser(url: &str) {
+    if std::io::stderr().is_terminal() && url.starts_with("http") {
+        let mut opener = std::process::Command::new("xdg-open");
+        let _ = opener.arg(url).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+    }
+}
+
 fn page_of(agent: &Connection, prefix: &str) -> Result<String> {
     let mut found =
         agent.put::<Matches>("search", &json!({"Prefix": prefix, "Context": "all"}))?.matches;
@@ -59,12 +67,8 @@ impl Command for Ui {
         }
         let url = request.url()?;
         say!("{url}");
-        if !self.show_url && std::io::stdout().is_terminal() {
-            // Without a desktop, the printed address is all that there is.
-            let _ = std::process::Command::new("xdg-open")
-                .arg(url.as_str())
-                .stderr(Stdio::null())
-                .spawn();
+        if !self.show_url {
+            open_in_browser(url.as_str());
         }
         Ok(Exit::OK)
     }

@@ -16,9 +16,12 @@ pub(in crate::cli) struct Login {
     /// The auth method's name [default: the one marked as default]
     #[arg(long)]
     method: Option<String>,
-    /// The JWT to log in with, or @FILE, or @- for standard input
+    /// The JWT to log in with, or @FILE, or @- for standard input [default: log in by a browser]
     #[arg(long)]
-    login_token: String,
+    login_token: Option<String>,
+    /// Where the browser is sent back to
+    #[arg(long, value_name = "ADDRESS", default_value = "localhost:4649")]
+    oidc_callback_addr: String,
     #[command(flatten)]
     format: Format,
 }
@@ -33,10 +36,18 @@ impl Command for Login {
                 default.context("no auth method is the default; pass -method")?.name.into()
             }
         };
-        let body = json!({"AuthMethodName": method, "LoginToken": given(&self.login_token)?});
-        let token = agent.put("acl/login", &body)?;
+        let (kind, token) = match &self.login_token {
+            Some(jwt) => (
+                "JWT",
+                agent.put(
+                    "acl/login",
+                    &json!({"AuthMethodName": method, "LoginToken": given(jwt)?}),
+                )?,
+            ),
+            None => ("OIDC", super::oidc::log_in(agent, &method, &self.oidc_callback_addr)?),
+        };
         if !self.format.is_data() {
-            say!("Successfully logged in via JWT and {method}\n");
+            say!("Successfully logged in via {kind} and {method}\n");
         }
         self.format.one(&token, tokens::describe).map(|()| Exit::OK)
     }
@@ -87,7 +98,7 @@ pub(in crate::cli) enum MethodCommand {
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct MethodFields {
-    /// JWT
+    /// JWT or OIDC
     #[arg(long = "type")]
     kind: Option<String>,
     /// How long its tokens last, as in 1h

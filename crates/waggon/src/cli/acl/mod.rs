@@ -1,6 +1,7 @@
 //! `acl` and `login`.
 
 pub(super) mod logins;
+mod oidc;
 mod policies;
 mod tokens;
 
