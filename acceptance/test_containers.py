@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from engines import PASSWORD, USER, Podman, RestartingDocker, registry
+from jobs import block, wait_output
 from lab import IS_NOMAD, Lab, until
 from probes import bindings, page, running, serve
 from programs import USE_DOCKER
@@ -221,6 +222,51 @@ def test_images_are_pulled_with_credentials_or_loaded_and_then_removed(lab):
     kept = {"busybox", "pause", f"{address}/helper"}
     listing = ("images", "--format", "{{.Repository}}")
     until(lambda: set(docker.run(*listing).stdout.split()) == kept, "removal of idle images", 90)
+
+
+def test_an_idle_image_loses_every_name_that_the_node_gave_it_and_no_other(lab):
+    docker = RestartingDocker(host := lab.host("dock"))
+    address = registry(docker, "app:1", "kept:1")
+    first, second, kept = (f"{address}/{name}" for name in ("app:1", "app:2", "kept:1"))
+    login = ("--config", host.folder / "login")
+    docker.run(*login, "pull", first)
+    docker.run("tag", first, second)
+    docker.run(*login, "push", second)
+    docker.run("rmi", first, second)
+    auth = f'auth {{ config = "{host.folder}/login/config.json" }}'
+    config = f'plugin "docker" {{\n config {{\n {auth}\n gc {{ image_delay = "1s" }}\n}}\n}}'
+    agent = host.agent(config, server=True, client=True).wait_ready()
+    images = {"first": first, "second": second, "kept": kept}
+    for name, image in images.items():
+        agent.submit(job(name, image=image))
+        running(agent, name)
+    docker.run("tag", kept, "operators:1")
+    for name in images:
+        stop(agent, name)
+    listing = ("images", "--format", "{{.Repository}}")
+    left = {"busybox", "pause", "operators"}
+    until(lambda: set(docker.run(*listing).stdout.split()) == left, "removal of idle images", 90)
+
+
+def test_a_container_on_a_users_network_is_listed_checked_and_found_there(lab):
+    agent, docker = start(lab)
+    docker.run("network", "create", "--subnet", "172.30.0.0/24", "app")
+    config = 'network_mode = "app"\n network_aliases = ["till"]\n ipv4_address = "172.30.0.9"'
+    probe = block("check", type="tcp", interval="1s", timeout="1s", address_mode="driver")
+    listed = block("service", probe, name="shop", port="http", address_mode="driver")
+    agent.submit(job("shop", SERVE, config + '\n hostname = "here"', network("host"), listed))
+    [entry] = until(lambda: agent.get("/v1/service/shop?passing"), "a healthy instance")
+    assert (entry["Address"], entry["Port"]) == ("172.30.0.9", 8080)
+    both = "for n in till shop.service.consul; do until wget -qO- $n:8080; do sleep 1; done; done"
+    agent.submit(job("buyer", f"{both}; {WAIT}", 'network_mode = "app"'))
+    wait_output(agent, running(agent, "buyer")[0], "here\nhere\n")
+
+
+def test_ports_that_cannot_reach_a_container_are_named(lab):
+    agent, _ = start(lab)
+    agent.submit(job("apart", WAIT, 'network_mode = "host"\n ports = ["http"]', network("bridge")))
+    running(agent, "apart")
+    assert "`ports` has no effect" in story(agent, "apart")
 
 
 def test_an_engine_that_restarts_is_a_health_event_and_its_tasks_come_back(lab):

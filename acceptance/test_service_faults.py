@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from jobs import (
@@ -72,6 +73,30 @@ def test_health_is_listed_and_written_only_when_it_changes(dev):
     assert status_of(dev.get, "/v1/service/pair?choose=one") == 400
     before = [entry["ModifyIndex"] for entry in dev.get("/v1/service/pair")]
     stays(lambda: [e["ModifyIndex"] for e in dev.get("/v1/service/pair")] == before, "quiet", 3)
+
+
+def test_the_example_lists_both_of_its_servers(dev):
+    dev.cli("job", "run", "-detach", Path(__file__).parent.parent / "examples/services.nomad.hcl")
+    [reader] = [a for a in dev.wait_allocs("services", 3) if a["TaskGroup"] == "reader"]
+    until(lambda: dev.read_file(reader, "list/local/servers").count("(passing)") == 2, "both")
+
+
+def test_https_check_verifies_unless_it_is_told_not_to(lab):
+    host = lab.host("one")
+    key, cert = host.folder / "key.pem", host.folder / "cert.pem"
+    made = ("-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", cert, "-subj", "/CN=shop")
+    host.run("openssl", "req", "-x509", *made)
+    serving = ("-accept", "8443", "-www", "-key", key, "-cert", cert)
+    host.spawn("openssl", "s_server", *serving, log="tls.log")
+    agent = host.agent(server=True, client=True).wait_ready()
+    keys = {"type": "http", "protocol": "https", "path": "/", "interval": "1s", "timeout": "1s"}
+    lax = service("lax", block("check", tls_skip_verify=True, **keys))
+    [alloc] = start(
+        agent, "tls", port(static=8443), lax, service("strict", block("check", **keys)), task()
+    )
+    until(lambda: "invalid peer certificate" in agent.cli("alloc", "checks", alloc["ID"]).stdout)
+    until(lambda: health(agent, "lax") == ["passing"], "the check that does not verify")
+    assert health(agent, "strict") == ["critical"]
 
 
 def test_deleted_instance_stays_out_until_it_changes(dev):

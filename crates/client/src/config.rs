@@ -50,7 +50,7 @@ pub struct Config {
     pub host_networks: Vec<NetworkRule>,
     pub bridge: BridgeConfig,
     pub cni: CniConfig,
-    /// `bind_wildcard_default_host_network`, which counts only where it is written.
+    /// `bind_wildcard_default_host_network`, which is off by default, unlike on Nomad.
     pub bind_wildcard: bool,
     pub cloud: Option<CloudConfig>,
     /// The file and line of settings, by their keys, for `explain`.

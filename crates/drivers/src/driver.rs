@@ -219,6 +219,8 @@ pub struct Names {
 pub struct OwnNetwork {
     pub namespace: PathBuf,
     pub address: Option<IpAddr>,
+    #[serde(default)]
+    pub gateway: Option<IpAddr>,
     pub hostname: Option<String>,
 }
 

@@ -3,6 +3,7 @@
 //! Promise: both files lie beside the task's directory, where no task can swap them for a link.
 
 use std::fmt::Write;
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::{fs, io};
 
@@ -63,11 +64,15 @@ impl Dns {
 }
 
 /// `extra` holds pairs of name and address.
-pub(crate) fn hosts(task: &TaskSpec, hostname: &str, extra: &[(&str, &str)]) -> io::Result<Mount> {
+pub(crate) fn hosts(
+    task: &TaskSpec,
+    hostname: &str,
+    extra: &[(&str, IpAddr)],
+) -> io::Result<Mount> {
     let mut text = "127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n".to_owned();
     let address = task.network.as_ref().and_then(|network| network.address);
-    let address = address.map_or("127.0.1.1".to_owned(), |ip| ip.to_string());
-    for (name, address) in [(hostname, address.as_str())].iter().chain(extra) {
+    let address = address.unwrap_or(IpAddr::from([127, 0, 1, 1]));
+    for (name, address) in [(hostname, address)].iter().chain(extra) {
         text.push_str(&format!("{address} {name}").replace(char::is_control, " "));
         text.push('\n');
     }

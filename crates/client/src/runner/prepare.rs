@@ -300,6 +300,7 @@ impl Setting {
             network: attached.map(|attached| OwnNetwork {
                 namespace: attached.namespace,
                 address: attached.address,
+                gateway: attached.gateway,
                 hostname: block.map(|block| block.hostname).filter(|name| !name.is_empty()),
             }),
             run: RunId::new(self.assigned.alloc.id, rand::random()),

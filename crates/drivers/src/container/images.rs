@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
@@ -31,6 +31,8 @@ pub(super) struct Brought {
 struct Stored {
     format: u32,
     images: BTreeMap<String, SystemTime>,
+    /// The id that each name had when this node brought it.
+    names: BTreeMap<String, String>,
 }
 
 impl Brought {
@@ -40,22 +42,44 @@ impl Brought {
         Self { path, stored: Mutex::new(Stored { format: 1, ..stored.unwrap_or_default() }) }
     }
 
-    fn change<T>(&self, change: impl FnOnce(&mut BTreeMap<String, SystemTime>) -> T) -> T {
-        let mut stored = self.stored.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = stored.images.len();
-        let result = change(&mut stored.images);
-        if stored.images.len() != count {
-            let _ = serde_json::to_vec(&*stored).map(|bytes| fs::write(&self.path, bytes));
-        }
-        result
+    fn lock(&self) -> MutexGuard<'_, Stored> {
+        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Stored)) {
+        let mut stored = self.lock();
+        change(&mut stored);
+        let _ = serde_json::to_vec(&*stored).map(|bytes| fs::write(&self.path, bytes));
+    }
+
+    fn add(&self, name: &str, id: String) {
+        self.change(|stored| {
+            stored.images.insert(id.clone(), SystemTime::now());
+            stored.names.insert(name.to_owned(), id);
+        });
+    }
+
+    fn forget(&self, id: &str) {
+        self.change(|stored| {
+            stored.images.remove(id);
+            stored.names.retain(|_, named| named != id);
+        });
+    }
+
+    fn names_of(&self, id: &str) -> Vec<String> {
+        let stored = self.lock();
+        let own = stored.names.iter().filter(|(_, named)| *named == id);
+        own.map(|(name, _)| name.clone()).collect()
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.change(|images| images.is_empty())
+        self.lock().images.is_empty()
     }
 
     pub(super) fn touch(&self, id: &str) {
-        self.change(|images| images.get_mut(id).map(|needed| *needed = SystemTime::now()));
+        if let Some(needed) = self.lock().images.get_mut(id) {
+            *needed = SystemTime::now();
+        }
     }
 }
 
@@ -86,7 +110,7 @@ impl Engine {
         let id = self.image_id(&image.name).await?;
         let id = id.ok_or_else(|| format!("what was fetched has no image {}", image.name))?;
         if before.as_ref() != Some(&id) && self.options.image_delay.is_some() {
-            self.brought.change(|images| images.insert(id, SystemTime::now()));
+            self.brought.add(&image.name, id);
         }
         Ok(())
     }
@@ -149,14 +173,32 @@ impl Engine {
     pub(super) async fn remove_idle_images(&self) {
         let Some(delay) = self.options.image_delay else { return };
         let is_idle = |needed: &SystemTime| needed.elapsed().is_ok_and(|idle| idle >= delay);
-        let all = self.brought.change(|images| images.clone());
+        let all = self.brought.lock().images.clone();
         for id in all.into_iter().filter(|(_, needed)| is_idle(needed)).map(|(id, _)| id) {
-            let Ok(api) = self.api() else { return };
-            match api.remove_image(&id, None::<RemoveImageOptions>, None).await {
-                // The engine keeps an image that a container uses, or that has a second name.
+            match self.remove_image(&id).await {
+                // The engine keeps an image that a container uses.
                 Err(error) if status_of(&error) != Some(404) => self.brought.touch(&id),
-                _ => drop(self.brought.change(|images| images.remove(&id))),
+                _ => self.brought.forget(&id),
             }
         }
+    }
+
+    /// Name by name, because the engine refuses the id of an image that has several. A name that
+    /// somebody else gave it stays, and keeps the image.
+    async fn remove_image(&self, id: &str) -> Result<(), bollard::errors::Error> {
+        let api = self.api()?;
+        for name in self.brought.names_of(id) {
+            match api.inspect_image(&name).await {
+                Ok(image) if image.id.as_deref() == Some(id) => {
+                    api.remove_image(&name, None::<RemoveImageOptions>, None).await?;
+                }
+                Err(error) if status_of(&error) != Some(404) => return Err(error),
+                _ => {}
+            }
+        }
+        if api.inspect_image(id).await?.repo_tags.is_none_or(|tags| tags.is_empty()) {
+            api.remove_image(id, None::<RemoveImageOptions>, None).await?;
+        }
+        Ok(())
     }
 }

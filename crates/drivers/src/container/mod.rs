@@ -113,6 +113,16 @@ impl Containers {
                 progress(format!("port_map has {label:?}, which is no port of this task"));
             }
         }
+        if let (Some(_), Some(mode)) = (&task.network, &config.host.network_mode)
+            && !config.ports.is_empty()
+            && !mode.starts_with("task:")
+            && !mode.starts_with("container:")
+        {
+            progress(format!(
+                "`ports` has no effect: the group's ports lead to the group's network, and \
+                 network_mode {mode:?} puts this container outside it"
+            ));
+        }
         let volumes = Volumes { options: &engine.options, task };
         let archive =
             config.image.load.as_ref().map(|file| volumes.host_path(&format!("local/{file}")));

@@ -202,7 +202,17 @@ impl Site<'_> {
                 }
             });
             let extra = host.extra_hosts.take().unwrap_or_default();
-            let extra: Vec<_> = extra.iter().filter_map(|host| host.split_once(':')).collect();
+            let extra = extra.iter().filter_map(|host| host.split_once(':'));
+            let extra = extra.map(|(name, written)| {
+                let address = match written {
+                    "host-gateway" => network.gateway,
+                    _ => written.trim_matches(['[', ']']).parse().ok(),
+                };
+                let why =
+                    format!("gives {name:?} {written:?}, which is no address in this network");
+                address.map(|ip| (name, ip)).ok_or_else(|| self.refuse("extra_hosts", why))
+            });
+            let extra = extra.collect::<Result<Vec<_>, _>>()?;
             files.push(names::hosts(task, &hostname, &extra)?);
         }
         let mode = host.network_mode.clone().unwrap_or("default".to_owned());

@@ -128,10 +128,12 @@ fn a_link_in_the_tasks_directory_is_no_way_to_the_host() {
 #[test]
 fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
     let alloc = tempfile::tempdir().unwrap();
-    let config = json!({"image": "app", "ports": ["http"], "extra_hosts": ["db:10.0.0.9"]});
+    let hosts = ["db:10.0.0.9", "up:host-gateway"];
+    let config = json!({"image": "app", "ports": ["http"], "extra_hosts": hosts});
     let (address, hostname) = ("172.26.64.2".parse().ok(), Some("shop".into()));
+    let gateway = "172.26.64.1".parse().ok();
     let task = TaskSpec {
-        network: Some(OwnNetwork { namespace: "/run/netns/a1".into(), address, hostname }),
+        network: Some(OwnNetwork { namespace: "/run/netns/a1".into(), address, gateway, hostname }),
         dns: Some(Dns { servers: vec!["10.0.0.53".into()], ..Dns::default() }),
         ..task(alloc.path(), &config)
     };
@@ -143,7 +145,7 @@ fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
         let file = |index: usize| {
             fs::read_to_string(host["Mounts"][index]["Source"].as_str().unwrap()).unwrap()
         };
-        assert!(file(0).ends_with("172.26.64.2 shop\n10.0.0.9 db\n"));
+        assert!(file(0).ends_with("172.26.64.2 shop\n10.0.0.9 db\n172.26.64.1 up\n"));
         assert_eq!(file(1), "nameserver 10.0.0.53\n");
     }
 }

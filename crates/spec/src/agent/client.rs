@@ -57,7 +57,7 @@ pub struct Client {
     #[key(hcl = "host_network")]
     pub host_networks: Vec<HostNetwork>,
     pub cloud: Option<Cloud>,
-    #[key(nullable, default = true)]
+    #[key(nullable, default = false)]
     pub bind_wildcard_default_host_network: bool,
     #[key(default = "/opt/cni/bin".into())]
     pub cni_path: String,

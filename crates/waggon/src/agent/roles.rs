@@ -247,10 +247,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
             path: client.cni_path.clone(),
             config_dir: client.cni_config_dir.clone().into(),
         },
-        bind_wildcard: client.bind_wildcard_default_host_network
-            && settings
-                .origin(&[AgentConfig::CLIENT, Client::BIND_WILDCARD_DEFAULT_HOST_NETWORK])
-                .is_some(),
+        bind_wildcard: client.bind_wildcard_default_host_network,
         cloud: cloud(settings)?,
         origins: origins(settings),
         host_volumes: volumes
