@@ -1,14 +1,31 @@
 """Quotas, logins, named identities, the audit log, and what an agent says of its own exposure."""
 
 import base64
+import contextlib
+import http.client
 import json
 import stat
 import subprocess
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from jobs import IDLE, block, failures, group, inside, job, start, status_of, task, template
+from jobs import (
+    IDLE,
+    block,
+    exists,
+    failures,
+    group,
+    inside,
+    job,
+    port,
+    processes,
+    start,
+    status_of,
+    task,
+    template,
+)
 from lab import IS_NOMAD, ApiError, Lab, until
 from test_access import ACL, bootstrap, idle_job, new_token, policy, rule, token
 
@@ -186,3 +203,69 @@ def test_bootstrap_is_reset_by_a_file_and_a_client_without_the_setting_still_che
     assert status_of(client.get, "/v1/client/stats", token="") == 403
     server.stop()
     assert status_of(client.get, "/v1/client/stats") == 200, "it remembers the token"
+
+
+def test_an_open_log_and_an_exec_session_end_with_their_token(dev):
+    [alloc] = start(dev, "chatty", task(f"echo hello; {IDLE}"))
+    rights = ["read-job", "read-logs", "alloc-exec", "alloc-node-exec"]
+    made = new_token(dev, Policies=[policy(dev, rule("default", capabilities=rights))])
+    url = f"{dev.url}/v1/client/fs/logs/{alloc['ID']}?task=main&type=stdout&plain=true&follow=true"
+    request = urllib.request.Request(url, headers={"X-Nomad-Token": made["SecretID"]})
+    options = {"env": {"NOMAD_TOKEN": made["SecretID"]}, "check": False, "timeout": 40}
+    with ThreadPoolExecutor() as pool, urllib.request.urlopen(request, timeout=30) as log:
+        session = pool.submit(inside, dev, alloc, "touch local/in; exec sleep 601", **options)
+        assert log.readline() == b"hello\n"
+        until(lambda: exists(dev, alloc, "main/local/in"), "the session")
+        dev.delete(f"/v1/acl/token/{made['AccessorID']}")
+        with contextlib.suppress(http.client.IncompleteRead, ConnectionResetError):
+            assert log.read() == b""
+        assert session.result().returncode == 1
+    until(lambda: not processes(dev.host, "sleep 601"), "the command's end")
+
+
+def test_explain_and_plan_do_not_name_another_namespaces_allocations(dev):
+    dev.put("/v1/namespace/rival", {"Name": "rival"})
+    dev.put("/v1/operator/scheduler/configuration", {"PreemptionConfig": {}})
+    fixed = port(static=8321)
+    dev.submit(job("takeover", group(fixed, task(memory=9000)), namespace="rival", priority=10))
+    until(lambda: dev.get("/v1/job/takeover/allocations?namespace=rival"), "its allocation")
+    dev.submit(job("second", group(fixed, task()), priority=10))
+    secret = token(dev, rule("default", policy="write"))
+    until(lambda: "takeover" in json.dumps(dev.get("/v1/job/second/explain")), "the holder")
+    said = json.dumps(dev.get("/v1/job/second/explain", token=secret))
+    assert "another namespace holds it" in said and "takeover" not in said
+
+    preempting = {"PreemptionConfig": {"ServiceSchedulerEnabled": True}}
+    dev.put("/v1/operator/scheduler/configuration", preempting)
+    hcl = job("urgent", group(task(memory=9000)), priority=90)
+    body = {"Job": dev.put("/v1/jobs/parse", {"JobHCL": hcl})}
+    assert "takeover" in json.dumps(dev.put("/v1/job/urgent/plan", body))
+    assert "takeover" not in json.dumps(dev.put("/v1/job/urgent/plan", body, token=secret))
+
+
+def test_forcing_a_launch_and_reading_a_scaling_policy_take_what_nomad_asks(dev):
+    def status(call, path, capability):
+        return status_of(call, path, token=token(dev, rule("default", capabilities=[capability])))
+
+    yearly = block("periodic", cron="@yearly")
+    dev.submit(job("yearly", yearly, group(task("true")), type="batch"))
+    force = "/v1/job/yearly/periodic/force"
+    assert [status(dev.put, force, it) for it in ("dispatch-job", "read-job")] == [200, 403]
+    dev.submit(job("elastic", group(block("scaling", min=0, max=1), task())))
+    [stub] = dev.get("/v1/scaling/policies?job=elastic")
+    rights = ("read-scaling-policy", "list-scaling-policies")
+    assert [status(dev.get, f"/v1/scaling/policy/{stub['ID']}", it) for it in rights] == [200, 403]
+
+
+def test_a_one_time_token_is_exchanged_once(dev):
+    secret = token(dev, rule("default", policy="read"))
+    once = dev.put("/v1/acl/token/onetime", token=secret)["OneTimeToken"]
+    path, body = "/v1/acl/token/onetime/exchange", {"OneTimeSecretID": once["OneTimeSecretID"]}
+    assert dev.put(path, body, token="")["Token"]["SecretID"] == secret
+    assert status_of(dev.put, path, body, token="") == 403
+
+
+def test_flags_of_pipelines_for_nomad_are_taken_and_reported(dev):
+    done = dev.submit(job("piped", group(task(), count=0)), "-policy-override", "-consul-token=sh")
+    assert "-policy-override has no effect" in done.stderr and "-consul-token has" in done.stderr
+    assert "piped" in dev.cli("job", "inspect", "-t", "{{range .}}{{.ID}} {{end}}").stdout.split()

@@ -8,12 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, FutureExt};
+use futures::stream::{self, StreamExt};
 use parking_lot::Mutex;
-use waggon_model::Secret;
-use waggon_model::acl::Holder;
+use waggon_model::acl::{Capability, Holder};
+use waggon_model::{Namespace, Secret};
 use waggon_protocol::acl::ResolveToken;
-use waggon_protocol::{Call, Caller, Error, ErrorKind, Grants, Guard, Need, Options, Service};
+use waggon_protocol::{
+    Call, Caller, Error, ErrorKind, Grants, Guard, Items, Need, Options, Service,
+};
 
 use crate::node::Node;
 
@@ -21,6 +24,8 @@ use crate::node::Node;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// More than the people and tools that use one node.
 const MOST_REMEMBERED: usize = 512;
+/// How long an open stream may outlive its token. Each check is one call to a server.
+const RECHECK: Duration = Duration::from_secs(5);
 
 pub(crate) struct Tokens {
     is_enforced: AtomicBool,
@@ -77,6 +82,46 @@ impl Tokens {
 
 fn is_expired(grants: &Grants) -> bool {
     matches!(grants.holder, Holder::Token { expires: Some(end), .. } if end <= SystemTime::now().into())
+}
+
+/// What an open stream or session was allowed by.
+pub(crate) struct Permit {
+    pub(crate) node: Arc<Node>,
+    pub(crate) options: Options,
+    pub(crate) namespace: Namespace,
+    pub(crate) capability: Capability,
+}
+
+impl Permit {
+    /// Returns when the servers say that it no longer holds, and not because they are away.
+    pub(crate) async fn lapse(self) -> Error {
+        let Self { node, options, namespace, capability } = self;
+        if !node.tokens.is_enforced() {
+            return std::future::pending().await;
+        }
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            match node.tokens.grants(&*node.servers, &options).await {
+                Ok(grants) if !grants.allows(&namespace, capability) => return Error::denied(),
+                Err(error) if error.kind == ErrorKind::Denied => return error,
+                _ => {}
+            }
+        }
+    }
+
+    /// Ends the stream with an error when the permit lapses.
+    pub(crate) fn limit<T: Send + 'static>(self, items: Items<T>) -> Items<T> {
+        let limited = stream::unfold(Some((items, self.lapse().boxed())), |open| async move {
+            let (mut items, mut lapse) = open?;
+            let next = tokio::select! {
+                biased;
+                error = &mut lapse => return Some((Err(error), None)),
+                next = items.next() => next?,
+            };
+            Some((next, Some((items, lapse))))
+        });
+        limited.boxed()
+    }
 }
 
 impl Guard for Node {

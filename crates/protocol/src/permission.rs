@@ -19,6 +19,8 @@ pub enum Need<'a> {
     /// No token or a valid one. The handler shows only what the caller's grants cover.
     Filtered,
     Namespace(&'a Namespace, Capability),
+    /// One of two capabilities in this namespace.
+    Either(&'a Namespace, [Capability; 2]),
     /// Anything at all in this namespace.
     Knowing(&'a Namespace),
     /// A listing. Its handler keeps the rows for which [`Scope::shows`] holds.
@@ -62,6 +64,7 @@ impl Need<'_> {
             Self::Nothing | Self::Filtered => true,
             Self::Identity => grants.is_management || grants.holder != Holder::Anonymous,
             Self::Namespace(namespace, capability) => grants.allows(namespace, capability),
+            Self::Either(namespace, both) => both.iter().any(|it| grants.allows(namespace, *it)),
             Self::Knowing(namespace) => grants.knows(namespace),
             Self::Listing(scope, capability) => within(scope.only(), capability),
             Self::Services(scope) => grants.reads_services(scope.only()),

@@ -191,6 +191,18 @@ pub struct ListScalingPolicies {
     pub prefix: String,
     pub job: Option<JobId>,
     pub kind: Option<ScalingType>,
+    /// `prefix` is a whole ID, which takes the right to read a policy and not that to list them.
+    #[serde(default)]
+    pub is_exact: bool,
+}
+
+impl ListScalingPolicies {
+    pub fn capability(&self) -> crate::Capability {
+        match self.is_exact {
+            true => crate::Capability::ReadScalingPolicy,
+            false => crate::Capability::ListScalingPolicies,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -205,7 +217,7 @@ pub struct ScalingPolicy {
     pub modify_index: u64,
 }
 
-request!(ListScalingPolicies -> Vec<ScalingPolicy>, |it| Served::Reader, Need::Listing(&it.scope, crate::Capability::ListScalingPolicies));
+request!(ListScalingPolicies -> Vec<ScalingPolicy>, |it| Served::Reader, Need::Listing(&it.scope, it.capability()));
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DispatchJob {
@@ -235,4 +247,4 @@ request!(DispatchJob -> Dispatched, |it| Served::Leader, Need::Namespace(&it.job
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ForceLaunch(pub JobKey);
 
-request!(ForceLaunch -> JobWritten, |it| Served::Leader, Need::Namespace(&it.0.namespace, SubmitJob));
+request!(ForceLaunch -> JobWritten, |it| Served::Leader, Need::Either(&it.0.namespace, [SubmitJob, crate::Capability::DispatchJob]));

@@ -7,7 +7,7 @@ use waggon_model::interpolation::resolve;
 use waggon_model::job::{Group, JobType};
 use waggon_model::{Alloc, Binding, DNS_LABEL, EvalStatus, HostAddress, NodeInfo, Rejection};
 use waggon_protocol::explain::*;
-use waggon_protocol::{Error, Router};
+use waggon_protocol::{Capability, Error, Grants, Router};
 use waggon_state::State;
 
 use crate::Server;
@@ -29,7 +29,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             Ok(of_facts(alloc(state, state.alloc(it.0).ok_or_else(|| Error::not_found("alloc"))?)))
         },
     );
-    router.read(|_| Subject::Everything, job);
+    router.list(|_| Subject::Everything, job);
 }
 
 fn of_facts(facts: Vec<Fact>) -> Explanation {
@@ -156,7 +156,7 @@ fn port(
     ]
 }
 
-fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error> {
+fn job(state: &State, ExplainJob(key): &ExplainJob, grants: &Grants) -> Result<Explanation, Error> {
     let (record, job) = state.current_job(key).ok_or_else(|| Error::not_found("job"))?;
     let mut live: Vec<_> = state.allocs_of(key).filter(|alloc| alloc.is_live()).collect();
     live.sort_by_key(|alloc| (&alloc.group, alloc.index));
@@ -174,31 +174,32 @@ fn job(state: &State, ExplainJob(key): &ExplainJob) -> Result<Explanation, Error
     let failures: BTreeMap<_, _> = blocked.flat_map(|eval| &eval.failures).collect();
     // A system job is wanted on every node, so each node without it needs a reason.
     let is_everywhere = job.kind == JobType::System && !record.current.stop;
-    let unplaced =
-        job.groups.iter().filter(|it| is_everywhere || failures.contains_key(&it.name)).filter_map(
-            |group| {
-                let copies = live.iter().filter(|it| is_everywhere && it.group == group.name);
-                let served: BTreeSet<_> = copies.map(|it| it.node).collect();
-                let verdicts = waggon_scheduler::explain(state, key, group).into_iter();
-                let nodes =
-                    verdicts.filter(|(id, _)| !served.contains(id)).filter_map(|(id, reasons)| {
-                        let node = &state.node(id)?.info;
-                        let reasons =
-                            reasons.iter().map(|reason| in_full(state, reason, node)).collect();
-                        Some(NodeVerdict { id, name: node.name.clone(), reasons })
-                    });
-                let nodes: Vec<_> = nodes.collect();
-                let count =
-                    if is_everywhere { nodes.len() as u32 } else { failures[&group.name].unplaced };
-                let quota = failures.get(&group.name).and_then(|it| it.quota.clone());
-                (count > 0).then(|| Unplaced { group: group.name.clone(), count, quota, nodes })
-            },
-        );
+    let unplaced = job
+        .groups
+        .iter()
+        .filter(|it| is_everywhere || failures.contains_key(&it.name))
+        .filter_map(|group| {
+            let copies = live.iter().filter(|it| is_everywhere && it.group == group.name);
+            let served: BTreeSet<_> = copies.map(|it| it.node).collect();
+            let verdicts = waggon_scheduler::explain(state, key, group).into_iter();
+            let nodes =
+                verdicts.filter(|(id, _)| !served.contains(id)).filter_map(|(id, reasons)| {
+                    let node = &state.node(id)?.info;
+                    let reasons =
+                        reasons.iter().map(|reason| in_full(state, grants, reason, node)).collect();
+                    Some(NodeVerdict { id, name: node.name.clone(), reasons })
+                });
+            let nodes: Vec<_> = nodes.collect();
+            let count =
+                if is_everywhere { nodes.len() as u32 } else { failures[&group.name].unplaced };
+            let quota = failures.get(&group.name).and_then(|it| it.quota.clone());
+            (count > 0).then(|| Unplaced { group: group.name.clone(), count, quota, nodes })
+        });
     Ok(Explanation { facts, unplaced: unplaced.collect() })
 }
 
 /// Who reserves a port on a node, and who holds it.
-fn claims_on(state: &State, node: &NodeInfo, port: u16) -> BTreeSet<String> {
+fn claims_on(state: &State, grants: &Grants, node: &NodeInfo, port: u16) -> BTreeSet<String> {
     let rules =
         node.networks.addresses.iter().map(|it| (&it.rule.reserved_ports, it.rule.origin.as_str()));
     let reservations =
@@ -208,14 +209,17 @@ fn claims_on(state: &State, node: &NodeInfo, port: u16) -> BTreeSet<String> {
         .map(|(_, origin)| format!("reserved by {origin}"));
     let held = state.allocs_on(node.id).filter(|it| it.is_holding()).flat_map(|alloc| {
         let bindings = alloc.held.ports.iter().filter(move |it| it.host_port == port);
-        bindings
-            .map(|it| format!("{} {} holds it on {}", alloc.id.short(), alloc.name(), it.host_ip))
+        let holder = match grants.allows(&alloc.job.namespace, Capability::ReadJob) {
+            true => format!("{} {}", alloc.id.short(), alloc.name()),
+            false => "an allocation of another namespace".to_owned(),
+        };
+        bindings.map(move |it| format!("{holder} holds it on {}", it.host_ip))
     });
     reserved.chain(held).collect()
 }
 
 /// A reason, with what this node has instead.
-fn in_full(state: &State, reason: &Rejection, node: &NodeInfo) -> String {
+fn in_full(state: &State, grants: &Grants, reason: &Rejection, node: &NodeInfo) -> String {
     match reason {
         Rejection::Constraint { text } => {
             let here = resolve(text, &|name| {
@@ -233,7 +237,7 @@ fn in_full(state: &State, reason: &Rejection, node: &NodeInfo) -> String {
             Some(status) => format!("{reason}: {}", status.health_description),
             None => reason.to_string(),
         },
-        Rejection::PortTaken { port, .. } => claims_on(state, node, *port)
+        Rejection::PortTaken { port, .. } => claims_on(state, grants, node, *port)
             .iter()
             .fold(reason.to_string(), |text, claim| format!("{text}; {claim}")),
         Rejection::Exhausted { dimension } => format!("too little {} is free", dimension.name()),

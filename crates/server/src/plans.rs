@@ -6,7 +6,7 @@ use waggon_model::job::Job;
 use waggon_model::{GroupChanges, StopReason, Timestamp};
 use waggon_protocol::versions::{Annotations, Diff, Difference, JobPlan, PlanJob};
 use waggon_protocol::views::Metrics;
-use waggon_protocol::{Allowed, Error, Router};
+use waggon_protocol::{Allowed, Capability, Error, Grants, Router};
 use waggon_scheduler::{needs_new_tasks, preview};
 use waggon_state::{Command, Conclusion, Entry, Ids, Registration, State, Step};
 
@@ -20,17 +20,20 @@ use crate::views::alloc_stubs;
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(|server: Arc<Server>, request: Allowed<PlanJob>| async move {
         let PlanJob { namespace, job, with_diff } = request.request;
+        let grants = request.grants;
         let admitted = server.admit(&namespace, job)?;
         server.cluster.read_barrier().await?;
         let (state, now, seed) = (server.founded().await?, server.platform().now(), server.seed());
-        let planning =
-            server.platform().blocking(move || plan(&state, admitted, with_diff, now, seed));
+        let planning = server
+            .platform()
+            .blocking(move || plan(&state, &grants, admitted, with_diff, now, seed));
         planning.await.map_err(Error::internal)?
     });
 }
 
 fn plan(
     before: &State,
+    grants: &Grants,
     admitted: Admitted,
     with_diff: bool,
     now: Timestamp,
@@ -48,7 +51,11 @@ fn plan(
             _ => &[],
         });
         let victims = stops.filter(|(_, why)| matches!(why, StopReason::PreemptedBy(_)));
-        let preempted = alloc_stubs(&state, victims.filter_map(|(id, _)| state.alloc(*id)));
+        let shown = victims.filter_map(|(id, _)| state.alloc(*id)).filter(|it| {
+            it.job.namespace == job.namespace
+                || grants.allows(&it.job.namespace, Capability::ReadJob)
+        });
+        let preempted = alloc_stubs(&state, shown);
         annotations = Annotations { groups: preview.changes, preempted };
         if let Conclusion::Complete { failures: unplaced } = &preview.plan.conclusion {
             failures = Metrics::of_failures(unplaced, Some(&job));

@@ -7,7 +7,7 @@ use base64::prelude::BASE64_STANDARD;
 use waggon_model::{ClientStatus, JobRecord};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::*;
-use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Grants, Router};
+use waggon_protocol::{Allowed, Error, ErrorKind, Grants, Router};
 use waggon_state::{Command, Dispatch, State, Table};
 
 use crate::Server;
@@ -114,9 +114,13 @@ pub(crate) fn policies(
                 modify_index: record.current.index,
             })
         });
-        policies.filter(|policy| policy.id.starts_with(&request.prefix)).collect::<Vec<_>>()
+        let fits = |id: &str| match request.is_exact {
+            true => id == request.prefix,
+            false => id.starts_with(&request.prefix),
+        };
+        policies.filter(|policy| fits(&policy.id)).collect::<Vec<_>>()
     };
-    let jobs = in_scope(state, &request.scope, grants, Capability::ListScalingPolicies, "");
+    let jobs = in_scope(state, &request.scope, grants, request.capability(), "");
     Ok(jobs.filter(is_wanted).flat_map(of_job).collect())
 }
 

@@ -59,6 +59,7 @@ pub(super) fn add(table: &mut Table) {
             prefix: http.prefix(),
             job: http.word("job")?,
             kind: http.word("type")?,
+            is_exact: false,
         })
     });
     table.custom(Method::Get, "/v1/scaling/policy/{}", |http| async move {
@@ -69,6 +70,7 @@ pub(super) fn add(table: &mut Table) {
                 prefix: id.clone(),
                 job: None,
                 kind: None,
+                is_exact: true,
             })
             .await?;
         http.json(

@@ -1,7 +1,7 @@
 //! Runs a command inside a task, with its streams carried by the call.
 //!
-//! Promise: the command is killed when the caller goes away, and its exit code comes after all of
-//! its output. A slow caller slows the command; nothing piles up here.
+//! Promise: the command is killed when the caller goes away or loses the right, and its exit code
+//! comes after all of its output. A slow caller slows the command; nothing piles up here.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -17,8 +17,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use waggon_drivers::ExecIo;
 use waggon_protocol::alloc_control::{ExecCommand, ExecInTask, ExecInput, ExecOutput};
-use waggon_protocol::{Allowed, Error, ErrorKind, Items, items};
+use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Items, items};
 
+use crate::guard::Permit;
 use crate::node::Node;
 use crate::pollable::pollable;
 use crate::runner::{Command, RunningTask};
@@ -42,11 +43,14 @@ pub(super) async fn exec_in_task(
             "Permission denied: this node sets disable_remote_exec",
         ));
     }
-    let Allowed { request: ExecInTask { alloc, task, command, tty }, input, grants, .. } = it;
+    let Allowed {
+        request: ExecInTask { alloc, task, command, tty }, input, grants, options, ..
+    } = it;
     let assigned = node.allocs.get(alloc)?.assigned();
     let driver = assigned.group().task(task.as_str()).and_then(|it| node.driver(&it.driver));
+    let namespace = assigned.alloc.job.namespace.clone();
     if driver.is_some_and(|driver| driver.isolation() == waggon_drivers::Isolation::None)
-        && !grants.allows(&assigned.alloc.job.namespace, waggon_protocol::Capability::AllocNodeExec)
+        && !grants.allows(&namespace, Capability::AllocNodeExec)
     {
         return Err(Error::new(
             ErrorKind::Denied,
@@ -61,6 +65,8 @@ pub(super) async fn exec_in_task(
     let (ends, io) = if tty { terminal() } else { pipes() }.map_err(Error::internal)?;
     let input = input.map_or_else(|| stream::empty().boxed(), items);
 
+    let permit =
+        Permit { node: node.clone(), options, namespace, capability: Capability::AllocExec };
     let (sink, mut output) = mpsc::channel(1);
     node.spawn(async move {
         let Ends { stdin, stdout, stderr } = ends;
@@ -73,9 +79,16 @@ pub(super) async fn exec_in_task(
             let out = forward(Some(stdout), ExecOutput::Stdout, &sink, &ended);
             let err = forward(stderr, ExecOutput::Stderr, &sink, &ended);
             let (exit, (), ()) = tokio::join!(command, out, err);
-            let _ = sink.send(exit.map(|exit| ExecOutput::Exited(exit.code)).map_err(Error::invalid)).await;
+            let _ = sink
+                .send(exit.map(|exit| ExecOutput::Exited(exit.code)).map_err(Error::invalid))
+                .await;
         };
-        tokio::select! { () = session => {}, () = sink.closed() => {}, () = feed(stdin, tty, input) => {} }
+        tokio::select! {
+            () = session => {}
+            () = sink.closed() => {}
+            () = feed(stdin, tty, input) => {}
+            error = permit.lapse() => drop(sink.send(Err(error)).await),
+        }
     });
     Ok(((), stream::poll_fn(move |context| output.poll_recv(context)).boxed()))
 }

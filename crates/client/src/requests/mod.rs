@@ -11,10 +11,11 @@ use waggon_protocol::alloc_control::{
 use waggon_protocol::alloc_fs::{Chunk, ListFiles, ReadFile, ReadLogs, StatFile};
 use waggon_protocol::node_link::IdentifyClient;
 use waggon_protocol::usage::{GetAllocChecks, GetHostStats};
-use waggon_protocol::{Allowed, Error, ErrorKind, Items, Router};
+use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Items, Options, Router};
 
 use crate::allocs::Resident;
 use crate::files::{self, Follow};
+use crate::guard::Permit;
 use crate::node::Node;
 use crate::runner::Command;
 use crate::{blocking, gc, host_stats};
@@ -73,10 +74,17 @@ fn follow(node: &Node, resident: &Resident) -> Follow {
     Follow { watcher: node.watcher.clone(), ended: resident.ended() }
 }
 
+fn permit(node: &Arc<Node>, of: &Resident, options: &Options, capability: Capability) -> Permit {
+    let namespace = of.assigned().alloc.job.namespace.clone();
+    Permit { node: node.clone(), options: options.clone(), namespace, capability }
+}
+
 async fn read_file(node: Arc<Node>, it: Allowed<ReadFile>) -> Result<((), Items<Chunk>), Error> {
     let resident = node.allocs.get(it.alloc)?;
     let follow = it.follow.then(|| follow(&node, &resident));
-    Ok(((), off_thread(move || files::read_file(&resident.dir, &it, follow)).await?))
+    let permit = permit(&node, &resident, &it.options, Capability::ReadFs);
+    let chunks = off_thread(move || files::read_file(&resident.dir, &it, follow)).await?;
+    Ok(((), permit.limit(chunks)))
 }
 
 async fn read_logs(node: Arc<Node>, it: Allowed<ReadLogs>) -> Result<((), Items<Chunk>), Error> {
@@ -93,7 +101,9 @@ async fn read_logs(node: Arc<Node>, it: Allowed<ReadLogs>) -> Result<((), Items<
         let _ = reports.wait_for(|report| report.tasks.values().any(has_begun)).await;
     }
     let follow = it.follow.then(|| follow(&node, &resident));
-    Ok(((), off_thread(move || files::read_logs(&resident.dir, &it, follow)).await?))
+    let permit = permit(&node, &resident, &it.options, Capability::ReadLogs);
+    let chunks = off_thread(move || files::read_logs(&resident.dir, &it, follow)).await?;
+    Ok(((), permit.limit(chunks)))
 }
 
 async fn collect_alloc(node: Arc<Node>, it: Allowed<CollectAlloc>) -> Result<(), Error> {

@@ -115,6 +115,7 @@ fn find(
                 prefix: prefix.clone(),
                 job: None,
                 kind: None,
+                is_exact: false,
             };
             first(
                 crate::versions::policies(state, &all, grants)

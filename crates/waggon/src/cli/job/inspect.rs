@@ -11,10 +11,11 @@ use crate::output;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Inspect {
-    /// The job's ID, or the start of it
-    job: String,
+    /// The job's ID, or the start of it. Without one, -json and -t list the jobs
+    #[arg(required_unless_present_any = ["json", "go_template"])]
+    job: Option<String>,
     /// An earlier version
-    #[arg(long, value_name = "NUMBER")]
+    #[arg(long, value_name = "NUMBER", requires = "job")]
     version: Option<u64>,
     #[command(flatten)]
     format: Format,
@@ -25,7 +26,10 @@ pub(in crate::cli) struct Inspect {
 
 impl Command for Inspect {
     fn run(self, agent: &Connection) -> Result<Exit> {
-        let found = agent.find_job(&self.job)?;
+        let Some(name) = &self.job else {
+            return self.format.print(&agent.get::<Value>("jobs")?).map(|()| Exit::OK);
+        };
+        let found = agent.find_job(name)?;
         let job: Value = match self.version {
             None => found.get("")?,
             Some(number) => {

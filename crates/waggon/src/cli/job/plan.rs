@@ -5,7 +5,7 @@ use serde_json::json;
 use waggon_protocol::versions::JobPlan;
 
 use super::file::{JobFile, Variables, warn_of_the_rest};
-use super::run::aimed_at;
+use super::run::{aimed_at, report_unused};
 use crate::cli::connection::{Connection, segment};
 use crate::cli::monitor::describe_failures;
 use crate::cli::{Command, Exit, alloc, report};
@@ -25,6 +25,12 @@ pub(in crate::cli) struct Plan {
     /// Print it through this Go template
     #[arg(short = 't', value_name = "TEMPLATE")]
     template: Option<String>,
+    /// Has no effect, as there are no Sentinel policies to override
+    #[arg(long)]
+    policy_override: bool,
+    /// Has no effect: only `job run` checks it
+    #[arg(long, value_name = "SECRET")]
+    vault_token: Option<String>,
     #[command(flatten)]
     variables: Variables,
     #[command(flatten)]
@@ -39,6 +45,10 @@ impl Command for Plan {
 
 impl Plan {
     fn plan(&self, agent: &Connection) -> Result<Exit> {
+        report_unused(&[
+            ("policy-override", self.policy_override),
+            ("vault-token", self.vault_token.is_some()),
+        ]);
         let file = JobFile::read(&self.file, &self.variables)?;
         let (job, shown) = file.validate()?;
         let body = json!({"Job": file.parsed.draft, "Diff": self.diff});

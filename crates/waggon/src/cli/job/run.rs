@@ -37,10 +37,23 @@ pub(in crate::cli) struct Run {
     /// The Vault namespace of tasks that name none
     #[arg(long)]
     vault_namespace: Option<String>,
+    /// Has no effect, as there are no Sentinel policies to override
+    #[arg(long)]
+    policy_override: bool,
+    /// Has no effect, as the servers do not check a submitter's Consul token
+    #[arg(long, value_name = "SECRET")]
+    consul_token: Option<String>,
     #[command(flatten)]
     variables: Variables,
     #[command(flatten)]
     follow: Follow,
+}
+
+/// For flags that pipelines written for Nomad pass, each with whether it was given.
+pub(super) fn report_unused(flags: &[(&str, bool)]) {
+    for (name, _) in flags.iter().filter(|(_, is_given)| *is_given) {
+        complain!("Warning: -{name} has no effect here.");
+    }
 }
 
 /// A job's own region and namespace outrank the command line's.
@@ -54,6 +67,10 @@ pub(super) fn aimed_at(agent: &Connection, job: &JobDraft) -> Connection {
 
 impl Command for Run {
     fn run(self, agent: &Connection) -> Result<Exit> {
+        report_unused(&[
+            ("policy-override", self.policy_override),
+            ("consul-token", self.consul_token.is_some()),
+        ]);
         let file = JobFile::read(&self.file, &self.variables)?;
         let draft = &mut file.parsed.draft.clone();
         self.vault_namespace.into_iter().for_each(|name| draft.set(Job::VAULT_NAMESPACE, name));

@@ -5,7 +5,7 @@ use serde_json::json;
 use waggon_protocol::jobs::JobValidated;
 
 use super::file::{JobFile, Variables, warn_of_the_rest};
-use super::run::aimed_at;
+use super::run::{aimed_at, report_unused};
 use crate::cli::connection::{Connection, Refused};
 use crate::cli::{Command, Exit};
 
@@ -14,12 +14,16 @@ use crate::cli::{Command, Exit};
 pub(in crate::cli) struct Validate {
     /// The job file, or - for standard input
     file: String,
+    /// Has no effect: only `job run` checks it
+    #[arg(long, value_name = "SECRET")]
+    vault_token: Option<String>,
     #[command(flatten)]
     variables: Variables,
 }
 
 impl Command for Validate {
     fn run(self, agent: &Connection) -> Result<Exit> {
+        report_unused(&[("vault-token", self.vault_token.is_some())]);
         let file = JobFile::read(&self.file, &self.variables)?;
         let (_, shown) = file.validate()?;
         let draft = &file.parsed.draft;

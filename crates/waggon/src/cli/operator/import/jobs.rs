@@ -36,7 +36,7 @@ impl Move<'_> {
         // A batch job that has finished there must not do its work again.
         let starts = self.start && job["Stop"] == false && job["Status"] != "dead";
         additions::remove(&mut job);
-        let obstacles = self.obstacles(&here, &path, job.clone())?;
+        let (will_run, why) = self.obstacles(&here, &path, job.clone())?;
         let index = known.as_ref().and_then(|job| job["JobModifyIndex"].as_u64());
         let mut verdict = if known.is_some() { Verdict::Changed } else { Verdict::New };
         if !self.is_dry {
@@ -47,19 +47,20 @@ impl Move<'_> {
             }
         }
         let state = if starts { "started" } else { "stopped" };
-        Ok(match obstacles {
-            None => (verdict, format!(", {state}; it will run here")),
-            Some(why) => {
-                (Verdict::WillNotRun, format!(" ({}, {state})\n{why}", verdict.words(self.is_dry)))
+        Ok(match will_run {
+            true => (verdict, format!(", {state}; it will run here{why}")),
+            false => {
+                (Verdict::WillNotRun, format!(" ({}, {state}){why}", verdict.words(self.is_dry)))
             }
         })
     }
 
-    /// Why the job would not be placed on the nodes that are here now.
-    fn obstacles(&self, here: &Connection, path: &str, mut job: Value) -> Result<Option<String>> {
+    /// Whether the job would run on the nodes that are here now, and lines with why not and with
+    /// the servers' warnings.
+    fn obstacles(&self, here: &Connection, path: &str, mut job: Value) -> Result<(bool, String)> {
         let pool = text(&job, "NodePool").to_owned();
         if !pool.is_empty() && find(here, &format!("node/pool/{}", segment(&pool)))?.is_none() {
-            return Ok(Some(format!("  No node is in the pool {pool:?}")));
+            return Ok((false, format!("\n  No node is in the pool {pool:?}")));
         }
         // A dry run has not made the namespace, and a plan leaves no trace in another.
         let has_namespace =
@@ -68,6 +69,11 @@ impl Move<'_> {
             if has_namespace { here.clone() } else { here.in_namespace(&Namespace::default()) };
         // What counts is whether the jobs that it launches will be placed.
         job["Stop"] = false.into();
+        // And whether a group that is scaled to nothing could be scaled up.
+        let groups = job["TaskGroups"].as_array_mut().into_iter().flatten();
+        for group in groups.filter(|group| group["Count"] == 0) {
+            (group["Count"], group["Scaling"]) = (1.into(), Value::Null);
+        }
         let is_launcher =
             !job["Periodic"].take().is_null() | !job["ParameterizedJob"].take().is_null();
         let mut path = path.to_owned();
@@ -82,7 +88,10 @@ impl Move<'_> {
             .lines()
             .filter(|line| line.starts_with('*'))
             .map(|line| format!("\n  {line}"));
-        let why = describe_failures(&plan.failures, "  ") + &warnings.collect::<String>();
-        Ok((!plan.failures.is_empty()).then_some(why))
+        let failures = describe_failures(&plan.failures, "  ");
+        let why: String =
+            failures.lines().map(|line| format!("\n{line}")).chain(warnings).collect();
+        // A task that cannot get its Vault token is placed all the same.
+        Ok((plan.failures.is_empty() && !plan.warnings.contains(" will not start: "), why))
     }
 }

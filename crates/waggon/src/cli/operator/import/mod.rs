@@ -57,6 +57,10 @@ impl Source {
         self.0.query(path).with_some("namespace", namespace).read().context("the source")
     }
 
+    fn find(&self, path: &str) -> Result<Option<Value>> {
+        find(&self.0, path).context("the source")
+    }
+
     /// A kind of thing that the source is too old for, or has switched off, is an empty list.
     fn list(&self, path: &str, namespace: Option<&str>) -> Result<Vec<Value>> {
         let is_absent = |it: &Refused| {

@@ -1,5 +1,6 @@
 //! Brings over all but jobs: pools, namespaces, access control and variables.
 
+use anyhow::Result;
 use serde_json::{Map, Value, json};
 use waggon_model::{ALL_POOLS, DEFAULT_POOL, Namespace, Timestamp};
 
@@ -84,7 +85,19 @@ impl Move<'_> {
 
     fn bring_record(&self, kind: &Kind, stub: &Value) -> Outcome {
         let own_path = format!("{}/{}", kind.path, segment(text(stub, kind.key)));
-        let record = kind.essence(&self.source.read(&own_path, None)?);
+        let mut record = kind.essence(&self.source.read(&own_path, None)?);
+        let grants_nothing = match kind.noun {
+            "role" => !self.drop_lost_policies(&mut record)?,
+            "token" => !self.drop_empty_roles(&mut record)?,
+            _ => false,
+        };
+        if grants_nothing {
+            // One that an earlier run brought must not keep what it has lost there since.
+            if find(self.here, &own_path)?.is_none() {
+                return Ok((Verdict::Kept, ", as it grants nothing there".into()));
+            }
+            anyhow::bail!("it grants nothing there any more; delete it here");
+        }
         let (verdict, path) = match find(self.here, &own_path)? {
             Some(known) if pruned(&kind.essence(&known)) == pruned(&record) => {
                 return Ok((Verdict::Same, String::new()));
@@ -96,6 +109,35 @@ impl Move<'_> {
             self.here.request(reqwest::Method::PUT, path).json(&record)?.send()?;
         }
         Ok((verdict, String::new()))
+    }
+
+    /// Nomad lets a role name a policy that was deleted. Says whether any is left.
+    fn drop_lost_policies(&self, role: &mut Value) -> Result<bool> {
+        let mut kept = Vec::new();
+        for link in role["Policies"].as_array().into_iter().flatten() {
+            let policy =
+                self.source.find(&format!("acl/policy/{}", segment(text(link, "Name"))))?;
+            kept.extend(policy.map(|_| link.clone()));
+        }
+        let has_any = !kept.is_empty();
+        role["Policies"] = kept.into();
+        Ok(has_any)
+    }
+
+    /// Those are not brought over. Says whether the token still grants anything.
+    fn drop_empty_roles(&self, token: &mut Value) -> Result<bool> {
+        let mut kept = Vec::new();
+        for link in token["Roles"].as_array().into_iter().flatten() {
+            let role = self.source.find(&format!("acl/role/{}", segment(text(link, "ID"))))?;
+            if let Some(mut role) = role
+                && self.drop_lost_policies(&mut role)?
+            {
+                kept.push(link.clone());
+            }
+        }
+        let has_any = !kept.is_empty() || pruned(&token["Policies"]).is_some();
+        token["Roles"] = kept.into();
+        Ok(has_any || token["Type"] == "management")
     }
 
     pub(super) fn bring_variables(&mut self) {
