@@ -5,6 +5,7 @@
 //! with the headers and status codes that are part of Nomad's API.
 
 mod audit;
+mod consul;
 mod exchange;
 mod gzip;
 mod lenient;
@@ -16,5 +17,6 @@ mod sharing;
 mod table;
 
 pub use audit::AuditLog;
+pub use consul::ConsulAgent;
 pub use listener::{Api, Https, Pages, Settings};
 pub use reply::Response;

@@ -21,7 +21,7 @@ use waggon_protocol::Service;
 use crate::exchange::Exchange;
 use crate::reply::{self, Response, TEXT};
 use crate::table::{Method, Miss, Table};
-use crate::{gzip, routes, sharing};
+use crate::{consul, gzip, routes, sharing};
 
 /// For a request's headers, and so also for an idle connection.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(55);
@@ -91,6 +91,7 @@ pub struct Api {
     service: Arc<dyn Service>,
     settings: Settings,
     table: Table,
+    speaks_consul: bool,
     connections: Mutex<BTreeMap<IpAddr, usize>>,
 }
 
@@ -108,7 +109,18 @@ impl Drop for Seat {
 
 impl Api {
     pub fn new(service: Arc<dyn Service>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self { service, settings, table: routes::all(), connections: Mutex::default() })
+        let (table, connections) = (routes::all(), Mutex::default());
+        Arc::new(Self { service, settings, table, speaks_consul: false, connections })
+    }
+
+    /// Serves Consul's routes in place of ours.
+    pub fn for_consul(
+        service: Arc<dyn Service>,
+        settings: Settings,
+        agent: &consul::ConsulAgent,
+    ) -> Arc<Self> {
+        let (table, connections) = (consul::routes(agent), Mutex::default());
+        Arc::new(Self { service, settings, table, speaks_consul: true, connections })
     }
 
     /// Runs until it is dropped.
@@ -187,12 +199,20 @@ impl Api {
             );
         }
         pages.inspect(|pages| pages.sign(request.headers_mut()));
-        let (is_shared, takes_gzip) =
-            (sharing::allows(&request), gzip::is_accepted(request.headers()));
+        if self.speaks_consul {
+            consul::translate_request(request.headers_mut());
+        }
+        let (is_shared, takes_gzip) = (
+            !self.speaks_consul && sharing::allows(&request),
+            gzip::is_accepted(request.headers()),
+        );
         let mut response = match is_shared && request.method() == http::Method::OPTIONS {
             true => sharing::preflight(),
             false => self.audit_and_answer(request, from).await,
         };
+        if self.speaks_consul {
+            consul::translate_response(response.headers_mut());
+        }
         if takes_gzip {
             response = gzip::compress(response).await.unwrap_or_else(reply::failure);
         }
@@ -213,6 +233,7 @@ impl Api {
         self.settings
             .pages
             .as_deref()
+            .filter(|_| !self.speaks_consul)
             .filter(|_| ["/", "/ui"].contains(&path) || path.starts_with("/ui/"))
     }
 
@@ -223,6 +244,9 @@ impl Api {
         let (route, captures) =
             match self.table.find(Method::of(request.method()), request.uri().path()) {
                 Ok(found) => found,
+                Err(_) if self.speaks_consul => {
+                    return consul::not_served(request.method(), request.uri().path());
+                }
                 Err(Miss::Method) => {
                     return reply::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "Invalid method");
                 }
@@ -231,7 +255,11 @@ impl Api {
                     return reply::whole(StatusCode::NOT_FOUND, TEXT, message);
                 }
             };
-        match Exchange::new(request, captures, self.service.clone()) {
+        let checked = |http| match self.speaks_consul {
+            true => consul::check_parameters(&http).map(|()| http),
+            false => Ok(http),
+        };
+        match Exchange::new(request, captures, self.service.clone()).and_then(checked) {
             Ok(http) => (route.handler)(http).await.unwrap_or_else(reply::failure),
             Err(error) => reply::failure(error),
         }

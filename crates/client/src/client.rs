@@ -80,6 +80,7 @@ impl Client {
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
             tokens: crate::guard::Tokens::new(config.uses_acls),
             keyring: Default::default(),
+            consul: crate::consul::NodeConsul::new(config.consul.as_ref(), &store.node()),
             store,
             supervisors,
             networks,
@@ -104,6 +105,7 @@ impl Client {
             info.attributes.extend(identity.dns_label.map(|it| (DNS_LABEL.into(), it)))
         });
         crate::cloud::start(&node).await;
+        crate::consul::start(&node).await;
         node.allocs.restore(&node, stored);
         crate::network::sweep(&node).await;
         node.spawn(crate::network::guard_firewall(node.clone()));
@@ -188,6 +190,9 @@ impl Client {
             let all = self.node.allocs.all();
             all.iter().for_each(|resident| resident.want(Wanted::Gone));
             join_all(all.iter().map(|resident| resident.ended())).await;
+        }
+        if let Some(consul) = self.node.consul.registrar() {
+            consul.settled().await;
         }
         self.shutdown().await;
         self.node.allocs.all().iter().for_each(|resident| resident.set_settled(true));

@@ -63,6 +63,10 @@ pub struct Config {
     pub disable_remote_exec: bool,
     pub uses_acls: bool,
     pub vault: Option<VaultConfig>,
+    /// None never looks for a Consul.
+    pub consul: Option<ConsulConfig>,
+    /// Its agent has `ports.consul`.
+    pub serves_consul_api: bool,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
     /// `client.options`: the allow and deny lists of drivers, users and variables.
     pub options: BTreeMap<String, String>,
@@ -91,6 +95,8 @@ pub struct TemplateConfig {
     pub backoff: (Duration, Duration),
     /// The same for Vault.
     pub vault_backoff: (Duration, Duration),
+    /// And for Consul.
+    pub consul_backoff: (Duration, Duration),
 }
 
 impl Default for TemplateConfig {
@@ -102,6 +108,7 @@ impl Default for TemplateConfig {
             block_query_wait: Duration::from_secs(5 * 60),
             backoff: (Duration::from_millis(250), Duration::from_secs(3)),
             vault_backoff: (Duration::from_millis(250), Duration::from_secs(3)),
+            consul_backoff: (Duration::from_millis(250), Duration::from_secs(3)),
             wait_bounds: (Duration::ZERO, Duration::MAX),
         }
     }
@@ -164,6 +171,13 @@ pub struct VaultConfig {
     pub jwt_mount: String,
 }
 
+#[derive(Clone, Debug)]
+pub struct ConsulConfig {
+    pub api: waggon_consul::ConsulApi,
+    /// The agent's config says that the node has one, so it counts even before it answers.
+    pub is_configured: bool,
+}
+
 impl Config {
     /// The defaults, with both directories below `data_dir`.
     pub fn new(data_dir: &Path) -> Self {
@@ -201,6 +215,8 @@ impl Config {
             disable_remote_exec: false,
             uses_acls: false,
             vault: None,
+            consul: None,
+            serves_consul_api: false,
             chroot_env: waggon_drivers::default_chroot_env(),
             options: BTreeMap::new(),
             raw_exec: RawExecOptions::default(),

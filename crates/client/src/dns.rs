@@ -94,8 +94,14 @@ async fn listen(node: &Arc<Node>, resident: &Resident, network: PathBuf) -> Opti
     let listener =
         blocking(move || waggon_network::within(&network, bind)).await.inspect_err(tell).ok()?;
     let namespace = resident.assigned().alloc.job.namespace.clone();
-    let serving =
-        listener.serve(directory(node), Audience::Task { namespace, upstream: resolver::upstream });
+    let serving = listener.serve(
+        directory(node),
+        Audience::Task {
+            namespace,
+            upstream: resolver::upstream,
+            has_consul: node.consul.choice(),
+        },
+    );
     let end = CancellationToken::new();
     node.spawn(end.clone().run_until_cancelled_owned(serving).map(drop));
     Some(end.drop_guard())

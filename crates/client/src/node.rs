@@ -40,6 +40,7 @@ pub(crate) struct Node {
     pub allocs: Allocs,
     pub outbox: Outbox,
     pub watcher: Arc<Watcher>,
+    pub consul: crate::consul::NodeConsul,
     pub dns: crate::dns::NodeDns,
     pub sources: crate::templates::Sources,
     pub cpu_sampler: Sampler<Vec<CoreTimes>>,

@@ -11,6 +11,7 @@ pub mod alloc_control;
 pub mod alloc_fs;
 pub mod allocs;
 mod call;
+pub mod consul;
 pub mod deployments;
 pub mod encoding;
 mod error;

@@ -40,6 +40,8 @@ pub struct Config {
     /// The `iss` of workload identities, below which other systems find the discovery document.
     pub oidc_issuer: Option<String>,
     pub vault: Option<VaultConfig>,
+    /// Its agent has `ports.consul`.
+    pub serves_consul_api: bool,
     pub root_keys: RootKeyPeriods,
     /// None switches it off.
     pub fuzzy_search: Option<FuzzyLimits>,
@@ -125,6 +127,7 @@ impl Default for Config {
             fuzzy_search: Some(FuzzyLimits { shortest_text: 2, most_matches: 100 }),
             oidc_issuer: None,
             vault: None,
+            serves_consul_api: false,
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

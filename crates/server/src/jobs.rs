@@ -177,7 +177,7 @@ impl Server {
         let absent = absent.chain((self.config.driver_problems)(&job));
         let warnings =
             completed.warnings.into_iter().chain(absent).map(|it| it.to_string()).collect();
-        let warnings = [warnings, self.vault_warnings(&job)].concat();
+        let warnings = [warnings, self.vault_warnings(&job), self.consul_warnings(&job)].concat();
         Ok(Admitted { job: Arc::new(job), warnings })
     }
 

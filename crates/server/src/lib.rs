@@ -8,6 +8,7 @@ mod access;
 mod allocs;
 mod assignments;
 mod config;
+mod consul;
 mod deployments;
 mod diff;
 mod disks;

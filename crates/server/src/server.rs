@@ -67,6 +67,7 @@ impl Server {
         crate::snapshots::route(&mut router);
         crate::status::route(&mut router);
         crate::variables::route(&mut router);
+        crate::consul::route(&mut router);
         crate::versions::route(&mut router);
         crate::routing::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {

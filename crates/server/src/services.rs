@@ -73,7 +73,10 @@ pub(crate) fn route(router: &mut Router<Server>) {
     });
 }
 
-fn visible<'a>(state: &'a State, grants: &'a Grants) -> impl Iterator<Item = &'a Arc<Instance>> {
+pub(crate) fn visible<'a>(
+    state: &'a State,
+    grants: &'a Grants,
+) -> impl Iterator<Item = &'a Arc<Instance>> {
     state.instances().filter(|it| grants.reads_services(Some(&it.job.namespace)))
 }
 

@@ -17,5 +17,5 @@ mod tests;
 
 pub use data::render_data;
 pub use limits::STACK_BYTES;
-pub use query::{Query, VaultQuery, Whereabouts};
+pub use query::{ConsulQuery, ConsulSubject, Query, VaultQuery, Whereabouts};
 pub use render::{Error, Host, Options, Template};

@@ -27,6 +27,30 @@ pub enum Query {
         place: Whereabouts,
     },
     Vault(VaultQuery),
+    Consul(ConsulQuery),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConsulQuery {
+    pub subject: ConsulSubject,
+    pub datacenter: Option<String>,
+}
+
+/// Each is answered as the route of Consul's API that it names.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ConsulSubject {
+    /// `health/service/NAME`.
+    Service(String),
+    /// `catalog/services`.
+    Services,
+    /// `catalog/node/NAME`. An empty name is the task's own node.
+    Node(String),
+    /// `catalog/nodes`.
+    Nodes,
+    /// `kv/KEY`.
+    Key(String),
+    /// `kv/PREFIX?recurse`.
+    Tree(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +79,7 @@ impl Query {
             | Self::Services { place }
             | Self::Variable { place, .. }
             | Self::Variables { place, .. } => Some(place),
-            Self::Vault(_) => None,
+            Self::Vault(_) | Self::Consul(_) => None,
         }
     }
 }
@@ -68,6 +92,20 @@ impl fmt::Display for Query {
             Self::Services { place } => write!(f, "nomad.services({place})"),
             Self::Variable { path, place } => write!(f, "nomad.var.block({path}{place})"),
             Self::Variables { prefix, place } => write!(f, "nomad.var.list({prefix}{place})"),
+            Self::Consul(ConsulQuery { subject, datacenter }) => {
+                let (kind, name) = match subject {
+                    ConsulSubject::Service(name) => ("health.service", name.as_str()),
+                    ConsulSubject::Services => ("catalog.services", ""),
+                    ConsulSubject::Node(name) => ("catalog.node", name.as_str()),
+                    ConsulSubject::Nodes => ("catalog.nodes", ""),
+                    ConsulSubject::Key(key) => ("kv.block", key.as_str()),
+                    ConsulSubject::Tree(prefix) => ("kv.list", prefix.as_str()),
+                };
+                match datacenter {
+                    Some(datacenter) => write!(f, "{kind}({name}@{datacenter})"),
+                    None => write!(f, "{kind}({name})"),
+                }
+            }
             Self::Vault(VaultQuery::Read(path)) => write!(f, "vault.read({path})"),
             Self::Vault(VaultQuery::Write { path, .. }) => write!(f, "vault.write({path})"),
             Self::Vault(VaultQuery::List(path)) => write!(f, "vault.list({path})"),

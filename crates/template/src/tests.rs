@@ -41,7 +41,19 @@ impl Host for Fixed {
             "nomad.services()" => json!([{"Services": [{"ServiceName": "web", "Tags": ["a"]}]}]),
             "nomad.var.block(app)" => variable("app", json!({"b": "2", "a": "1", "Keys": "own"})),
             "nomad.var.block(db@prod.eu)" => variable("db", json!({"a": "far", "b": ""})),
-            "nomad.var.block(consul/a/b)" => variable("consul/a/b", json!({"value": "teal"})),
+            "kv.block(a/b)" => json!([{"Key": "a/b", "Value": "dGVhbA=="}]),
+            "kv.list(a/)" => ["a/", "a/b", "a/c/d"]
+                .map(|key| json!({"Key": key, "Value": "dGVhbA=="}))
+                .into_iter()
+                .collect(),
+            "health.service(web)" | "health.service(web@dc1)" => {
+                let entry = |port: u16, tags: &[&str], health: &str| {
+                    json!({"Node": {"Address": "10.0.0.5"}, "Checks": [{"Status": health}],
+                        "Service": {"ID": port.to_string(), "Service": "web", "Port": port, "Tags": tags}})
+                };
+                json!([entry(20001, &["v1.2", "a"], "passing"), entry(20002, &["a"], "critical")])
+            }
+            "catalog.services()" => json!({"web": ["a"]}),
             "nomad.var.list(ap)" => json!([variable("app", Json::Null)]),
             _ => Json::Null,
         }))
@@ -98,7 +110,7 @@ fn an_error_gives_its_line_and_its_cause() {
         ("\n{{ if }}", "line 2: "),
         ("{{ sprig_b32dec `` }}", "line 1: function \"sprig_b32dec\" is disabled"),
         ("{{ caRoots }}", "line 1: error calling caRoots: waggon does not support"),
-        ("{{ key `a` }}", "line 1: error calling key: waits for nomad.var.block(consul/a)"),
+        ("{{ key `a` }}", "line 1: error calling key: waits for kv.block(a)"),
         ("{{ nomadVar `x` }}", "line 1: error calling nomadVar: waits for nomad.var.block(x)"),
         ("{{ nomadVarListSafe `x` }}", "line 1: error calling nomadVarListSafe: waits for"),
         ("{{ service `web|well` }}", "line 1: error calling service: \"well\" is none of"),
@@ -176,6 +188,7 @@ fn a_variable_is_a_map_of_text_and_has_nomads_fields_too() {
             "{{ nomadVarExists `app` }} {{ nomadVarExists `x` }} {{ nomadVarList `x` }}",
             "true false []",
         ),
+        ("{{ range ls `a` }}{{ .Key }}{{ end }} {{ (tree `/a/` | explode).c.d }}", "b teal"),
         ("{{ key `a/b` }} {{ keyOrDefault `x` `small` }} {{ keyExists `x` }}", "teal small false"),
     ] {
         assert_eq!(render(text), expected, "{text}");

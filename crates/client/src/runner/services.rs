@@ -33,6 +33,9 @@ pub(super) struct Offering {
     is_aside: bool,
     /// Something was withdrawn that the servers may still list.
     has_withdrawn: bool,
+    /// The same for Consul.
+    has_withdrawn_from_consul: bool,
+    has_consul: tokio::sync::watch::Receiver<bool>,
 }
 
 /// All that decides which services are offered, and how.
@@ -40,6 +43,7 @@ pub(super) struct Offering {
 struct Basis {
     revision: RevisionId,
     is_canary: bool,
+    has_consul: bool,
     offers_group: bool,
     runs: Vec<RunId>,
     network: Option<Arc<Attachment>>,
@@ -52,7 +56,10 @@ pub(super) async fn news(
     group: &Group,
 ) -> News {
     match offering {
-        Some(offering) => offering.services.next(|task| life.up_since(group, task)).await,
+        Some(offering) => tokio::select! {
+            news = offering.services.next(|task| life.up_since(group, task)) => news,
+            Ok(()) = offering.has_consul.changed() => News::StatusChanged,
+        },
         None => std::future::pending().await,
     }
 }
@@ -72,6 +79,12 @@ impl Runner {
 
     /// Before a task is signalled. What the servers have stopped, they have already unlisted.
     pub(super) async fn await_withdrawal(&mut self) {
+        let offering = self.offering.as_mut();
+        if offering.is_some_and(|it| std::mem::take(&mut it.has_withdrawn_from_consul))
+            && let Some(consul) = self.node.consul.registrar()
+        {
+            let _ = tokio::time::timeout(WITHDRAWAL_PATIENCE, consul.settled()).await;
+        }
         let has_withdrawn =
             self.offering.as_mut().is_some_and(|it| std::mem::take(&mut it.has_withdrawn));
         if has_withdrawn && self.orders.assigned.alloc.is_live() && *self.node.connected.borrow() {
@@ -84,7 +97,9 @@ impl Runner {
     /// Brings the services up to date with the tasks, and the lifecycle with the services.
     pub(super) fn sync_services(&mut self) {
         if !self.orders.assigned.group().has_services() {
-            self.offering = None;
+            if let (Some(_), Some(consul)) = (self.offering.take(), self.node.consul.registrar()) {
+                consul.offer(self.resident.id, [].iter());
+            }
             return self.life.unlist();
         }
         let mut offering = self.offering.take().unwrap_or_else(|| {
@@ -95,6 +110,8 @@ impl Runner {
                 problems,
                 is_aside: false,
                 has_withdrawn: false,
+                has_withdrawn_from_consul: false,
+                has_consul: self.node.consul.choice(),
             })
         });
         offering.is_aside &= self.life.is_restarting();
@@ -102,7 +119,11 @@ impl Runner {
         let basis = self.basis(&offering, &serving);
         if offering.basis.as_ref() != Some(&basis) {
             let (plans, problems) = self.plan_services(&basis, &serving);
-            offering.services.offer(plans, &serving, &self.life.services);
+            let consul = self.node.consul.registrar();
+            let for_consul = plans.iter().filter(|it| it.is_for_consul());
+            offering.has_withdrawn_from_consul |=
+                consul.is_some_and(|it| it.offer(self.resident.id, for_consul));
+            offering.services.offer(plans, &serving, &self.life.services, consul);
             for problem in problems.iter().filter(|it| !offering.problems.contains(it)) {
                 self.life.note_for_all(&events::service_failure(problem), crate::now());
             }
@@ -133,6 +154,7 @@ impl Runner {
         Basis {
             revision: assigned.alloc.revision,
             is_canary: assigned.alloc.canary,
+            has_consul: *offering.has_consul.borrow(),
             offers_group: is_up && has_network && !offering.is_aside,
             runs: serving.values().filter(|_| is_up).map(|it| it.run.clone()).collect(),
             network,

@@ -3,9 +3,11 @@
 //! Promise: a check runs on undisturbed for as long as its definition stands, through an update in
 //! place too, and its status outlasts a restart of the agent. The runner hears only of changes.
 //!
-//! What this yields is a list of registrations. It does not know which catalog takes them.
+//! What this yields is the registrations for the built-in catalog. A service that the node's Consul
+//! takes is not among them, and its checks follow Consul's verdicts.
 
 mod http;
+mod in_consul;
 mod plan;
 mod probe;
 mod tally;
@@ -27,6 +29,7 @@ use waggon_protocol::usage::CheckResult;
 pub(crate) use self::plan::{CheckPlan, Plan, Site, plan, script_task};
 use self::probe::Finding;
 use self::tally::Tally;
+use crate::consul::Registrar;
 
 /// In milliseconds. Most programs listen by then, and checks that begin together drift apart.
 const FIRST_PROBE: std::ops::Range<u64> = 100..400;
@@ -43,6 +46,7 @@ pub(crate) struct Services {
     /// With the serial number of the monitor that found each.
     findings: (mpsc::Sender<Found>, mpsc::Receiver<Found>),
     monitors_made: u64,
+    has_consul: bool,
 }
 
 type Found = (SmolStr, u64, Finding);
@@ -72,7 +76,7 @@ pub(crate) enum News {
 impl Services {
     pub(crate) fn new() -> Self {
         let (plans, monitors) = Default::default();
-        Self { plans, monitors, findings: mpsc::channel(1), monitors_made: 0 }
+        Self { plans, monitors, findings: mpsc::channel(1), monitors_made: 0, has_consul: false }
     }
 
     /// Offers these and no others. A check that `stored` knows begins with the status there.
@@ -81,15 +85,18 @@ impl Services {
         plans: Vec<Plan>,
         serving: &BTreeMap<TaskName, Serving>,
         stored: &[Arc<ServiceRegistration>],
+        consul: Option<&Arc<Registrar>>,
     ) {
         let mut before = std::mem::take(&mut self.monitors);
+        let has_moved =
+            std::mem::replace(&mut self.has_consul, consul.is_some()) != consul.is_some();
         for (plan, check) in
             plans.iter().flat_map(|it| it.checks.iter().map(move |check| (it, check)))
         {
             let task = check.runs_in.as_ref().and_then(|task| serving.get(task));
             let run = task.map(|it| it.run.clone());
             let monitor = match before.remove(&check.id) {
-                Some(monitor) if monitor.run == run => monitor,
+                Some(monitor) if monitor.run == run && !has_moved => monitor,
                 earlier => {
                     let stored =
                         stored.iter().flat_map(|it| &it.checks).find(|it| it.id == check.id);
@@ -100,10 +107,26 @@ impl Services {
                     self.monitors_made += 1;
                     let (serial, findings) = (self.monitors_made, self.findings.0.clone());
                     let handle = task.map(|it| it.handle.clone());
-                    let probing =
-                        tokio::spawn(keep_probing(check.clone(), handle, serial, findings));
+                    let mut counted = check.clone();
+                    let probing = match consul.filter(|_| plan.is_for_consul()).cloned() {
+                        Some(consul) => {
+                            // Consul has applied these already.
+                            let block = &mut counted.block;
+                            block.success_before_passing = 0;
+                            (block.failures_before_warning, block.failures_before_critical) =
+                                (0, 0);
+                            tokio::spawn(in_consul::follow(
+                                consul,
+                                check.clone(),
+                                handle,
+                                serial,
+                                findings,
+                            ))
+                        }
+                        None => tokio::spawn(keep_probing(check.clone(), handle, serial, findings)),
+                    };
                     Monitor {
-                        plan: check.clone(),
+                        plan: counted,
                         service: plan.registration.name.clone(),
                         owner: plan.owner.clone(),
                         run,
@@ -132,7 +155,8 @@ impl Services {
             let checks = plan.checks.iter().filter_map(|it| self.monitors.get(&it.id)).map(state);
             Arc::new(ServiceRegistration { checks: checks.collect(), ..plan.registration.clone() })
         };
-        self.plans.iter().map(registration).collect()
+        let is_built_in = |it: &&Plan| !self.has_consul || !it.is_for_consul() || it.is_in_mesh;
+        self.plans.iter().filter(is_built_in).map(registration).collect()
     }
 
     /// The first check that a deployment still waits for.

@@ -28,6 +28,16 @@ pub(crate) struct Plan {
     pub registration: ServiceRegistration,
     pub owner: Option<TaskName>,
     pub checks: Vec<CheckPlan>,
+    /// `enable_tag_override`: others may change its tags in Consul.
+    pub lets_tags_change: bool,
+    /// The mesh finds it in the built-in catalog, even on a node with a Consul.
+    pub is_in_mesh: bool,
+}
+
+impl Plan {
+    pub(crate) fn is_for_consul(&self) -> bool {
+        self.registration.provider == waggon_model::job::ServiceProvider::Consul
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +65,7 @@ pub(crate) fn plan(service: Service, site: &Site<'_>) -> Result<Plan, String> {
     checks.sort_by(|a, b| (&a.block.name, &a.id).cmp(&(&b.block.name, &b.id)));
     checks.dedup_by(|a, b| a.id == b.id);
     let is_canary = site.alloc.canary;
+    let (lets_tags_change, is_in_mesh) = (service.enable_tag_override, service.connect.is_some());
     let registration = ServiceRegistration {
         id: id.into(),
         name: service.name.into(),
@@ -75,7 +86,7 @@ pub(crate) fn plan(service: Service, site: &Site<'_>) -> Result<Plan, String> {
         weights: service.weights.map(|it| (it.passing, it.warning)),
         checks: Vec::new(),
     };
-    Ok(Plan { registration, owner: site.task.cloned(), checks })
+    Ok(Plan { registration, owner: site.task.cloned(), checks, lets_tags_change, is_in_mesh })
 }
 
 fn plan_check(

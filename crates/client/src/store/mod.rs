@@ -50,6 +50,9 @@ pub(crate) struct NodeFile {
     pub dns_label: Option<smol_str::SmolStr>,
     #[serde(default)]
     pub cloud: Option<crate::cloud::Known>,
+    /// A Consul that the config does not name has answered here.
+    #[serde(default)]
+    pub found_consul: bool,
 }
 
 pub(crate) struct Store {
@@ -182,6 +185,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
                 meta: BTreeMap::new(),
                 dns_label: None,
                 cloud: None,
+                found_consul: false,
             };
             let write = || replace(path, &serde_json::to_vec(&node)?);
             write().map_err(StartError::at(path))?;

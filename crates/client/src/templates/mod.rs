@@ -3,6 +3,7 @@
 //! Promise: a file is replaced whole or not at all. What was last rendered is stored as digests, so
 //! a change made while the agent was down is acted on, and an agent's restart alone changes nothing.
 
+mod consul;
 mod env_file;
 mod evaluate;
 mod sources;

@@ -19,7 +19,7 @@ use waggon_model::{Namespace, VariableKey};
 use waggon_protocol::services::{GetService, ListServices};
 use waggon_protocol::variables::{GetVariable, ListVariables};
 use waggon_protocol::{Call, Error, ErrorKind, Options, Request, Scope};
-use waggon_template::{Query, VaultQuery};
+use waggon_template::{ConsulSubject, Query, VaultQuery};
 
 use crate::credentials::Credentials as TaskCredentials;
 use crate::node::Node;
@@ -46,6 +46,11 @@ fn credentials(setting: &Setting, query: &Query) -> Credentials {
             format!("{} {task:?} {:?}", alloc.id, held.as_ref().map(|it| it.starts()))
         }
         Query::Instances { .. } | Query::Services { .. } if is_at_home => String::new(),
+        Query::Consul(it)
+            if !matches!(it.subject, ConsulSubject::Key(_) | ConsulSubject::Tree(_)) =>
+        {
+            String::new()
+        }
         _ if !setting.node.tokens.is_enforced() => String::new(),
         _ => format!("{:?}", (&alloc.job.id, &alloc.group, task)),
     };
@@ -161,10 +166,20 @@ async fn follow(node: &Node, key: &Key, feed: &Feed, mut reader: Option<Arc<Task
     if let (Query::Vault(query), Some(reader)) = (&key.query, &reader) {
         return follow_vault(node, query, feed, reader).await;
     }
-    let (mut min_index, mut pause) = (0, config.backoff.0);
+    let (mut min_index, mut pause, mut choice) = (0, Duration::ZERO, node.consul.choice());
     loop {
+        let consul = match &key.query {
+            Query::Consul(query) => node.consul.api().map(|api| (api, query)),
+            _ => None,
+        };
+        let (first, longest) =
+            if consul.is_some() { config.consul_backoff } else { config.backoff };
         reader = feed.reader().or(reader);
         let read = async {
+            if let Some((api, query)) = consul {
+                let wait = config.block_query_wait;
+                return super::consul::from_consul(api, query, min_index, wait).await;
+            }
             let token = OptionFuture::from(reader.as_ref().map(|it| it.api_token(node))).await;
             let options = Options {
                 region: key.query.whereabouts().and_then(|place| place.region.clone()),
@@ -175,10 +190,19 @@ async fn follow(node: &Node, key: &Key, feed: &Feed, mut reader: Option<Arc<Task
             };
             fetch(node, key, options).await
         };
-        match read.await {
+        let outcome = tokio::select! {
+            outcome = read => Some(outcome),
+            Ok(()) = choice.changed() => None,
+        };
+        let Some(outcome) = outcome else {
+            // One catalog's index means nothing to the other.
+            min_index = 0;
+            continue;
+        };
+        match outcome {
             Ok((data, index)) => {
                 feed.publish(data);
-                (min_index, pause) = (index, config.backoff.0);
+                (min_index, pause) = (index, Duration::ZERO);
             }
             // The task whose identity it used may have ended, which says nothing of the others'.
             Err(_)
@@ -187,8 +211,8 @@ async fn follow(node: &Node, key: &Key, feed: &Feed, mut reader: Option<Arc<Task
             Err(error) => {
                 tracing::debug!("a template cannot read {}: {error}", key.query);
                 feed.fail(&error);
+                (min_index, pause) = (0, pause.saturating_mul(2).min(longest).max(first));
                 sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
-                (min_index, pause) = (0, pause.saturating_mul(2).min(config.backoff.1));
             }
         }
     }
@@ -231,6 +255,7 @@ async fn fetch(node: &Node, key: &Key, options: Options) -> Result<(Json, u64), 
             };
             read(node, request, options).await
         }
+        Query::Consul(query) => super::consul::from_servers(node, query, namespace, options).await,
         Query::Vault(_) => Err(Error::invalid("only a task can read Vault")),
         Query::Services { .. } => read(node, ListServices(Scope::One(namespace)), options).await,
         Query::Variable { path, .. } => {
@@ -248,13 +273,20 @@ async fn read<R: Request<Reply: Serialize>>(
     request: R,
     options: Options,
 ) -> Result<(Json, u64), Error> {
+    let (reply, index) = ask(node, request, options).await?;
+    Ok((serde_json::to_value(reply).map_err(Error::internal)?, index))
+}
+
+/// The reply is None for what does not exist.
+pub(super) async fn ask<R: Request>(
+    node: &Node,
+    request: R,
+    options: Options,
+) -> Result<(Option<R::Reply>, u64), Error> {
     let (data, meta) = match node.servers.call(Call::new(request, options)).await {
-        Ok(answer) => {
-            let reply: R::Reply = answer.body.take()?;
-            (serde_json::to_value(reply).map_err(Error::internal)?, answer.meta)
-        }
+        Ok(answer) => (Some(answer.body.take()?), answer.meta),
         Err(error) if error.kind == ErrorKind::NotFound && error.meta.is_some() => {
-            (Json::Null, error.meta)
+            (None, error.meta)
         }
         Err(error) => return Err(error),
     };

@@ -42,6 +42,8 @@ pub enum Audience {
         namespace: Namespace,
         /// Gives the servers for all other names, as they are now.
         upstream: fn() -> Vec<SocketAddr>,
+        /// Whether the node has a real Consul, to which the names below `.consul` then belong.
+        has_consul: tokio::sync::watch::Receiver<bool>,
     },
 }
 
@@ -131,7 +133,7 @@ impl Responder {
         reply.edns = request.edns.as_ref().map(|_| Edns::new().set_max_payload(UDP_BYTES).clone());
         let failure = match &request.queries[..] {
             _ if request.metadata.op_code != OpCode::Query => Some(ResponseCode::NotImp),
-            [query] => match (Question::of(&query.name), &self.audience) {
+            [query] => match (self.own_question(query), &self.audience) {
                 (Some(question), _) => self.look_up(&mut reply, query, &question).await,
                 (None, Audience::Host) => Some(ResponseCode::Refused),
                 (None, Audience::Task { upstream, .. }) => {
@@ -147,6 +149,13 @@ impl Responder {
         let room =
             if by == Transport::Udp { request.max_payload().min(UDP_BYTES) } else { u16::MAX };
         encode(reply, room)
+    }
+
+    fn own_question(&self, query: &Query) -> Option<Question> {
+        let domain = query.name.iter().next_back();
+        let is_consuls = domain.is_some_and(|it| it.eq_ignore_ascii_case(b"consul"))
+            && matches!(&self.audience, Audience::Task { has_consul, .. } if *has_consul.borrow());
+        Question::of(&query.name).filter(|_| !is_consuls)
     }
 
     /// Gives the failure, if there is one.

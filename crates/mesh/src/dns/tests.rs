@@ -134,7 +134,12 @@ async fn a_task_sees_its_own_namespace_and_has_other_names_forwarded() {
     });
     let task = |name| {
         let upstream = || Vec::from_iter(UPSTREAM.get().copied());
-        listen(Audience::Task { namespace: Namespace::new(name), upstream }).0
+        listen(Audience::Task {
+            has_consul: tokio::sync::watch::channel(false).1,
+            namespace: Namespace::new(name),
+            upstream,
+        })
+        .0
     };
     let (prod, default) = (task("prod"), task("default"));
     assert_eq!(ask(prod, "web.service.consul A").await, "NoError 10.0.9.1");

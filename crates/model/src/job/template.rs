@@ -43,8 +43,8 @@ impl Template {
     /// The functions of Nomad's templates that waggon lacks.
     #[rustfmt::skip]
     pub const ABSENT_FUNCTIONS: &[&str] = &[
-        "byKey", "byMeta", "caLeaf", "caRoots", "connect", "datacenters", "explode",
-        "exportedServices", "ls", "node", "nodes", "partitions", "peerings", "safeLs", "safeTree", "tree",
+        "byKey", "byMeta", "caLeaf", "caRoots", "connect", "datacenters",
+        "exportedServices", "partitions", "peerings",
         "pkiCert",
     ];
 

@@ -25,6 +25,8 @@ pub struct Addresses {
     pub http: HttpAddr,
     /// Empty unless `ports.dns` is set.
     pub dns_bind: Vec<SocketAddr>,
+    /// Empty unless `ports.consul` is set.
+    pub consul_bind: Vec<SocketAddr>,
     /// Where it listens, and what it advertises. These two are None unless the agent is a server.
     pub rpc: Option<(SocketAddr, RpcAddr)>,
     pub peer: Option<(SocketAddr, PeerAddr)>,
@@ -76,9 +78,23 @@ impl LoadedConfig {
             http_bind,
             http: HttpAddr::new(http),
             dns_bind: Vec::new(),
+            consul_bind: Vec::new(),
             rpc: None,
             peer: None,
         };
+        if ports.consul != 0 {
+            // It serves variables, so by default it is open no wider than the HTTP API.
+            let beside_http =
+                found.http_bind.iter().map(|it| SocketAddr::new(it.ip(), ports.consul));
+            found.consul_bind = match bind.consul.as_str() {
+                "" => beside_http.collect(),
+                own => around.sockets(own, ports.consul).map_err(|why| {
+                    Diagnostics(vec![
+                        self.error_at(&[AgentConfig::ADDRESSES, Endpoints::CONSUL], &why),
+                    ])
+                })?,
+            };
+        }
         if ports.dns != 0 {
             let (keys, text): (&[&Key], _) = match bind.dns.as_str() {
                 "" => (&[AgentConfig::BIND_ADDR], self.config.bind_addr.as_str()),

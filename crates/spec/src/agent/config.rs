@@ -80,6 +80,8 @@ pub struct Ports {
     pub serf: u16,
     /// Zero serves no DNS on the host.
     pub dns: u16,
+    /// Zero does not serve Consul's API.
+    pub consul: u16,
 }
 
 /// An address for each audience, as it is written: a name, an IP or a template.
@@ -89,6 +91,7 @@ pub struct Endpoints {
     pub rpc: String,
     pub serf: String,
     pub dns: String,
+    pub consul: String,
 }
 
 #[block(config, zeroed)]

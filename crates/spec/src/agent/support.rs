@@ -25,6 +25,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("consul.allow_unauthenticated", CONSUL_FOR_TASKS),
     ("consul.service_", CONSUL_FOR_TASKS),
     ("consul.task_", CONSUL_FOR_TASKS),
+    ("advertise.consul", "no agent is told where another serves Consul's API"),
     ("advertise.dns", "no agent is told another's DNS address"),
     ("vault.default_identity.env", "a task is shown only the identities that its job declares"),
     ("vault.default_identity.file", "a task is shown only the identities that its job declares"),
@@ -47,7 +48,10 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("telemetry.disable_quota_utilization_metrics", NO_SUCH_METRICS),
     ("telemetry.disable_allocation_hook_metrics", NO_SUCH_METRICS),
     ("client.template.max_stale", "templates always read from the leader"),
-    ("client.template.consul_retry", "templates read nothing from Consul yet"),
+    (
+        "client.template.consul_retry.attempts",
+        "a template waits for Consul for as long as it takes",
+    ),
     ("client.template.vault_retry.attempts", "a template waits for Vault for as long as it takes"),
     ("client.template.nomad_retry.attempts", "a template never gives up, and its task runs on"),
     ("client.artifact.gcs_timeout", "waggon does not fetch from Google Cloud Storage"),
@@ -103,7 +107,7 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
     ("eventlog", "waggon runs on Linux"),
 ];
 
-const CONSUL_FOR_TASKS: &str = "waggon uses Consul only to list and find its agents";
+const CONSUL_FOR_TASKS: &str = "waggon uses the agent's own Consul token, and not Consul's mesh";
 const ENTERPRISE: &str = "it belongs to Nomad Enterprise";
 const NO_CACHE: &str = "a client asks the servers about every request's token";
 const NO_SUCH_METRICS: &str = "waggon has no such metrics";

@@ -1,4 +1,4 @@
-//! The functions that read services. Tags, health and `nomadService`'s choice are applied here, so
+//! The functions that read services. Tags and `nomadService`'s choice are applied here, so
 //! all readers of one service share one query.
 
 use serde_json::{Value as Json, json};
@@ -11,8 +11,6 @@ use crate::{Query, Whereabouts};
 pub(super) const FUNCTIONS: &[Function] = &[
     ("nomadService", 1..=3, nomad_service),
     ("nomadServices", 0..=1, |c| services(c, in_region(c.optional_text(0)?.trim_start_matches('@')))),
-    ("service", 0..=2, consul_service),
-    ("services", 0..=1, |c| services(c, Whereabouts::default())),
     ("byTag", 1..=1, by_tag),
 ];
 
@@ -21,14 +19,14 @@ fn in_region(region: &str) -> Whereabouts {
 }
 
 /// `TAG.NAME@PLACE`, in which only the name is needed.
-struct Selector<'a> {
-    tag: Option<&'a str>,
-    name: &'a str,
-    place: &'a str,
+pub(super) struct Selector<'a> {
+    pub tag: Option<&'a str>,
+    pub name: &'a str,
+    pub place: &'a str,
 }
 
 impl<'a> Selector<'a> {
-    fn parse(text: &'a str) -> Result<Self, String> {
+    pub(super) fn parse(text: &'a str) -> Result<Self, String> {
         let (rest, place) = text.trim().rsplit_once('@').unwrap_or((text.trim(), ""));
         let (tag, name) =
             rest.rsplit_once('.').map_or((None, rest), |(tag, name)| (Some(tag), name));
@@ -65,35 +63,7 @@ fn nomad_service(call: &Call<'_>) -> Outcome {
     }))
 }
 
-/// `TAG.NAME@DATACENTER~NEAR|STATUS,STATUS`. The statuses may also be a second argument.
-fn consul_service(call: &Call<'_>) -> Outcome {
-    let text = joined(call.arguments.iter().map(shown), "|")?;
-    if text.is_empty() {
-        return list([]);
-    }
-    let (text, statuses) = text.split_once('|').unwrap_or((&text, "passing"));
-    let statuses: Vec<_> = statuses.split(',').map(str::trim).collect();
-    let known = ["any", "passing", "warning", "critical", "maintenance"];
-    if let Some(other) = statuses.iter().find(|status| !known.contains(status)) {
-        return Err(format!("{other:?} is none of {}", known.join(", ")));
-    }
-    let selector = Selector::parse(text.split('~').next().unwrap_or(text))?;
-    let found = selector.instances(call, Whereabouts::default())?;
-    let is_wanted = |it: &&Json| {
-        (selector.place.is_empty() || it["Datacenter"] == selector.place)
-            && statuses.iter().any(|status| *status == "any" || it["Health"] == *status)
-    };
-    list(found.iter().filter(is_wanted).map(|it| {
-        from_data(&json!({
-            "ID": it["ID"], "Name": it["ServiceName"], "NodeID": it["NodeID"], "Node": it["NodeName"],
-            "NodeAddress": it["NodeAddress"], "Address": it["Address"], "Port": it["Port"],
-            "Tags": sorted_tags(it), "Status": it["Health"], "Checks": it["Checks"],
-            "ServiceMeta": it["Meta"], "ServiceTaggedAddresses": it["TaggedAddresses"],
-        }))
-    }))
-}
-
-fn sorted_tags(instance: &Json) -> Vec<&str> {
+pub(super) fn sorted_tags(instance: &Json) -> Vec<&str> {
     let mut tags: Vec<_> = items(&instance["Tags"]).map(string).collect();
     tags.sort_unstable();
     tags

@@ -65,7 +65,8 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("containsNone", 2..=2, |c| flag(!c.list(0)?.iter().any(|it| holds(&c[1], it)))),
     ("containsNotAll", 2..=2, |c| flag(!c.list(0)?.iter().all(|it| holds(&c[1], it)))),
     ("loop", 1..=2, series),
-    ("explodeMap", 1..=1, explode_map),
+    ("explode", 1..=1, explode_pairs),
+    ("explodeMap", 1..=1, |c| explode(c.map(0)?)),
     ("mergeMap", 2..=2, |c| merge_all(c, false)),
     ("mergeMapWithOverride", 2..=2, |c| merge_all(c, true)),
 
@@ -148,9 +149,17 @@ fn series(call: &Call<'_>) -> Outcome {
     list(range.map(Value::Int))
 }
 
-fn explode_map(call: &Call<'_>) -> Outcome {
+fn explode_pairs(call: &Call<'_>) -> Outcome {
+    let entry = |pair: &Value| {
+        Some((shown(&pair.field("Key")?.clone()).into(), pair.field("Value")?.clone()))
+    };
+    let entries: Option<Map> = call.list(0)?.iter().map(entry).collect();
+    explode(entries.ok_or_else(|| call.wrong(0, "what ls or tree gives"))?)
+}
+
+fn explode(entries: Map) -> Outcome {
     let mut whole = Map::new();
-    for (path, value) in call.map(0)? {
+    for (path, value) in entries {
         let mut names = path.rsplitn(MAX_VALUE_DEPTH, '/');
         let leaf = Map::from([(names.next().unwrap_or_default().into(), value)]);
         let nested =

@@ -2,6 +2,7 @@
 
 mod catalog;
 mod consul;
+mod consul_data;
 mod encoding;
 mod scratch;
 mod sprig;
@@ -51,6 +52,7 @@ pub(crate) fn find(name: &str) -> Option<&'static Function> {
         None => consul::FUNCTIONS
             .iter()
             .chain(catalog::FUNCTIONS)
+            .chain(consul_data::FUNCTIONS)
             .chain(variables::FUNCTIONS)
             .chain(vault::FUNCTIONS)
             .chain([&ACTS_ON_HOST])

@@ -1,5 +1,4 @@
-//! The functions that read variables. With no Consul, its key `K` is the item `value` of the
-//! variable `consul/K`.
+//! The functions that read variables.
 
 use serde_json::{Value as Json, json};
 use waggon_model::{Namespace, Region, Timestamp};
@@ -13,9 +12,6 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("nomadVarExists", 1..=1, |c| flag(!c.text(0)?.is_empty() && !c.run.host.data(&variable(c.text(0)?))?.is_null())),
     ("nomadVarList", 0..=1, |c| nomad_var_list(c, false)),
     ("nomadVarListSafe", 0..=1, |c| nomad_var_list(c, true)),
-    ("key", 1..=1, |c| key(c)?.map_or_else(|| Err(c.run.host.missing(&key_query(c.text(0)?))), text)),
-    ("keyExists", 1..=1, |c| flag(!c.text(0)?.is_empty() && key(c)?.is_some())),
-    ("keyOrDefault", 2..=2, |c| text(key(c)?.as_deref().filter(|it| !it.is_empty()).unwrap_or(c.text(1)?))),
 ];
 
 /// `PATH@NAMESPACE.REGION`, in which only the path is needed.
@@ -90,17 +86,4 @@ fn nomad_var_list(call: &Call<'_>, needs_one: bool) -> Outcome {
         call.run.fields.add(&entry, metadata(variable));
         entry
     }))
-}
-
-/// A region has one store, so a `@DATACENTER` after the key changes nothing.
-fn key_query(text: &str) -> Query {
-    Query::Variable { path: format!("consul/{}", located(text).0), place: Whereabouts::default() }
-}
-
-fn key(call: &Call<'_>) -> Result<Option<String>, String> {
-    if call.text(0)?.is_empty() {
-        return Ok(Some(String::new()));
-    }
-    let found = call.run.host.data(&key_query(call.text(0)?))?;
-    Ok(found["Items"]["value"].as_str().map(str::to_owned))
 }

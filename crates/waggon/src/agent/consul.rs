@@ -12,9 +12,10 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use waggon_cluster::{Cluster, Link, Platform, Seed};
+use waggon_consul::ConsulApi;
 use waggon_spec::agent::{Addresses, AgentConfig, Consul as Settings};
 
-use super::consul_api::ConsulApi;
+use super::consul_api::{connect, is_denied, is_switched_on};
 
 /// A Consul agent that has lost its data gets the entries again within this time.
 const SYNC_INTERVAL: Duration = Duration::from_secs(15);
@@ -33,6 +34,28 @@ pub(super) struct Consul {
     region: String,
     /// By id.
     entries: BTreeMap<String, Value>,
+}
+
+#[derive(serde::Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Instance {
+    /// The node's, which counts when the service has none.
+    address: String,
+    service_address: String,
+    service_port: u16,
+    #[serde(default)]
+    service_meta: Option<BTreeMap<String, String>>,
+}
+
+impl Instance {
+    fn address(&self) -> String {
+        let host =
+            if self.service_address.is_empty() { &self.address } else { &self.service_address };
+        match host.parse::<IpAddr>() {
+            Ok(ip) => SocketAddr::new(ip, self.service_port).to_string(),
+            Err(_) => format!("{host}:{}", self.service_port),
+        }
+    }
 }
 
 /// Logs a failure when it is new.
@@ -56,20 +79,17 @@ impl Consul {
         at: &Addresses,
         dev: bool,
     ) -> Result<Option<Arc<Self>>> {
-        let denied = ["fingerprint.denylist", "fingerprint.blacklist"].iter().any(|key| {
-            let list = config.client.options.get(*key);
-            list.is_some_and(|list| list.split(',').any(|name| name.trim() == "consul"))
-        });
         let settings = match &config.consul {
             Some(settings) => settings.clone(),
-            None if dev || denied => return Ok(None),
+            None if dev || is_denied(config) => return Ok(None),
             None => Settings::default(),
         };
-        if !(settings.auto_advertise || settings.server_auto_join || settings.client_auto_join) {
+        if !is_switched_on(&settings) {
             return Ok(None);
         }
+        let Some(api) = connect(&settings, at)? else { return Ok(None) };
         Ok(Some(Arc::new(Self {
-            api: ConsulApi::new(&settings)?,
+            api,
             configured: config.consul.is_some(),
             region: config.region.to_string(),
             entries: if settings.auto_advertise {
@@ -94,8 +114,8 @@ impl Consul {
     }
 
     async fn sync(&self, only_missing: bool) -> Result<()> {
-        let registered = if only_missing { self.api.registered().await? } else { Vec::new() };
-        for (_, entry) in self.entries.iter().filter(|(id, _)| !registered.contains(id)) {
+        let registered = if only_missing { self.api.registered().await? } else { BTreeMap::new() };
+        for (_, entry) in self.entries.iter().filter(|(id, _)| !registered.contains_key(*id)) {
             self.api.register(entry).await?;
         }
         Ok(())
@@ -111,9 +131,13 @@ impl Consul {
         let service = &self.settings.server_service_name;
         let origin = format!("the Consul service {tag}.{service}");
         let (mut seeds, mut failure) = (Vec::new(), None);
-        for datacenter in self.api.datacenters().await?.iter().take(DATACENTERS) {
-            let found = self.api.instances(datacenter, service, tag).await;
-            let found = found.map_err(|cause| failure = Some(cause)).unwrap_or_default();
+        // The nearest come first.
+        let datacenters: Vec<String> = self.api.get(&["catalog", "datacenters"], &[]).await?;
+        for datacenter in datacenters.iter().take(DATACENTERS) {
+            let query = [("dc", datacenter.as_str()), ("tag", tag), ("stale", "")];
+            let found =
+                self.api.get::<Vec<Instance>>(&["catalog", "service", service], &query).await;
+            let found = found.map_err(|cause| failure = Some(cause.into())).unwrap_or_default();
             let here = found.iter().filter(|instance| {
                 let region = instance.service_meta.as_ref().and_then(|meta| meta.get("region"));
                 region.is_none_or(|region| *region == self.region)

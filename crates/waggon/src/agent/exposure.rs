@@ -45,7 +45,11 @@ impl Exposure {
 
 pub(super) fn warn(Settings { config, addresses, .. }: &Settings) {
     let exposure = Exposure {
-        http: addresses.http_bind.iter().any(|addr| !addr.ip().is_loopback()),
+        http: addresses
+            .http_bind
+            .iter()
+            .chain(&addresses.consul_bind)
+            .any(|addr| !addr.ip().is_loopback()),
         rpc: addresses.rpc.is_some_and(|(bound, _)| !bound.ip().is_loopback()),
         peer: addresses.peer.is_some_and(|(bound, _)| !bound.ip().is_loopback()),
         acls: config.acl.enabled,

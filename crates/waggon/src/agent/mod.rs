@@ -75,13 +75,9 @@ impl Agent {
         let (server, client) = (roles::server(&settings)?, roles::client(&settings)?);
         http.audit = audit::open(&settings)?;
         exposure::warn(&settings);
-        let mut sockets = Vec::new();
-        for addr in &settings.addresses.http_bind {
-            let socket = TcpListener::bind(addr).await;
-            sockets.push(
-                socket.with_context(|| format!("cannot listen on {addr} for HTTP (ports.http)"))?,
-            );
-        }
+        let sockets = bind(&settings.addresses.http_bind, "HTTP (ports.http)").await?;
+        let consul_sockets =
+            bind(&settings.addresses.consul_bind, "Consul's API (ports.consul)").await?;
         let dns_sockets = dns::bind(&settings)?;
         let server_dir = server.as_ref().and_then(|(cluster, _)| cluster.dir.as_deref());
         let _server_lock = server_dir.map(lock).transpose()?;
@@ -105,7 +101,11 @@ impl Agent {
             (Upstream::Remote(_), None) => {}
         }
         front.serve_tasks(http.clone());
-        let (api, mut listeners) = (Api::new(front.clone(), http), JoinSet::new());
+        let (api, mut listeners) = (Api::new(front.clone(), http.clone()), JoinSet::new());
+        for socket in consul_sockets {
+            let api = Api::for_consul(front.clone(), http.clone(), &as_consul(&front.settings));
+            listeners.spawn(api.listen(socket));
+        }
         listeners.spawn(metrics::push(front.clone()));
         for socket in sockets {
             listeners.spawn(api.clone().listen(socket));
@@ -171,6 +171,24 @@ impl Agent {
         let Some(scratch) = scratch.map(|dir| dir.path()) else { return Ok(()) };
         std::fs::remove_dir_all(scratch)
             .with_context(|| format!("cannot remove {}", scratch.display()))
+    }
+}
+
+async fn bind(addresses: &[std::net::SocketAddr], purpose: &str) -> Result<Vec<TcpListener>> {
+    let mut sockets = Vec::new();
+    for addr in addresses {
+        let socket = TcpListener::bind(addr).await;
+        sockets.push(socket.with_context(|| format!("cannot listen on {addr} for {purpose}"))?);
+    }
+    Ok(sockets)
+}
+
+fn as_consul(settings: &Settings) -> waggon_api::ConsulAgent {
+    waggon_api::ConsulAgent {
+        name: settings.name.to_string(),
+        datacenter: settings.config.datacenter.to_string(),
+        address: settings.addresses.http.socket().ip(),
+        is_server: settings.config.server.enabled,
     }
 }
 

@@ -164,6 +164,7 @@ pub(super) fn server(
         }),
         oidc_issuer: unless_default(server.oidc_issuer.clone()),
         vault: super::vault::for_server(settings)?,
+        serves_consul_api: !settings.addresses.consul_bind.is_empty(),
         authoritative_region: unless_default(server.authoritative_region.as_str())
             .map(waggon_model::Region::new),
         fuzzy_search: server.search.fuzzy_enabled.then_some(waggon_server::FuzzyLimits {
@@ -259,6 +260,8 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         max_kill_timeout: client.max_kill_timeout.to_std(),
         disable_remote_exec: client.disable_remote_exec,
         vault: super::vault::for_client(settings)?,
+        consul: super::consul_api::for_client(&settings.config, &settings.addresses)?,
+        serves_consul_api: !settings.addresses.consul_bind.is_empty(),
         uses_acls: settings.config.acl.enabled,
         chroot_env: unless_default(roots.collect()).unwrap_or(defaults.chroot_env),
         options: client.options.clone(),

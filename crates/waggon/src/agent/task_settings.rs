@@ -50,6 +50,10 @@ pub(super) fn template(settings: &Settings) -> TemplateConfig {
         wait: range(&block.wait, defaults.wait),
         wait_bounds: range(&block.wait_bounds, defaults.wait_bounds),
         block_query_wait: time(block.block_query_wait, defaults.block_query_wait),
+        consul_backoff: (
+            time(block.consul_retry.backoff, defaults.backoff.0),
+            time(block.consul_retry.max_backoff, defaults.backoff.1),
+        ),
         vault_backoff: (
             time(block.vault_retry.backoff, defaults.backoff.0),
             time(block.vault_retry.max_backoff, defaults.backoff.1),

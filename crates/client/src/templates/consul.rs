@@ -1,0 +1,89 @@
+//! Answers a template's query for Consul, from a real one or from the servers, in one shape.
+
+use std::time::Duration;
+
+use serde_json::Value as Json;
+use waggon_consul::ConsulApi;
+use waggon_model::Namespace;
+use waggon_protocol::consul::*;
+use waggon_protocol::variables::GetVariable;
+use waggon_protocol::{Error, ErrorKind, Options, Scope};
+use waggon_template::{ConsulQuery, ConsulSubject};
+
+use super::sources::ask;
+use crate::node::Node;
+
+pub(super) async fn from_consul(
+    api: &ConsulApi,
+    query: &ConsulQuery,
+    after: u64,
+    wait: Duration,
+) -> Result<(Json, u64), Error> {
+    let failed = |error: waggon_consul::Error| {
+        let kind = if error.is_denial() { ErrorKind::Denied } else { ErrorKind::Unavailable };
+        Error::new(kind, error.to_string())
+    };
+    let mut parameters = Vec::from_iter(query.datacenter.as_deref().map(|it| ("dc", it)));
+    let agent: Json;
+    let path = match &query.subject {
+        ConsulSubject::Service(name) => vec!["health", "service", name],
+        ConsulSubject::Services => vec!["catalog", "services"],
+        ConsulSubject::Nodes => vec!["catalog", "nodes"],
+        ConsulSubject::Node(name) if name.is_empty() => {
+            agent = api.get(&["agent", "self"], &[]).await.map_err(failed)?;
+            vec!["catalog", "node", agent["Config"]["NodeName"].as_str().unwrap_or_default()]
+        }
+        ConsulSubject::Node(name) => vec!["catalog", "node", name],
+        ConsulSubject::Key(key) => ["kv"].into_iter().chain(key.split('/')).collect(),
+        ConsulSubject::Tree(prefix) => {
+            parameters.push(("recurse", ""));
+            ["kv"].into_iter().chain(prefix.split('/')).collect()
+        }
+    };
+    api.watch(&path, &parameters, after, wait).await.map_err(failed)
+}
+
+/// A region has one store of keys, so a datacenter narrows only the catalog.
+pub(super) async fn from_servers(
+    node: &Node,
+    query: &ConsulQuery,
+    namespace: Namespace,
+    options: Options,
+) -> Result<(Json, u64), Error> {
+    let scope = Scope::One(namespace.clone());
+    let is_here = |datacenter: &str| query.datacenter.as_ref().is_none_or(|it| it == datacenter);
+    Ok(match &query.subject {
+        ConsulSubject::Service(name) => {
+            let request = ListInstances { scope, name: Some(name.into()) };
+            let (found, index) = ask(node, request, options).await?;
+            let here = found.iter().flatten().filter(|it| is_here(&it.datacenter));
+            (here.map(|it| health_entry(it)).collect(), index)
+        }
+        ConsulSubject::Services => {
+            let (found, index) = ask(node, ListInstances { scope, name: None }, options).await?;
+            let here = found.into_iter().flatten().filter(|it| is_here(&it.datacenter));
+            (tags_by_service(&Vec::from_iter(here)), index)
+        }
+        ConsulSubject::Nodes => {
+            let (found, index) = ask(node, ListCatalogNodes(scope), options).await?;
+            let here = found.iter().flatten().filter(|it| is_here(&it.datacenter));
+            (here.map(CatalogNode::entry).collect(), index)
+        }
+        ConsulSubject::Node(name) => {
+            let name = if name.is_empty() { node.id.to_string().into() } else { name.into() };
+            let (found, index) = ask(node, GetCatalogNode { scope, name }, options).await?;
+            let here = found.flatten().filter(|(it, _)| is_here(&it.datacenter));
+            (here.map(|(it, instances)| it.with_services(&instances)).into(), index)
+        }
+        ConsulSubject::Key(key) => {
+            let request = GetVariable(variable_of(namespace, key));
+            let (found, index) = ask(node, request, options).await?;
+            (found.iter().filter_map(pair).collect(), index)
+        }
+        ConsulSubject::Tree(prefix) => {
+            let request = ReadKeys { scope, prefix: prefix.clone() };
+            let (found, index) = ask(node, request, options).await?;
+            (found.iter().flatten().filter_map(pair).collect(), index)
+        }
+    })
+}
