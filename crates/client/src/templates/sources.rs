@@ -77,6 +77,8 @@ struct Feed {
     reading: watch::Sender<Reading>,
     /// A token may end with its task, so the feed reads with that of a present reader.
     readers: Mutex<Vec<Weak<Credentials>>>,
+    /// Ends a pause after a failure, as a new reader may succeed.
+    joined: tokio::sync::Notify,
 }
 
 #[derive(Default)]
@@ -97,13 +99,14 @@ impl Sources {
         let is_new = !feeds.contains_key(&key);
         let feed = feeds.entry(key.clone()).or_insert_with(|| {
             let reading = watch::Sender::new(Reading::Awaited(None));
-            Arc::new(Feed { reading, readers: Mutex::default() })
+            Arc::new(Feed { reading, readers: Mutex::default(), joined: Default::default() })
         });
         let mut readers = feed.readers.lock();
         readers.retain(|reader| reader.strong_count() > 0);
         readers.push(Arc::downgrade(&credentials));
         drop(readers);
         let reading = feed.reading.subscribe();
+        feed.joined.notify_waiters();
         if is_new {
             let (node, feed, first) =
                 (setting.node.clone(), feed.clone(), credentials.task.clone());
@@ -210,9 +213,16 @@ async fn follow(node: &Node, key: &Key, feed: &Feed, mut reader: Option<Arc<Task
             }
             Err(error) => {
                 tracing::debug!("a template cannot read {}: {error}", key.query);
-                feed.fail(&error);
+                let joined = feed.joined.notified();
+                let is_deserted = feed.reader().is_none() && reader.is_some();
+                match is_deserted && error.kind == ErrorKind::Denied {
+                    // The next reader must not be told of the last one's token.
+                    true => drop(feed.reading.send_replace(Reading::Awaited(None))),
+                    false => feed.fail(&error),
+                }
                 (min_index, pause) = (0, pause.saturating_mul(2).min(longest).max(first));
-                sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+                let rest = pause.mul_f64(rand::random_range(0.5..1.0));
+                let _ = tokio::time::timeout(rest, joined).await;
             }
         }
     }

@@ -1,6 +1,6 @@
 //! `operator debug`: one archive with what is needed to study a fault.
 //!
-//! It holds no variable, no token and no job's body. What cannot be read is noted in the archive.
+//! Unless events are asked for, it holds no variable, token or job's body. What cannot be read is noted in the archive.
 
 use std::fs::{self, File};
 use std::io::Read;
