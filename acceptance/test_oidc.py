@@ -1,0 +1,94 @@
+"""`login` through a browser, against a provider written from the OpenID Connect specification."""
+
+import base64
+import json
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import pytest
+from jobs import status_of
+from lab import BINARY, until
+
+pytestmark = pytest.mark.beyond("Nomad wants HTTPS, and opens a browser by itself")
+CALLBACK = "http://localhost:4649/oidc/callback"
+
+
+def encoded(data):
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def openssl(*argv, data=None):
+    return subprocess.run(["openssl", *argv], input=data, capture_output=True, check=True).stdout
+
+
+class Provider(BaseHTTPRequestHandler):
+    """Everyone is logged in, and a login's code is its nonce."""
+
+    def answer(self, body, status=200, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        url, base = urlsplit(self.path), self.server.base
+        if url.path == "/auth":
+            asked = dict(parse_qsl(url.query))
+            query = urlencode({"state": asked["state"], "code": asked["nonce"]})
+            self.answer({}, 302, Location=f"{asked['redirect_uri']}?{query}")
+        elif url.path == "/keys":
+            modulus = openssl("rsa", "-in", self.server.key, "-noout", "-modulus").decode()[8:]
+            key = {"kty": "RSA", "n": encoded(bytes.fromhex(modulus)), "e": "AQAB"}
+            self.answer({"keys": [key]})
+        else:
+            paths = {
+                "authorization_endpoint": "auth",
+                "token_endpoint": "token",
+                "jwks_uri": "keys",
+            }
+            self.answer({name: f"{base}/{path}" for name, path in paths.items()})
+
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        if self.headers["Authorization"] != "Basic " + base64.b64encode(b"us:hush").decode():
+            return self.answer({}, 401)
+        claims = {"iss": self.server.base, "aud": "us", "exp": time.time() + 60}
+        parts = [{"alg": "RS256"}, {**claims, "nonce": form["code"]}]
+        text = ".".join(encoded(json.dumps(part).encode()) for part in parts)
+        signature = openssl("dgst", "-sha256", "-sign", self.server.key, data=text.encode())
+        return self.answer({"id_token": f"{text}.{encoded(signature)}"})
+
+
+def test_a_browser_logs_in_and_its_code_is_of_no_use_to_another(lab):
+    network = lab.network("10.78.0.0/24")
+    agent = lab.host("one", network).agent("acl { enabled = true }", server=True)
+    agent.token = until(lambda: agent.put("/v1/acl/bootstrap"), "bootstrap")["SecretID"]
+    provider = ThreadingHTTPServer((network.gateway, 0), Provider)
+    provider.base = "http://{}:{}".format(*provider.server_address)
+    provider.key = agent.host.write("key.pem", openssl("genrsa", "2048").decode())
+    threading.Thread(target=provider.serve_forever, daemon=True).start()
+    config = {"OIDCDiscoveryURL": provider.base, "AllowedRedirectURIs": [CALLBACK]}
+    config |= {"OIDCClientID": "us", "OIDCClientSecret": "hush"}
+    method = {"Name": "sso", "Type": "OIDC", "TokenLocality": "local", "MaxTokenTTL": "1h"}
+    agent.put("/v1/acl/auth-method", {**method, "Config": config})
+    agent.put("/v1/acl/binding-rule", {"AuthMethod": "sso", "BindType": "management"})
+
+    flags = [f"-address={agent.url}", "-method=sso", "-t", "secret {{.SecretID}}"]
+    login, said = (
+        agent.host.spawn(BINARY, "login", *flags, log="login"),
+        agent.host.folder / "login",
+    )
+    [url] = until(lambda: [it for it in said.read_text().split() if "/auth?" in it], "the address")
+    assert "terminal" in agent.host.run("curl", "-sL", url).stdout
+    assert login.wait(30) == 0, said.read_text()
+    assert agent.get("/v1/acl/token/self", token=said.read_text().split()[-1])["Name"] == "OIDC-sso"
+
+    other = {"AuthMethodName": "sso", "RedirectURI": CALLBACK, "ClientNonce": "b", "Code": "a"}
+    assert status_of(agent.put, "/v1/acl/oidc/complete-auth", other) == 403
+    elsewhere = {**other, "RedirectURI": "http://elsewhere.test/oidc/callback"}
+    assert status_of(agent.put, "/v1/acl/oidc/auth-url", elsewhere) == 400
+    provider.shutdown()
