@@ -47,7 +47,7 @@ fn block(kind: &str, it: &Diff) -> Markup {
     let updates = it.updates.iter().map(|(what, count)| format!("{count} {what}"));
     let notes = joined(updates.chain(it.annotations.iter().cloned()));
     html! { li {
-        (sign(it.kind)) (kind) " " (it.id) (it.name)
+        (sign(it.kind)) (kind) @if !kind.is_empty() { " " } (it.id) (it.name)
         @if !notes.is_empty() { span.quiet { " (" (notes) ")" } }
         ul {
             @if kind.is_empty() || it.kind == Difference::Edited {
