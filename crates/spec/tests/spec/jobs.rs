@@ -131,7 +131,7 @@ fn defaults_follow_the_type_and_blocks_are_handed_down() {
 #[test]
 fn newer_syntax_is_kept_and_comes_back() {
     let in_task = "action \"a\" { command = \"ls\" }\nidentity { env = true }\nidentity {\nname = \"x\"\naud = [\"y\"]\n}\n\
-                   resources { memory_max = -1 }\nsecret \"s\" {\nprovider = \"nomad\"\npath = \"p\"\nenv = { a = 1 }\n}";
+                   resources { memory_max = -1 }\nsecret \"s\" {\nprovider = \"nomad\"\npath = \"p\"\nconfig { namespace = \"n\" }\n}";
     let in_group = "disconnect {\nstop_after = \"1m\"\nreconcile = \"keep_original\"\n}";
     let (job, warnings) = read(&job(in_task, in_group, "ui {\nlink { url = \"u\" }\n}")).unwrap();
     assert!(warnings.iter().all(|warning| !warning.contains("HCL1")));
