@@ -18,7 +18,7 @@ from jobs import (
     web,
 )
 from lab import Lab, until
-from programs import SEES_CONSUL, USE_CONSUL, Consul
+from programs import SEES_CONSUL, USE_CONSUL, Consul, program
 
 STAND_IN = block("ports", consul=8500)
 
@@ -39,7 +39,7 @@ def test_a_consul_that_was_found_gives_health_and_data_and_is_remembered():
         host = lab.host("worker")
         consul = Consul(host)
         agent = host.agent(server=True, client=True, quiet=SEES_CONSUL).wait_ready()
-        consul.put("/v1/kv/app/a b", "1")
+        consul.put("/v1/kv/app/a%20b", "1")
         consul.put("/v1/kv/app/deep/c", "2")
         data = (
             "{{ range ls `app` }}{{ .Key }}={{ .Value }}{{ end }} {{ len (tree `app`) }}"
@@ -48,15 +48,22 @@ def test_a_consul_that_was_found_gives_health_and_data_and_is_remembered():
         script = block(
             "check", type="script", command="/bin/true", task="main", interval="1s", timeout="1s"
         )
+        tcp = block("check", type="tcp", interval="1s", timeout="1s", success_before_passing=2)
         services = [
             checked("shop", block("check_restart", limit=2, grace="3s")),
             block("service", script, name="scripted"),
+            block("service", tcp, block("tagged_addresses", wan="10.0.0.9"), name="t", port="http"),
         ]
         [alloc] = start(agent, "shop", port(), update(), *services, web("hi", template(data)))
         assert agent.read_file(alloc, "main/local/out") == f"a b=1 2 1 {host.ip}"
         until(lambda: agent.get("/v1/job/shop/deployment")["Status"] == "successful", "health")
         assert [c["Status"] for c in consul.get("/v1/health/checks/scripted")] == ["passing"]
         assert agent.get("/v1/service/shop") == []
+
+        monitor = ["timeout", "4", program("consul"), "monitor", "-log-level=debug"]
+        requests = host.run(*monitor, check=False).stdout
+        assert "/v1/agent/checks" in requests
+        assert "/v1/agent/service/register" not in requests
 
         inside(agent, alloc, "rm local/health")
         until(lambda: agent.allocs("shop")[0]["TaskStates"]["main"]["Restarts"], "restart")
