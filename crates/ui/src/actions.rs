@@ -33,7 +33,9 @@ pub(crate) async fn perform(visit: &Visit) -> Result<Response, Error> {
         (["allocations", id, ..], action @ ("restart" | "stop")) => {
             let alloc = pages::alloc::find(visit, id).await?.stub.id;
             match action {
-                "stop" => drop(visit.ask(StopAlloc { alloc, no_shutdown_delay: false }).await?),
+                "stop" => {
+                    visit.ask(StopAlloc { alloc, no_shutdown_delay: false }).await.map(drop)?
+                }
                 _ => visit.ask(RestartAlloc { alloc, tasks: RestartTasks::Running }).await?,
             }
         }

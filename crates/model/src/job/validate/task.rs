@@ -80,7 +80,7 @@ pub(super) fn secret(at: &mut At, secret: &Secret) {
     let known = if secret.provider == Secret::FROM_VAULT { "engine" } else { "namespace" };
     if secret.is_built_in() {
         let has_other = secret.config.keys().any(|key| key != known);
-        at.refuse_key(Secret::CONFIG, has_other, &format!("can hold only {known}"));
+        at.refuse_key(Secret::CONFIG, has_other, format!("can hold only {known}"));
         at.refuse_key(Secret::ENV, !secret.env.is_empty(), "is only for secret plugins");
     }
 }
