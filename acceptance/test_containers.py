@@ -291,21 +291,32 @@ def test_an_engine_that_restarts_is_a_health_event_and_its_tasks_come_back(lab):
     assert other in docker.containers("-a")
 
 
-def test_with_live_restore_an_engine_restart_costs_no_task_and_no_line(lab):
+def test_with_live_restore_a_task_and_its_output_outlast_an_engine_restart(lab):
     agent, docker = start(lab)
     docker.stop()
     docker.start(**{"live-restore": True})
     until(lambda: agent.node()["Drivers"].get("docker", {}).get("Healthy"), "a healthy driver")
-    system = job("counter", COUNT, group="").replace(
-        'group "main"', 'type = "system"\ngroup "main"'
-    )
-    agent.submit(system)
+    # It prints on cue: a line that the engine holds just as it ends can be lost, as the docs say.
+    cue = "until [ -e /alloc/$step ]; do usleep 9000; done; echo $step; touch /alloc/$step.said"
+    script = f"for step in before during after; do {cue}; done; {WAIT}"
+    system = 'type = "system"\ngroup "main"'
+    agent.submit(job("counter", script, group="").replace('group "main"', system))
     (alloc,) = agent.wait_allocs("counter")
-    count_past(agent, alloc, 20)
+
+    def say(step):
+        shared = agent.data_dir / "alloc" / alloc["ID"] / "alloc"
+        (shared / step).touch()
+        until((shared / f"{step}.said").exists, f"the line {step}")
+
+    say("before")
+    wait_output(agent, alloc, "before")
     docker.stop()
     until(lambda: not agent.node()["Drivers"]["docker"]["Healthy"], "an unhealthy driver")
+    say("during")
     docker.start()
-    count_past(agent, alloc, 500)
+    say("after")
+    wait_output(agent, alloc, "after")
+    assert agent.stdout(alloc, "main") == "before\nduring\nafter\n"
     (after,) = agent.allocs("counter")
     assert (after["DesiredStatus"], after["TaskStates"]["main"]["Restarts"]) == ("run", 0)
 
