@@ -1,10 +1,15 @@
 """Which catalog a node uses, what follows from Consul's health, and the stand-in's limits."""
 
 import copy
+import json
+import socket
+from contextlib import ExitStack
 
 from jobs import (
     IDLE,
     block,
+    deployment,
+    fresh,
     group,
     inside,
     job,
@@ -12,9 +17,11 @@ from jobs import (
     start,
     status_of,
     stays,
+    story,
     task,
     template,
     update,
+    wait_status,
     web,
 )
 from lab import Lab, until
@@ -119,3 +126,48 @@ def test_the_stand_in_is_guarded_by_the_acls():
         assert [pair["Key"] for pair in door.get("/v1/kv/?recurse")] == ["open/a"]
         assert status_of(door.get, "/v1/kv/shut/b") == 403
         assert status_of(door.put, "/v1/kv/open/a", b"y") == 403
+
+
+def test_a_service_that_consul_refuses_holds_up_its_deployment():
+    acl = 'acl {\nenabled = true\ndefault_policy = "deny"\ntokens { master = "root" }\n}'
+    with Lab() as lab:
+        host = lab.host("worker")
+        consul = Consul(host, config=acl, token="root")
+        policy = {"Name": "agent", "Rules": 'node_prefix "" { policy = "write" }'}
+        made = until(lambda: consul.put("/v1/acl/policy", json.dumps(policy)), "a policy")
+        token = consul.put("/v1/acl/token", json.dumps({"Policies": [{"Name": "agent"}]}))
+        config = block("consul", token=token["SecretID"], auto_advertise=True)
+        agent = host.agent(config, server=True, client=True, quiet=SEES_CONSUL).wait_ready()
+        unchecked = block("service", name="shop", port="http")
+        [alloc] = start(agent, "shop", port(), update(min_healthy_time="2s"), unchecked, web("hi"))
+        until(lambda: "is not registered" in story(agent, alloc), "Consul's refusal")
+        stays(lambda: agent.get("/v1/job/shop/deployment")["Status"] == "running", "the wait", 4)
+        policy["Rules"] += '\nservice "shop" { policy = "write" }'
+        consul.put(f"/v1/acl/policy/{made['ID']}", json.dumps(policy))
+        deployment(agent, "shop", 0, "successful")
+
+
+def test_a_folder_that_a_task_may_not_read_is_not_rendered_as_empty():
+    with Lab() as lab:
+        config = STAND_IN + block("acl", enabled=True)
+        agent = lab.host("dev").agent(config, server=True, client=True)
+        agent.token = until(lambda: agent.put("/v1/acl/bootstrap", {}), "bootstrap")["SecretID"]
+        consul_port(agent.wait_ready()).put("/v1/kv/app/a", b"1")
+        listing = template("{{ range ls `app` }}{{ .Key }}{{ end }}")
+        agent.submit(job("lister", group(task(IDLE, listing))))
+        [alloc] = until(lambda: agent.allocs("lister"), "an allocation")
+        stays(lambda: fresh(agent, alloc)["ClientStatus"] == "pending", "the wait")
+        path = block('path "consul/app/*"', capabilities=["read"])
+        rules = block('namespace "default"', block("variables", path))
+        tie = {"Namespace": "default", "JobID": "lister"}
+        agent.put("/v1/acl/policy/app", {"Name": "app", "Rules": rules, "JobACL": tie})
+        wait_status(agent, alloc, "running")
+        assert agent.read_file(alloc, "main/local/out") == "a"
+
+
+def test_the_stand_in_takes_as_many_connections_as_consul():
+    with Lab() as lab, ExitStack() as held:
+        agent = lab.host("dev").agent(STAND_IN, server=True, client=True).wait_ready()
+        for _ in range(150):
+            held.enter_context(socket.create_connection((agent.host.ip, 8500)))
+        assert consul_port(agent).get("/v1/catalog/services") == {}

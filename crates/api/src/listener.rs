@@ -116,9 +116,11 @@ impl Api {
     /// Serves Consul's routes in place of ours.
     pub fn for_consul(
         service: Arc<dyn Service>,
-        settings: Settings,
+        mut settings: Settings,
         agent: &consul::ConsulAgent,
     ) -> Arc<Self> {
+        // Prometheus holds a connection for each service, and Consul's default is twice ours.
+        settings.max_connections_per_client = settings.max_connections_per_client.saturating_mul(2);
         let (table, connections) = (consul::routes(agent), Mutex::default());
         Arc::new(Self { service, settings, table, speaks_consul: true, connections })
     }

@@ -88,6 +88,11 @@ async fn read_keys(server: Arc<Server>, asked: Allowed<ReadKeys>) -> Result<Answ
             found.push(VariableView::of(variable, Some(server.open_variable(variable).await?)));
         }
     }
+    // A template would take a folder that is shut to its task for an empty one.
+    let is_shut = |namespace| !grants.allows_variable(namespace, &prefix, VariableAccess::Read);
+    if found.is_empty() && grants.workload().is_some() && asked.scope.only().is_some_and(is_shut) {
+        return Err(Error::denied());
+    }
     Ok(Answer { meta: Some(server.cluster.meta(subject.index(&state))), ..Answer::new(found) })
 }
 

@@ -106,5 +106,7 @@ pub(crate) fn translate_response(headers: &mut http::HeaderMap) {
             headers.insert(theirs, value);
         }
     }
+    // A raw value is any bytes, which no browser may take for a page.
+    headers.insert(http::header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     headers.insert(waggon_consul::STAND_IN_HEADER, HeaderValue::from_static("true"));
 }

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use waggon_consul::{ConsulApi, Error};
 use waggon_protocol::consul::API_ATTRIBUTE;
 
-pub(crate) use self::registrar::Registrar;
+pub(crate) use self::registrar::{Refusals, Registrar};
 use crate::node::Node;
 use crate::{ConsulConfig, blocking};
 
@@ -36,6 +36,7 @@ const ATTRIBUTES: [(&str, &str); 5] = [
 pub(crate) struct NodeConsul {
     registrar: Option<Arc<Registrar>>,
     is_in_use: watch::Sender<bool>,
+    refusals: watch::Sender<Refusals>,
 }
 
 impl NodeConsul {
@@ -44,6 +45,7 @@ impl NodeConsul {
         Self {
             registrar: config.map(|it| Arc::new(Registrar::new(it.api.clone(), node.id))),
             is_in_use: watch::Sender::new(is_in_use),
+            refusals: watch::Sender::default(),
         }
     }
 
@@ -54,6 +56,10 @@ impl NodeConsul {
 
     pub(crate) fn api(&self) -> Option<&ConsulApi> {
         self.registrar().map(|it| &it.api)
+    }
+
+    pub(crate) fn refusals(&self) -> watch::Receiver<Refusals> {
+        self.refusals.subscribe()
     }
 
     /// Whether the node has a Consul.

@@ -39,6 +39,9 @@ pub(crate) struct Verdict {
 /// By the check's id in Consul. It is empty while Consul is away.
 pub(crate) type Verdicts = BTreeMap<String, Verdict>;
 
+/// Why Consul refuses a service of an allocation. An outage is no refusal.
+pub(crate) type Refusals = BTreeMap<AllocId, String>;
+
 #[derive(Default)]
 struct Offers {
     /// By the service's id in Consul.
@@ -114,19 +117,31 @@ impl Registrar {
             let count = *offered.borrow_and_update();
             let is_recovering = started.elapsed() < RECOVERY;
             let entries = self.offers.lock().entries.clone();
-            let failures = match self.sync(node, &entries, is_recovering).await {
+            let outcome = self.sync(node, &entries, is_recovering).await;
+            let has_answered = matches!(outcome, Ok(_) | Err(Error::Refused(..)));
+            let failures = match outcome {
                 Ok(failures) => failures,
                 Err(error) => {
                     self.verdicts.send_replace(Verdicts::new());
                     entries.keys().map(|id| (id.clone(), error.to_string())).collect()
                 }
             };
+            let explain = |id: &String, why: &String| {
+                let (alloc, entry) = &entries[id];
+                (*alloc, format!("service {} is not registered: {why}", entry.service["Name"]))
+            };
+            if has_answered {
+                let refusals: Refusals =
+                    failures.iter().map(|(id, why)| explain(id, why)).collect();
+                if *node.consul.refusals.borrow() != refusals {
+                    node.consul.refusals.send_replace(refusals);
+                }
+            }
             let before = std::mem::replace(&mut self.offers.lock().failures, failures.clone());
             for (id, why) in failures.iter().filter(|(id, _)| !before.contains_key(*id)) {
-                let (alloc, entry) = &entries[id];
-                let text = format!("service {} is not registered: {why}", entry.service["Name"]);
+                let (alloc, text) = explain(id, why);
                 tracing::warn!(%alloc, "{text}");
-                if let Ok(resident) = node.allocs.get(*alloc) {
+                if let Ok(resident) = node.allocs.get(alloc) {
                     resident.note(None, events::service_failure(&text));
                 }
             }

@@ -14,6 +14,7 @@ use waggon_model::{RevisionId, TaskName};
 use waggon_network::Attachment;
 
 use super::Runner;
+use crate::consul::Refusals;
 use crate::env::{Sources, TaskEnv};
 use crate::lifecycle::events;
 use crate::lifecycle::task::{Event, Phase};
@@ -36,6 +37,7 @@ pub(super) struct Offering {
     /// The same for Consul.
     has_withdrawn_from_consul: bool,
     has_consul: tokio::sync::watch::Receiver<bool>,
+    refusals: tokio::sync::watch::Receiver<Refusals>,
 }
 
 /// All that decides which services are offered, and how.
@@ -59,6 +61,7 @@ pub(super) async fn news(
         Some(offering) => tokio::select! {
             news = offering.services.next(|task| life.up_since(group, task)) => news,
             Ok(()) = offering.has_consul.changed() => News::StatusChanged,
+            Ok(()) = offering.refusals.changed() => News::StatusChanged,
         },
         None => std::future::pending().await,
     }
@@ -112,6 +115,7 @@ impl Runner {
                 has_withdrawn: false,
                 has_withdrawn_from_consul: false,
                 has_consul: self.node.consul.choice(),
+                refusals: self.node.consul.refusals(),
             })
         });
         offering.is_aside &= self.life.is_restarting();
@@ -131,7 +135,10 @@ impl Runner {
         }
         let registrations = offering.services.registrations();
         offering.has_withdrawn |= registrations.len() < self.life.services.len();
-        let holdout = offering.problems.first().cloned().or_else(|| offering.services.holdout());
+        // What Consul refuses gets no traffic, so it must not replace what does.
+        let refusal = offering.refusals.borrow().get(&self.resident.id).cloned();
+        let problem = offering.problems.first().cloned().or(refusal);
+        let holdout = problem.or_else(|| offering.services.holdout());
         self.life.list(registrations, holdout, crate::now());
         self.offering = Some(offering);
     }
