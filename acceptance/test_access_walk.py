@@ -60,7 +60,7 @@ def attempt(server, alloc, pattern):
     query = (
         f"namespace=ours&node_id={alloc['NodeID']}&task=main&type=stdout&path=alloc&version=0"
         f"&address=127.0.0.1:1&node=none&id={UNKNOWN}&command=%5B%22true%22%5D&action=none"
-        f"&allocID={alloc['ID']}&group=main&offset=0&limit=1"
+        f"&allocID={alloc['ID']}&group=main&offset=0&limit=1&source=web&destination=web"
     )
     body = {
         **idle_job("web", "ours"),
@@ -74,6 +74,8 @@ def attempt(server, alloc, pattern):
         **{"Items": {"k": "v"}, "Meta": {"k": "v"}, "OneTimeSecretID": UNKNOWN, "Pause": True},
         **{"HealthyAllocationIDs": [alloc["ID"]], "Key": "a2V5", "Signal": "HUP", "Keys": {}},
     }
+    if "/intentions/" in pattern:
+        body = {"Action": "allow"}
     if "/raft/" in pattern:
         query = f"id={UNKNOWN}"
     if "/scaling/" in pattern:

@@ -35,7 +35,7 @@ pub(crate) struct Assigned {
 
 impl Assigned {
     fn new(alloc: &Alloc, assignment: &Assignment) -> Option<Self> {
-        let job = assignment.jobs.get(&alloc.revision)?.clone();
+        let job = assignment.jobs.get(&alloc.revision)?.as_placed(alloc);
         job.group(alloc.group.as_str())?;
         Some(Self { alloc: Arc::new(Alloc { report: None, ..alloc.clone() }), job })
     }

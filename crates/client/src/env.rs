@@ -79,6 +79,7 @@ impl TaskEnv {
         for (key, value) in &meta {
             env.set(&format!("NOMAD_META_{key}"), value);
         }
+        env.add_upstreams(sources.group);
         if let Some(user) = sources.user {
             env.set("HOME", &user.home);
             env.set("USER", &user.name);
@@ -164,6 +165,17 @@ impl TaskEnv {
         self.set("NOMAD_MEMORY_LIMIT", task.resources.memory.0);
         if let MemoryMax::Limit(most) = memory_max(alloc, task) {
             self.set("NOMAD_MEMORY_MAX_LIMIT", most.0);
+        }
+    }
+
+    fn add_upstreams(&mut self, group: &Group) {
+        for upstream in group.sidecars().flat_map(|sidecar| sidecar.upstreams()) {
+            let upstream = self.resolved(upstream);
+            let Ok(address) = crate::mesh::upstream_address(&upstream) else { continue };
+            let name = &upstream.destination_name;
+            self.set(&format!("NOMAD_UPSTREAM_IP_{name}"), address.ip());
+            self.set(&format!("NOMAD_UPSTREAM_PORT_{name}"), address.port());
+            self.set(&format!("NOMAD_UPSTREAM_ADDR_{name}"), address);
         }
     }
 

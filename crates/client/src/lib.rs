@@ -26,6 +26,7 @@ mod gc;
 mod guard;
 mod host_stats;
 mod lifecycle;
+mod mesh;
 mod metrics;
 mod network;
 mod node;

@@ -123,11 +123,13 @@ pub(crate) fn drivers(
         Arc::new(RawExec { options: config.raw_exec.clone(), supervisors: supervisors.clone() }),
         Arc::new(isolated(&config.exec)),
         Arc::new(Java(isolated(&config.java))),
+        Arc::new(crate::mesh::ProxyDriver::new(supervisors.clone())),
     ]
 }
 
 pub(crate) fn is_driver_allowed(config: &Config, name: &str) -> bool {
     let allowed = config.option_list("driver.allowlist", "");
-    (allowed.is_empty() || allowed.contains(&name))
-        && !config.option_list("driver.denylist", "").contains(&name)
+    name == waggon_model::job::PROXY_DRIVER
+        || ((allowed.is_empty() || allowed.contains(&name))
+            && !config.option_list("driver.denylist", "").contains(&name))
 }

@@ -1,3 +1,4 @@
-//! The mesh proxy, its certificates, and DNS.
+//! The mesh proxy, and DNS.
 
 pub mod dns;
+pub mod proxy;

@@ -98,6 +98,9 @@ pub struct Held {
     /// Whether its tasks' `memory_max` counts: the scheduler allowed oversubscription.
     #[serde(default, skip_serializing_if = "Not::not")]
     pub may_burst: bool,
+    /// What the references in its `connect` services stood for when it was placed.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub facts: BTreeMap<String, String>,
 }
 
 /// How many nodes the scheduler looked at for a placement, and the winner's score.

@@ -22,6 +22,7 @@ mod id;
 pub mod interpolation;
 pub mod job;
 mod job_record;
+pub mod mesh;
 mod name;
 mod node;
 mod ports;

@@ -22,6 +22,7 @@ pub mod explain;
 pub mod identity;
 pub mod jobs;
 pub mod members;
+pub mod mesh;
 pub mod metrics;
 pub mod node_link;
 pub mod nodes;

@@ -25,7 +25,7 @@ pub(crate) fn ports_of(group: &Group) -> impl Iterator<Item = (Option<&TaskName>
 /// The most that a group's tasks need at any one time.
 fn peak(group: &Group, cpu_of: impl Fn(&Task) -> CpuMhz) -> Capacity {
     let [mut before, mut throughout, mut main, mut after] = [Capacity::default(); 4];
-    for task in &group.tasks {
+    for task in group.tasks.iter().chain(&group.sidecar_tasks()) {
         let phase = match task.lifecycle.as_ref().map(|it| (it.hook, it.sidecar)) {
             Some((LifecycleHook::Prestart, false)) => &mut before,
             Some((LifecycleHook::Prestart, true)) => &mut throughout,
@@ -52,10 +52,15 @@ impl<'a> Demand<'a> {
     pub(crate) fn of(group: &'a Group) -> Self {
         let with_network = |(task, port): (_, &'a Port)| PortAsk {
             task,
-            port,
+            port: Cow::Borrowed(port),
             network: Operand::new(&port.host_network),
         };
         let mut ports: Vec<_> = ports_of(group).map(with_network).collect();
+        ports.extend(group.sidecar_ports().into_iter().map(|port| PortAsk {
+            task: None,
+            port: Cow::Owned(port),
+            network: Operand::new(waggon_model::DEFAULT_HOST_NETWORK),
+        }));
         ports.sort_by_key(|ask| ask.port.fixed().is_none());
         let wants_cores = group.tasks.iter().any(|task| task.resources.cores > 0);
         Self { group, least: peak(group, |task| task.resources.cpu), wants_cores, ports }
@@ -81,7 +86,7 @@ impl<'a> Demand<'a> {
         if let Some(dimension) = capacity.excess(node.usable() - usage.used()).next() {
             return Err(Rejection::Exhausted { dimension });
         }
-        Ok(Held { capacity, ports: self.bind_ports(node, usage, luck)?, cores, may_burst: false })
+        Ok(Held { capacity, ports: self.bind_ports(node, usage, luck)?, cores, ..Held::default() })
     }
 
     fn choose_cores(
@@ -139,7 +144,7 @@ impl<'a> Demand<'a> {
 
 struct PortAsk<'a> {
     task: Option<&'a TaskName>,
-    port: &'a Port,
+    port: Cow<'a, Port>,
     network: Operand<'a>,
 }
 
@@ -156,7 +161,7 @@ impl PortAsk<'_> {
         bound: &[Binding],
         luck: u64,
     ) -> Result<Binding, Rejection> {
-        let (port, network) = (self.port, self.network_on(node));
+        let (port, network) = (&*self.port, self.network_on(node));
         let is_free = |ip: IpAddr, number: u16| {
             !usage.holds_port(ip, number)
                 && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))

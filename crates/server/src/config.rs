@@ -42,6 +42,8 @@ pub struct Config {
     pub vault: Option<VaultConfig>,
     /// Its agent has `ports.consul`.
     pub serves_consul_api: bool,
+    /// Its agent has a `consul` block and no `mesh { enabled = true }`.
+    pub refuses_mesh: bool,
     pub root_keys: RootKeyPeriods,
     /// None switches it off.
     pub fuzzy_search: Option<FuzzyLimits>,
@@ -128,6 +130,7 @@ impl Default for Config {
             oidc_issuer: None,
             vault: None,
             serves_consul_api: false,
+            refuses_mesh: false,
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

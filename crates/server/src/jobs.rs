@@ -171,6 +171,7 @@ impl Server {
         let completed = draft.complete().map_err(Error::invalid)?;
         let job = completed.job;
         zone_of(&job)?;
+        self.check_mesh(&job)?;
         self.check_priority("priority", Some(job.priority))?;
         self.check_count(job.groups.iter().map(|group| u64::from(group.count)).sum())?;
         let absent = job.absent_features().into_iter().map(Problem::from);

@@ -22,6 +22,7 @@ mod keyring;
 mod leader;
 mod machine;
 mod members;
+mod mesh;
 mod metrics;
 mod node_link;
 mod nodes;

@@ -68,6 +68,7 @@ impl Server {
         crate::status::route(&mut router);
         crate::variables::route(&mut router);
         crate::consul::route(&mut router);
+        crate::mesh::route(&mut router);
         crate::versions::route(&mut router);
         crate::routing::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {

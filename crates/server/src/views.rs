@@ -35,7 +35,8 @@ pub(crate) struct Detail {
 pub(crate) fn alloc_stub(state: &State, alloc: &Alloc, detail: Detail) -> AllocStub {
     let (job, node) = (state.revision(alloc.revision), state.node(alloc.node).map(|it| &*it.info));
     let name = node.map(|node| node.name.clone()).unwrap_or_default();
-    let group = job.filter(|_| detail.resources).and_then(|job| job.group(alloc.group.as_str()));
+    let placed = job.filter(|_| detail.resources).map(|job| job.as_placed(alloc));
+    let group = placed.as_ref().and_then(|job| job.group(alloc.group.as_str()));
     let report = alloc.report.as_ref().filter(|_| detail.task_states);
     AllocStub {
         allocated_resources: group.map(|group| AllocatedResources::of(&alloc.held, group, node)),
@@ -63,7 +64,8 @@ pub(crate) fn alloc_view(state: &State, alloc: &Alloc) -> AllocView {
         Some((record, version)) => JobFacts::of(record, version),
         None => JobFacts::forgotten(alloc.job_version),
     };
-    let job = state.revision(alloc.revision).map(|body| JobView { body: body.clone(), facts });
+    let job =
+        state.revision(alloc.revision).map(|body| JobView { body: body.as_placed(alloc), facts });
     let reach = state.eval(alloc.eval).and_then(|eval| eval.reach.as_ref());
     let metrics = Metrics {
         nodes_evaluated: alloc.search.evaluated,

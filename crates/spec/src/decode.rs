@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 use waggon_model::Duration;
 use waggon_model::job::suggestion;
-use waggon_model::schema::{Block, FreeForm, Key, Kind};
+use waggon_model::schema::{Block, Key, Kind};
 
 use crate::document::{Data, Entry, Form, Name, Node};
 use crate::eval::Number;
@@ -239,12 +239,10 @@ impl Decoder {
             }
             (Kind::Map(kind), Data::Body(entries)) => Shape::Map(self.map(*kind, name, entries)),
             (Kind::FreeForm, Data::Body(entries)) => {
-                let mut fields = Fields::new();
-                let spans = entries.iter().map(|entry| (entry.name.text.clone(), entry.name.span));
-                let spans: std::collections::BTreeMap<_, _> = spans.collect();
-                for (name, value) in self.free_body(entries, 0) {
-                    let value = Placed::leaf(value, spans[&name]);
-                    fields.insert(name, value);
+                let mut fields = self.free_body(entries, 0);
+                // Where a loose dialect repeats the block, a later key replaces an earlier one whole.
+                for value in fields.values_mut().filter(|_| !self.is_strict()) {
+                    *value = Placed::leaf(value.to_json(), value.span);
                 }
                 Shape::Map(fields)
             }
@@ -283,22 +281,24 @@ impl Decoder {
     }
 
     /// A block, or a map that is written out, becomes a list of maps; each label adds one such level.
-    fn free_body(&mut self, entries: &[Entry], depth: usize) -> FreeForm {
-        let (mut fields, mut blocks) = (FreeForm::new(), BTreeSet::new());
+    fn free_body(&mut self, entries: &[Entry], depth: usize) -> Fields {
+        let (mut fields, mut blocks) = (Fields::new(), BTreeSet::new());
         for Entry { name, labels, form, value } in entries {
             let is_map = matches!(value.data, Data::Body(_));
             let is_block = is_map && (*form != Form::Attribute || !self.is_strict());
             let depth = depth + 2 * labels.len() + usize::from(is_block);
-            let mut value = self.free_value(value, depth + 1);
+            let span = name.span;
+            let listed = |item| Placed { span, shape: Shape::List(vec![item]) };
+            let mut value = Placed { span, ..self.free_value(value, depth + 1) };
             if is_block && depth < MAX_DEPTH {
                 for label in labels.iter().rev() {
-                    value = FreeForm::from_iter([(label.text.clone(), vec![value].into())]).into();
+                    value = Placed::map([(label.text.clone(), listed(value))].into(), span);
                 }
-                value = vec![value].into();
+                value = listed(value);
             }
             let is_repeated_block = *form == Form::Block && !blocks.insert(&name.text);
-            match (fields.get_mut(&name.text), &mut value) {
-                (Some(Value::Array(earlier)), Value::Array(more))
+            match (fields.get_mut(&name.text).map(|it| &mut it.shape), &mut value.shape) {
+                (Some(Shape::List(earlier)), Shape::List(more))
                     if is_repeated_block || !self.is_strict() =>
                 {
                     earlier.append(more);
@@ -312,22 +312,23 @@ impl Decoder {
         fields
     }
 
-    fn free_value(&mut self, node: &Node, depth: usize) -> Value {
-        match &node.data {
+    fn free_value(&mut self, node: &Node, depth: usize) -> Placed {
+        let shape = match &node.data {
             _ if depth > MAX_DEPTH => {
                 self.faults
                     .push(node.span.fault(format!("nested deeper than the limit of {MAX_DEPTH}")));
-                Value::Null
+                Shape::Leaf(Value::Null)
             }
-            Data::Null => Value::Null,
-            Data::Bool(value) => (*value).into(),
-            Data::Number(number) => number.to_json(),
-            Data::Text(text) => text.as_str().into(),
+            Data::Null => Shape::Leaf(Value::Null),
+            Data::Bool(value) => Shape::Leaf((*value).into()),
+            Data::Number(number) => Shape::Leaf(number.to_json()),
+            Data::Text(text) => Shape::Leaf(text.as_str().into()),
             Data::List(items) => {
-                items.iter().map(|item| self.free_value(item, depth + 1)).collect()
+                Shape::List(items.iter().map(|item| self.free_value(item, depth + 1)).collect())
             }
-            Data::Body(entries) => self.free_body(entries, depth).into(),
-        }
+            Data::Body(entries) => Shape::Map(self.free_body(entries, depth)),
+        };
+        Placed { span: node.span, shape }
     }
 }
 

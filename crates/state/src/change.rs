@@ -19,7 +19,7 @@ pub enum Change {
     Variable(Delta<Variable>),
     RootKey(Delta<RootKey>),
     Service(Delta<waggon_model::Instance>),
-    /// The scheduler's settings, or the region's identity or leader.
+    /// The scheduler's settings, the intentions, or the region's identity or leader.
     Settings,
 }
 

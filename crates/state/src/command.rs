@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::{JobType, PayloadRule};
+use waggon_model::mesh::{Intention, ServiceName};
 use waggon_model::{
     AllocId, DeploymentAction, DeploymentId, DeploymentStatus, Eligibility, EvalId, GroupName,
     JobKey, NodeId, NodeInfo, NodePool, Report, ScalingOrder, SchedulerConfig, Secret, Timestamp,
@@ -114,6 +115,14 @@ pub enum Command {
     EditRootKey {
         id: RootKeyId,
         edit: RootKeyEdit,
+    },
+    PutIntention {
+        intention: Intention,
+        replace: bool,
+    },
+    DeleteIntention {
+        source: ServiceName,
+        destination: ServiceName,
     },
     DeleteEvals(Vec<EvalId>),
     /// Removes what is finished and older than the cutoffs, of these jobs and nodes.
@@ -294,6 +303,12 @@ impl Txn<'_> {
             }
             Command::EditRootKey { id, edit } => self.edit_root_key(id, edit)?,
             Command::Access(edit) => self.edit_access(edit)?,
+            Command::PutIntention { intention, replace } => {
+                self.put_intention(intention, replace)?
+            }
+            Command::DeleteIntention { source, destination } => {
+                self.delete_intention(&source, &destination)?
+            }
             Command::DeleteEvals(evals) => self.delete_evals(evals)?,
             Command::Collect { jobs, nodes, cutoffs } => self.collect(&jobs, &nodes, cutoffs),
         }

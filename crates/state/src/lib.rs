@@ -13,6 +13,7 @@ mod drains;
 mod evals;
 mod garbage;
 mod ids;
+mod intentions;
 pub mod invariants;
 mod jobs;
 mod launches;

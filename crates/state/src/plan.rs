@@ -258,6 +258,11 @@ impl Txn<'_> {
         }
         (alloc.create_index, alloc.assign_index) = (self.index, self.index);
         alloc.create_time = self.now;
+        if let Some((job, node)) =
+            self.state.revision(alloc.revision).zip(self.state.node(alloc.node))
+        {
+            alloc.settle_references(job, &node.info);
+        }
         self.put_alloc(alloc);
         true
     }

@@ -74,6 +74,8 @@ pub struct Header {
     /// The index at which access control was last bootstrapped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) bootstrap_index: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) intentions: Arc<Vec<waggon_model::mesh::Intention>>,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,
 }
 

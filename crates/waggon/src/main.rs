@@ -14,6 +14,9 @@ use std::process::ExitCode;
 fn main() -> ExitCode {
     // First, so that a supervisor has no threads and touches little memory.
     waggon_client::supervise_if_asked();
+    if let Some(exit) = waggon_mesh::proxy::run_if_asked() {
+        return exit;
+    }
     #[expect(deprecated, reason = "the other provider takes 40 ms or more to start")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     cli::run(std::env::args_os().collect())

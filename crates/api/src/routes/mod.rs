@@ -10,6 +10,7 @@ mod evals;
 mod events;
 mod exec;
 mod files;
+mod intentions;
 mod jobs;
 mod metrics;
 mod nodes;
@@ -41,6 +42,7 @@ pub(crate) fn all() -> Table {
     scheduling::add(&mut table);
     variables::add(&mut table);
     services::add(&mut table);
+    intentions::add(&mut table);
     versions::add(&mut table);
     tasks::add(&mut table);
     table.custom(Method::Get, "/v1/openapi.json", |http| async move {

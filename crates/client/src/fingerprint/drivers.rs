@@ -16,8 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// A driver that is slow to answer is added after the node has registered. But a node with work
 /// waits for it, so that the servers never see that work on a node without its driver.
 pub(crate) async fn detect(node: &Arc<Node>) {
-    for driver in node.drivers.iter().filter(|it| node::is_driver_allowed(&node.config, it.name()))
-    {
+    // The proxies' driver is not offered, so that no job can ask for it.
+    let offered = node.drivers.iter().filter(|it| it.name() != waggon_model::job::PROXY_DRIVER);
+    for driver in offered.filter(|it| node::is_driver_allowed(&node.config, it.name())) {
         let uses_it = |resident: &Arc<Resident>| {
             !resident.has_ended()
                 && resident.assigned().group().tasks.iter().any(|task| task.driver == driver.name())

@@ -19,7 +19,7 @@ use waggon_model::TaskName;
 
 pub(crate) use self::commands::{Command, RunningTask};
 use self::prepare::Prepared;
-pub(crate) use self::prepare::Setting;
+pub(crate) use self::prepare::{Setting, refused};
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
 use crate::lifecycle::task::{Action, Event, Failure, Phase};
@@ -48,6 +48,8 @@ struct Live {
     /// By the position of the template that each watches.
     template_watches: BTreeMap<usize, Work>,
     credentials_watch: Option<Work>,
+    /// For a proxy.
+    mesh_watch: Option<Work>,
     setting: Option<Arc<Setting>>,
     handle: Option<Arc<dyn Handle>>,
     sampler: Arc<Sampler<Usage>>,
@@ -332,9 +334,18 @@ impl Runner {
         self.step(&task, Event::Started(handle.started_at().into()));
         self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
         self.watch_credentials(&task, handle.clone());
+        self.watch_mesh(&task);
         let exit = crate::dns::serve_until_exit(self.node.clone(), self.resident.clone(), handle);
         let exit = exit.map(|exit| Some(Outcome::Event(task, Event::Exited(exit))));
         self.background.push(exit.boxed());
+    }
+
+    fn watch_mesh(&mut self, task: &TaskName) {
+        let setting = self.live.get(task).and_then(|it| it.setting.clone());
+        let Some(setting) = setting.filter(|it| crate::mesh::is_proxy(it)) else { return };
+        let (name, kept) = (task.clone(), crate::mesh::keep_current(setting));
+        let work = self.in_background(kept.map(|why| Outcome::Event(name, Event::Failed(why))));
+        self.live.entry(task.clone()).or_default().mesh_watch = Some(work);
     }
 
     fn watch_credentials(&mut self, task: &TaskName, handle: Arc<dyn Handle>) {

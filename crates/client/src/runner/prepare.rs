@@ -25,7 +25,7 @@ use crate::lifecycle::task::{Failure, Task as TaskLife};
 use crate::node::{self, Node};
 use crate::place::{Owner, Places};
 use crate::templates::{Rendered, Renderer};
-use crate::{artifacts, blocking, network};
+use crate::{artifacts, blocking, mesh, network};
 
 /// The size of `secrets/` for a task that sets none, as on Nomad.
 const DEFAULT_SECRETS_MB: u64 = 1;
@@ -39,7 +39,7 @@ pub(crate) struct Setting {
     pub user: Option<User>,
     /// `None` leaves it to the driver.
     pub stop_signal: Option<Signal>,
-    /// None only while it is being set up.
+    /// None for a proxy, and while it is being set up.
     pub credentials: Option<Arc<crate::credentials::Credentials>>,
     /// Its position in its group.
     index: usize,
@@ -115,7 +115,8 @@ impl Setting {
         built.map_err(|error| {
             passing(format!("cannot build {}: {error}", dir.task_path(name).display()))
         })?;
-        setting.credentials = Some(setting.node.keyring.open(&setting));
+        setting.credentials =
+            (!mesh::is_proxy(&setting)).then(|| setting.node.keyring.open(&setting));
         Ok(setting)
     }
 
@@ -200,6 +201,9 @@ impl Setting {
         provided.map_err(|why| passing(format!("cannot set up the network: {why}")))?;
         if let Some(credentials) = &self.credentials {
             credentials.provide(&self, &resident).boxed().await?;
+        }
+        if mesh::is_proxy(&self) {
+            mesh::provide(&self, &resident).boxed().await?;
         }
         let mut env = self.env();
         self.write_payload(&env).await?;

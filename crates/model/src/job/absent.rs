@@ -89,7 +89,12 @@ const IN_SERVICE: &[Row<Service>] = &[
     (Service::CLUSTER, "Consul namespaces, partitions and clusters", Ignored, |service| !["", "default"].contains(&service.cluster.as_str())),
     (Service::IDENTITY, "identities for Consul", Ignored, |service| service.identity.is_some()),
     (Service::KIND, "Consul's kinds of service", Ignored, |service| !service.kind.is_empty()),
-    (Service::CONNECT, "the service mesh", Blocks, |service| has_connect(service, |connect| connect.sidecar_service.is_some())),
+    (Service::CONNECT, "transparent proxies", Blocks, |service| has_proxy(service, |proxy| proxy.transparent_proxy.is_some())),
+    (Service::CONNECT, "upstreams in peers, partitions and prepared queries", Blocks, |service| has_proxy(service, |proxy| proxy.upstreams.iter().any(is_foreign))),
+    (Service::CONNECT, "exposing HTTP/2, gRPC and HTTPS", Blocks, exposes_more_than_http),
+    (Service::CONNECT, "Envoy's settings in a proxy's config", Ignored, |service| has_proxy(service, |proxy| proxy.config.keys().any(|key| key != METRICS_ADDRESS_KEY))),
+    (Service::CONNECT, "an upstream's config and mesh_gateway", Ignored, |service| has_proxy(service, |proxy| proxy.upstreams.iter().any(|it| !it.config.is_empty() || it.mesh_gateway != UpstreamGateway::default()))),
+    (Service::CONNECT, "a sidecar_task's driver, config, user, env, cores, volumes and identities", Ignored, |service| has_connect(service, |connect| connect.sidecar_task.as_ref().is_some_and(is_for_envoy))),
     (Service::CONNECT, "native Connect", Blocks, |service| has_connect(service, |connect| connect.native)),
     (Service::CONNECT, "gateways", Blocks, |service| has_connect(service, |connect| connect.gateway.is_some())),
 ];
@@ -104,6 +109,34 @@ fn has_volume(group: &Group, kind: VolumeType) -> bool {
 
 fn has_connect(service: &Service, test: fn(&Connect) -> bool) -> bool {
     service.connect.as_deref().is_some_and(test)
+}
+
+fn has_proxy(service: &Service, test: fn(&Proxy) -> bool) -> bool {
+    let sidecar = service.connect.as_ref().and_then(|connect| connect.sidecar_service.as_ref());
+    sidecar.and_then(|sidecar| sidecar.proxy.as_ref()).is_some_and(test)
+}
+
+fn is_foreign(upstream: &Upstream) -> bool {
+    !upstream.destination_peer.is_empty()
+        || !["", "default"].contains(&upstream.destination_partition.as_str())
+        || !["", "service"].contains(&upstream.destination_type.as_str())
+}
+
+fn exposes_more_than_http(service: &Service) -> bool {
+    fn is_plain(protocol: &str) -> bool {
+        protocol.is_empty() || protocol.eq_ignore_ascii_case("http")
+    }
+    let mut exposed = service.checks.iter().filter(|check| check.expose);
+    exposed.any(|check| check.kind != CheckType::Http || !is_plain(&check.protocol))
+        || has_proxy(service, |proxy| {
+            proxy.expose.iter().flat_map(|it| &it.paths).any(|path| !is_plain(&path.protocol))
+        })
+}
+
+fn is_for_envoy(task: &SidecarTask) -> bool {
+    !(task.driver.is_empty() && task.user.is_empty() && task.config.is_empty())
+        || !(task.env.is_empty() && task.volume_mounts.is_empty() && task.identities.is_empty())
+        || task.resources.as_ref().is_some_and(|resources| resources.cores > 0)
 }
 
 /// The whole table, for the manual: the key, the feature, and whether its use blocks placement.

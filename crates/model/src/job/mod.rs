@@ -17,6 +17,7 @@ mod problem;
 mod references;
 mod resources;
 mod service;
+mod sidecar;
 mod task;
 mod template;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub use self::policies::*;
 pub use self::problem::*;
 pub use self::resources::*;
 pub use self::service::*;
+pub use self::sidecar::*;
 pub use self::task::*;
 pub use self::template::*;
 use crate::interpolation::Literal;

@@ -144,6 +144,6 @@ impl Names {
 }
 
 /// A name as the task's environment spells it.
-fn cleaned(name: &str) -> String {
+pub(super) fn cleaned(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "_")
 }

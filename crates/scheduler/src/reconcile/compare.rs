@@ -2,7 +2,7 @@
 //!
 //! The keys that restart nothing are listed. So a new key replaces allocations until it is listed.
 
-use waggon_model::job::{Group, Job, Service, Task};
+use waggon_model::job::{Check, Group, Job, Service, Task};
 
 /// Whether the second version of a group runs anything differently from the first.
 pub fn needs_new_tasks(old: (&Job, &Group), new: (&Job, &Group)) -> bool {
@@ -57,10 +57,16 @@ fn task_essence(job: &Job, group: &Group, task: &Task) -> Task {
 /// Only what a proxy is started with: other services are registered anew in place.
 fn in_the_mesh(services: &[Service]) -> Vec<Service> {
     let meshed = services.iter().filter(|service| service.connect.is_some());
+    let exposure = |check: &Check| Check {
+        path: check.path.clone(),
+        port: check.port.clone(),
+        ..Check::default()
+    };
     let essence = |service: &Service| Service {
         name: service.name.clone(),
         port: service.port.clone(),
         connect: service.connect.clone(),
+        checks: service.checks.iter().filter(|check| check.expose).map(exposure).collect(),
         ..Service::default()
     };
     meshed.map(essence).collect()

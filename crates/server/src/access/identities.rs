@@ -22,13 +22,11 @@ use waggon_state::State;
 use super::jwt::signed_by;
 use crate::Server;
 use crate::guard::denied;
-use crate::keyring::Material;
+use crate::keyring::{Material, PKCS8_PREFIX};
 
 /// Only an identity for this audience opens the API. One that was shown to Vault does not.
 const OWN_AUDIENCE: &str = "nomadproject.io";
 const KEY_PURPOSE: &str = "workload identity";
-/// What comes before the seed of an Ed25519 key in PKCS #8 (RFC 8410).
-const PKCS8_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
 pub(super) fn route(router: &mut Router<Server>) {
     router.on(sign_named);

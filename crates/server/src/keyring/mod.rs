@@ -23,6 +23,10 @@ use keystore::{from_file, to_file};
 use crate::Server;
 use crate::reads::{ReadRoutes, Subject};
 
+/// What comes before the seed of an Ed25519 key in PKCS #8 (RFC 8410).
+pub(crate) const PKCS8_PREFIX: &[u8] =
+    b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
+
 /// A server that takes longer to store or hand over a key is as good as down.
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);

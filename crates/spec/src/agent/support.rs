@@ -33,7 +33,6 @@ pub const NO_EFFECT: &[(&str, &str)] = &[
         "vault.default_identity.filepath",
         "a task is shown only the identities that its job declares",
     ),
-    ("mesh", "waggon has no service mesh yet"),
     ("acl.token_ttl", NO_CACHE),
     ("acl.policy_ttl", NO_CACHE),
     ("acl.role_ttl", NO_CACHE),

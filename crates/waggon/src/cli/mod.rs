@@ -12,6 +12,7 @@ mod flags;
 mod fmt;
 mod format;
 mod help;
+mod intention;
 pub(crate) mod job;
 mod lookup;
 pub(crate) mod monitor;
@@ -63,6 +64,8 @@ enum Cli {
     Var(Family<var::VarCommand>),
     /// Inspect the service catalog
     Service(Family<service::ServiceCommand>),
+    /// Decide which services may call which in the mesh
+    Intention(Family<intention::IntentionCommand>),
     /// Inspect scaling policies
     Scaling(Family<scaling::ScalingCommand>),
     /// Manage namespaces
@@ -182,6 +185,7 @@ impl Cli {
             Self::Deployment(command) => command.run(),
             Self::Var(command) => command.run(),
             Self::Service(command) => command.run(),
+            Self::Intention(command) => command.run(),
             Self::Scaling(command) => command.run(),
             Self::Namespace(command) => command.run(),
             Self::Quota(command) => command.run(),

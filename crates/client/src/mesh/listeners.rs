@@ -1,0 +1,121 @@
+//! Turns a `sidecar_service` into what its proxy listens on.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Component, Path};
+
+use waggon_mesh::proxy::{Door, Exposed, Listeners, Outlet};
+use waggon_model::job::{METRICS_ADDRESS_KEY, Sidecar, Upstream};
+use waggon_model::mesh::ServiceName;
+use waggon_model::{Binding, Namespace};
+
+use crate::alloc_dir::SHARED;
+
+/// Of a group's first proxy. Each further one takes the next, as Envoy's do on Nomad.
+const ADMIN_PORT: u16 = 19001;
+const LOOPBACK: &str = "127.0.0.1";
+/// Tasks of one allocation may run as different users.
+const DEFAULT_SOCKET_MODE: u32 = 0o666;
+
+/// `sidecar` has its references resolved. `alloc_dir` is the allocation's directory on the host.
+pub(super) fn of(
+    sidecar: Sidecar<'_>,
+    home: &Namespace,
+    bindings: &[Binding],
+    alloc_dir: &Path,
+) -> Result<Listeners, String> {
+    let port = |label: &str| {
+        let binding = bindings.iter().find(|it| it.label == label && it.task.is_none());
+        let number = binding.map(Binding::task_port).or_else(|| label.parse().ok());
+        number.ok_or_else(|| format!("no port has the label {label:?}"))
+    };
+    let proxy = sidecar.proxy().cloned().unwrap_or_default();
+    let host = Some(&*proxy.local_service_address).filter(|it| !it.is_empty()).unwrap_or(LOOPBACK);
+    let app_port = match (proxy.local_service_port, sidecar.service.port.as_str()) {
+        (0, "") => None,
+        (0, label) => Some(port(label)?),
+        (number, _) => Some(number),
+    };
+    let mut exposed = Vec::<Exposed>::new();
+    for it in sidecar.exposed_paths() {
+        let to = Some(it.local_path_port).filter(|port| *port != 0).or(app_port);
+        let to = to.ok_or_else(|| format!("the exposed path {:?} has no local port", it.path))?;
+        let path = it.path.split('?').next().unwrap_or_default().trim_start_matches('/');
+        let (port, route) = (port(&it.listener_port)?, (format!("/{path}"), (host.to_owned(), to)));
+        match exposed.iter_mut().find(|it| it.port == port) {
+            Some(shared) => shared.paths.push(route),
+            None => exposed.push(Exposed { port, paths: vec![route] }),
+        }
+    }
+    let admin_port = ADMIN_PORT.saturating_add(sidecar.position as u16);
+    let admin =
+        |last| (SocketAddr::from(([127, 0, 0, last], admin_port)), "/stats/prometheus".into());
+    // Nomad binds the second.
+    let mut metrics = vec![admin(1), admin(2)];
+    if let Some(value) = proxy.config.get(METRICS_ADDRESS_KEY) {
+        let address = value.as_str().and_then(|text| text.parse().ok());
+        let why = || format!("{METRICS_ADDRESS_KEY} must be IP:PORT, not {value}");
+        metrics.push((address.ok_or_else(why)?, "/metrics".into()));
+    }
+    let outlet = |it: &Upstream| {
+        let door =
+            door(it, alloc_dir).map_err(|why| format!("upstream {:?}: {why}", it.destination_name));
+        door.map(|door| Outlet { service: ServiceName::of_upstream(it, home), door })
+    };
+    Ok(Listeners {
+        service: ServiceName { namespace: home.clone(), name: sidecar.service.name.clone() },
+        inbound_port: port(&sidecar.port_label())?,
+        app: app_port.map(|port| (host.to_owned(), port)),
+        upstreams: proxy.upstreams.iter().map(outlet).collect::<Result<_, _>>()?,
+        exposed,
+        metrics,
+    })
+}
+
+/// Where the application reaches an upstream, unless that is at a Unix socket.
+pub(crate) fn upstream_address(upstream: &Upstream) -> Result<SocketAddr, String> {
+    let ip = match upstream.local_bind_address.as_str() {
+        "" => Ipv4Addr::LOCALHOST.into(),
+        text => text.parse().map_err(|_| format!("local_bind_address {text:?} is not an IP"))?,
+    };
+    match upstream.local_bind_port {
+        0 => Err("it needs a local_bind_port or a local_bind_socket_path".into()),
+        port => Ok(SocketAddr::new(ip, port)),
+    }
+}
+
+fn door(upstream: &Upstream, alloc_dir: &Path) -> Result<Door, String> {
+    let path = Path::new(&upstream.local_bind_socket_path);
+    if path.as_os_str().is_empty() {
+        return upstream_address(upstream).map(Door::Tcp);
+    }
+    let inside = path.strip_prefix(alloc_dir).or(path.strip_prefix("/")).unwrap_or(path);
+    if !inside.starts_with(SHARED) || inside.components().any(|it| it == Component::ParentDir) {
+        return Err(format!("local_bind_socket_path {path:?} must be in ${{NOMAD_ALLOC_DIR}}"));
+    }
+    let mode = match upstream.local_bind_socket_mode.as_str() {
+        "" => DEFAULT_SOCKET_MODE,
+        text => u32::from_str_radix(text, 8)
+            .map_err(|_| format!("local_bind_socket_mode {text:?} is not octal"))?,
+    };
+    // From the task's directory, because a socket's whole path may have only 107 bytes.
+    Ok(Door::Unix { path: Path::new("..").join(inside), mode })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_socket_stays_in_the_shared_directory() {
+        let at = |path: &str| {
+            let upstream = Upstream { local_bind_socket_path: path.into(), ..Upstream::default() };
+            door(&upstream, "/data/1".as_ref()).ok()
+        };
+        for inside in ["/data/1/alloc/db", "/alloc/db", "alloc/db"] {
+            assert_eq!(at(inside), Some(Door::Unix { path: "../alloc/db".into(), mode: 0o666 }));
+        }
+        for outside in ["/run/db", "/alloc/../../db", "/data/2/alloc/db", "db", ""] {
+            assert_eq!(at(outside), None, "{outside}");
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Keeps each proxy's settings current: its certificate, its peers and its intentions.
+//!
+//! Promise: a proxy's private key is made here and is written only to its `secrets/`, which is in
+//! memory. What a proxy knows is never replaced by something older.
+
+mod driver;
+mod listeners;
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use waggon_mesh::proxy::{Listeners, SETTINGS_FILE, SETTINGS_FORMAT, Settings};
+use waggon_model::Secret;
+use waggon_model::job::PROXY_DRIVER;
+use waggon_protocol::Options;
+use waggon_protocol::identity::OwnTask;
+use waggon_protocol::mesh::{MeshNews, SignLeaf, WatchMesh};
+
+pub(crate) use self::driver::ProxyDriver;
+pub(crate) use self::listeners::upstream_address;
+use crate::allocs::Resident;
+use crate::blocking;
+use crate::lifecycle::events;
+use crate::lifecycle::task::Failure;
+use crate::place::{Owner, Place};
+use crate::runner::{Setting, refused};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Without news, a certificate's age is looked at this often.
+const RENEWAL_LOOK: Duration = Duration::from_secs(10 * 60);
+
+type Trouble = Box<dyn Error + Send + Sync>;
+
+pub(crate) fn is_proxy(setting: &Setting) -> bool {
+    setting.task().driver == PROXY_DRIVER
+}
+
+/// Writes the settings before a start. It waits for the servers only if there are none from before.
+pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Resident) -> Result<(), Failure> {
+    let mut feed = Feed::open(setting.clone()).await?;
+    if let Some(known) = feed.known.clone()
+        && feed.write(Settings { listeners: feed.listeners.clone(), ..known }).await.is_ok()
+    {
+        return Ok(());
+    }
+    let mut pause = FIRST_PAUSE;
+    while let Err(why) = feed.follow(true).await {
+        if pause < LONGEST_PAUSE && pause * 2 >= LONGEST_PAUSE {
+            let news = format!("Waiting for the proxy's certificate: {why}");
+            resident.note(Some(&setting.task().name), events::setup(news));
+        }
+        wait(&mut pause).await;
+    }
+    Ok(())
+}
+
+/// It ends only if the proxy cannot be served at all.
+pub(crate) async fn keep_current(setting: Arc<Setting>) -> Failure {
+    let mut feed = match Feed::open(setting).await {
+        Ok(feed) => feed,
+        Err(failure) => return failure,
+    };
+    let mut pause = FIRST_PAUSE;
+    loop {
+        if let Err(why) = feed.follow(false).await {
+            tracing::debug!("the proxy of {} is not being updated: {why}", feed.listeners.service);
+        }
+        wait(&mut pause).await;
+    }
+}
+
+async fn wait(pause: &mut Duration) {
+    tokio::time::sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
+    *pause = (*pause * 2).min(LONGEST_PAUSE);
+}
+
+struct Feed {
+    setting: Arc<Setting>,
+    listeners: Listeners,
+    file: Place,
+    /// What the file holds.
+    known: Option<Settings>,
+}
+
+impl Feed {
+    async fn open(setting: Arc<Setting>) -> Result<Self, Failure> {
+        let (env, assigned) = (setting.env(), &setting.assigned);
+        let mut group = assigned.group().clone();
+        let position = group.sidecar_run_by(&setting.task().name).map(|it| it.position);
+        group.services = env.resolved(&group.services);
+        let sidecar = position.and_then(|position| group.sidecars().nth(position));
+        let sidecar = sidecar.ok_or_else(|| refused("the task is no service's proxy"))?;
+        let home = &assigned.alloc.job.namespace;
+        let listeners =
+            listeners::of(sidecar, home, &env.bindings, setting.dir.path()).map_err(refused)?;
+        let file = setting.places().destination(SETTINGS_FILE).map_err(refused)?;
+        let stored = file.clone();
+        let known = blocking(move || Settings::read(stored.open_file()?)).await.ok();
+        Ok(Self { setting, listeners, file, known })
+    }
+
+    fn own_task(&self) -> OwnTask {
+        let Setting { node, assigned, .. } = &*self.setting;
+        let task = self.setting.task().name.clone();
+        OwnTask { node: node.id, secret: node.secret.clone(), alloc: assigned.alloc.id, task }
+    }
+
+    async fn follow(&mut self, is_once: bool) -> Result<(), Trouble> {
+        let servers = self.setting.node.servers.clone();
+        let ((), mut all) = servers.open(WatchMesh(self.own_task()), Options::default()).await?;
+        loop {
+            let news = match tokio::time::timeout(RENEWAL_LOOK, all.next()).await {
+                Ok(news) => news.ok_or("the stream ended")??,
+                Err(_) => self.known.as_ref().ok_or("the server is silent")?.news.clone(),
+            };
+            self.take(news).await?;
+            if is_once {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn take(&mut self, news: MeshNews) -> Result<(), Trouble> {
+        let last = self.known.as_ref().map(|it| it.news.stamp);
+        if last.is_some_and(|it| it.epoch == news.stamp.epoch && it.index > news.stamp.index) {
+            return Err("the server lags behind the proxy".into());
+        }
+        let is_fresh = |it: &&Settings| {
+            it.leaf.signer == news.view.signer && crate::now() < it.leaf.renew_time
+        };
+        let (key, leaf) = match self.known.as_ref().filter(is_fresh) {
+            Some(known) => (known.key.clone(), known.leaf.clone()),
+            None => {
+                let key = rcgen::KeyPair::generate()?;
+                let request = SignLeaf { of: self.own_task(), public_key: key.public_key_pem() };
+                (Secret::new(key.serialize_pem()), self.setting.node.servers.ask(request).await?)
+            }
+        };
+        let listeners = self.listeners.clone();
+        self.write(Settings { format: SETTINGS_FORMAT, listeners, key, leaf, news }).await
+    }
+
+    async fn write(&mut self, settings: Settings) -> Result<(), Trouble> {
+        let (file, content) = (self.file.clone(), serde_json::to_vec(&settings)?);
+        let user = self.setting.user.as_ref();
+        let owner = Owner { uid: user.map(|it| it.uid), gid: user.map(|it| it.gid) };
+        blocking(move || file.replace(&content, 0o600, owner)).await?;
+        self.known = Some(settings);
+        Ok(())
+    }
+}

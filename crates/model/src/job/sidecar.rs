@@ -1,0 +1,266 @@
+//! What a `sidecar_service` adds to its group: a task, ports and a service.
+//!
+//! Promise: a job is stored without them. They are derived for each allocation, after references
+//! are resolved with the values of its placement, so they stay the same for as long as it lives.
+
+use std::sync::Arc;
+
+use super::references::cleaned;
+use super::*;
+use crate::duration::Duration;
+use crate::interpolation::{Interpolate, Phase, Scope, references, resolve};
+use crate::{Alloc, CpuMhz, MemoryMb, NodeInfo, TaskName};
+
+/// No node offers this driver, so a job cannot ask for it.
+pub const PROXY_DRIVER: &str = "connect-proxy";
+/// The one key of `proxy.config` that has an effect.
+pub const METRICS_ADDRESS_KEY: &str = "envoy_prometheus_bind_addr";
+
+/// Nomad's 128 MB holds some thousand connections. The CPU is only a share, and may be exceeded.
+const PROXY_CPU: CpuMhz = CpuMhz(50);
+const PROXY_MEMORY: MemoryMb = MemoryMb(128);
+/// A new proxy gets no traffic until this check has passed.
+const LISTENING_INTERVAL: Duration = Duration::from_secs(2);
+
+/// The name under which a service's proxies are in the catalog.
+pub fn sidecar_service_name(service: &str) -> String {
+    format!("{service}-sidecar-proxy")
+}
+
+/// A group's service that has a proxy.
+#[derive(Clone, Copy)]
+pub struct Sidecar<'a> {
+    pub service: &'a Service,
+    /// Among the group's sidecars.
+    pub position: usize,
+    block: &'a SidecarService,
+    overrides: Option<&'a SidecarTask>,
+}
+
+impl<'a> Sidecar<'a> {
+    pub fn proxy(&self) -> Option<&'a Proxy> {
+        self.block.proxy.as_ref()
+    }
+
+    pub fn upstreams(&self) -> &'a [Upstream] {
+        self.proxy().map_or(&[], |proxy| &proxy.upstreams)
+    }
+
+    pub fn task_name(&self) -> TaskName {
+        match self.overrides.filter(|it| !it.name.is_empty()) {
+            Some(overrides) => TaskName::new(&overrides.name),
+            None => TaskName::new(format!("connect-proxy-{}", self.service.name)),
+        }
+    }
+
+    /// Of the port at which other proxies call.
+    pub fn port_label(&self) -> String {
+        match self.block.port.as_str() {
+            "" => format!("connect-proxy-{}", self.service.name),
+            label => label.to_owned(),
+        }
+    }
+
+    /// The checks with `expose`, by position, each with the label of the port that it is opened at.
+    fn exposed_checks(&self) -> Vec<(usize, String)> {
+        let exposed = self.service.checks.iter().filter(|check| check.expose);
+        let positions = (0..).zip(&self.service.checks).filter(|it| it.1.expose).map(|it| it.0);
+        let label = |(number, check): (usize, &Check)| {
+            if check.port.is_empty() || check.port == self.service.port {
+                format!("connect-check-{}-{number}", self.position)
+            } else {
+                check.port.clone()
+            }
+        };
+        positions.zip(exposed.enumerate().map(label)).collect()
+    }
+
+    /// A `local_path_port` of zero is the service's own port.
+    pub fn exposed_paths(&self) -> Vec<ExposePath> {
+        let written = self.proxy().and_then(|proxy| proxy.expose.as_ref());
+        let of_checks = self.exposed_checks().into_iter().map(|(at, listener_port)| ExposePath {
+            path: self.service.checks[at].path.clone(),
+            listener_port,
+            ..ExposePath::default()
+        });
+        written.iter().flat_map(|it| it.paths.clone()).chain(of_checks).collect()
+    }
+
+    fn offer(&self) -> Service {
+        let (parent, block) = (self.service, self.block);
+        let listening = Check {
+            name: "Connect Sidecar Listening".into(),
+            kind: CheckType::Tcp,
+            interval: LISTENING_INTERVAL,
+            timeout: LISTENING_INTERVAL,
+            ..Check::default()
+        };
+        let inherits_tags = block.tags.is_empty();
+        Service {
+            name: sidecar_service_name(&parent.name),
+            port: self.port_label(),
+            // Consul's mesh must not take it for one of its own.
+            provider: ServiceProvider::Nomad,
+            tags: if inherits_tags { &parent.tags } else { &block.tags }.clone(),
+            canary_tags: if inherits_tags { parent.canary_tags.clone() } else { Vec::new() },
+            meta: if block.meta.is_empty() { &parent.meta } else { &block.meta }.clone(),
+            checks: Vec::from_iter((!block.disable_default_tcp_check).then_some(listening)),
+            task: self.task_name(),
+            ..Service::default()
+        }
+    }
+
+    fn task(&self, group: &Group) -> Task {
+        let own = self.overrides.cloned().unwrap_or_default();
+        let small = Resources { cpu: PROXY_CPU, memory: PROXY_MEMORY, ..Resources::default() };
+        Task {
+            name: self.task_name(),
+            driver: PROXY_DRIVER.into(),
+            kind: format!("{PROXY_DRIVER}:{}", self.service.name),
+            lifecycle: Some(Lifecycle { hook: LifecycleHook::Prestart, sidecar: true }),
+            services: vec![self.offer()],
+            restart: group.restart.clone(),
+            resources: own.resources.filter(|it| it.cores == 0).unwrap_or(small),
+            logs: own.logs.unwrap_or(LogConfig { max_files: 2, max_file_size: 2, disabled: false }),
+            meta: own.meta,
+            kill_timeout: own.kill_timeout,
+            kill_signal: own.kill_signal,
+            shutdown_delay: own.shutdown_delay,
+            ..Task::default()
+        }
+    }
+}
+
+impl Group {
+    pub fn sidecars(&self) -> impl Iterator<Item = Sidecar<'_>> {
+        let found = self.services.iter().filter_map(|service| {
+            let connect = service.connect.as_deref()?;
+            Some((service, connect.sidecar_service.as_ref()?, connect.sidecar_task.as_ref()))
+        });
+        found.enumerate().map(|(position, (service, block, overrides))| Sidecar {
+            service,
+            position,
+            block,
+            overrides,
+        })
+    }
+
+    pub fn sidecar_run_by(&self, task: &TaskName) -> Option<Sidecar<'_>> {
+        self.sidecars().find(|sidecar| sidecar.task_name() == *task)
+    }
+
+    pub fn sidecar_tasks(&self) -> Vec<Task> {
+        self.sidecars().map(|sidecar| sidecar.task(self)).collect()
+    }
+
+    /// The dynamic ports that its proxies need and that it does not declare.
+    pub fn sidecar_ports(&self) -> Vec<Port> {
+        let labels = self.sidecars().flat_map(|sidecar| {
+            let of_checks = sidecar.exposed_checks().into_iter().map(|(_, label)| label);
+            std::iter::once(sidecar.port_label()).chain(of_checks)
+        });
+        let is_missing = |label: &String| {
+            label.starts_with("connect-") && self.ports().all(|port| port.label != *label)
+        };
+        labels.filter(is_missing).map(|label| Port { label, to: -1, ..Port::default() }).collect()
+    }
+
+    /// Shows `visit` all that a proxy is started with. The rest of a service can change in place.
+    fn each_mesh_part(&mut self, mut visit: impl FnMut(&mut dyn Interpolate)) {
+        for service in self.services.iter_mut().filter(|it| it.connect.is_some()) {
+            visit(&mut service.name);
+            visit(&mut service.connect);
+        }
+    }
+
+    fn add_sidecars(&mut self) {
+        let (tasks, ports) = (self.sidecar_tasks(), self.sidecar_ports());
+        let exposed = Vec::from_iter(self.sidecars().map(|it| it.exposed_checks()));
+        let has_sidecar = |service: &&mut Service| {
+            service.connect.as_ref().is_some_and(|it| it.sidecar_service.is_some())
+        };
+        for (service, exposed) in self.services.iter_mut().filter(has_sidecar).zip(exposed) {
+            for (at, label) in exposed {
+                service.checks[at].port = label;
+            }
+        }
+        // A job that was read back from Nomad has Envoy's tasks in it.
+        self.tasks.retain(|task| tasks.iter().all(|proxy| proxy.name != task.name));
+        self.tasks.extend(tasks);
+        if let Some(network) = self.networks.first_mut() {
+            network.dynamic_ports.extend(ports);
+        }
+    }
+}
+
+impl Job {
+    /// The job as this allocation runs it.
+    pub fn as_placed(self: &Arc<Self>, alloc: &Alloc) -> Arc<Self> {
+        let is_meshed = |group: &Group| group.name == alloc.group && group.sidecars().count() > 0;
+        let Some(at) = self.groups.iter().position(is_meshed) else { return self.clone() };
+        let mut job = Self::clone(self);
+        let scope = |name: &str| alloc.held.facts.get(name).cloned();
+        job.groups[at].each_mesh_part(|part| part.interpolate(Phase::Placement, &scope));
+        job.groups[at].add_sidecars();
+        Arc::new(job)
+    }
+}
+
+impl Alloc {
+    /// Records the value of each reference that its proxies depend on, and names their ports.
+    pub fn settle_references(&mut self, job: &Job, node: &NodeInfo) {
+        let group = job.group(self.group.as_str()).filter(|it| it.sidecars().count() > 0);
+        let Some(group) = group else { return };
+        let plain = |name: &str| self.placement_fact(job, node, name);
+        let scope = |name: &str| match name.strip_prefix("NOMAD_META_") {
+            Some(key) => meta_value(job, group, key, &plain),
+            None => plain(name),
+        };
+        let mut facts = TextMap::new();
+        group.clone().each_mesh_part(|part| {
+            part.each_text(&mut |_, text| {
+                let names = references(text).map(|(_, name)| name.into_owned());
+                facts.extend(names.filter_map(|name| scope(&name).map(|value| (name, value))));
+            });
+        });
+        for binding in self.held.ports.iter_mut().filter(|it| it.label.starts_with("connect-")) {
+            binding.label = resolve(&binding.label, &|name| facts.get(name).cloned()).into();
+        }
+        self.held.facts = facts;
+    }
+
+    fn placement_fact(&self, job: &Job, node: &NodeInfo, name: &str) -> Option<String> {
+        Some(match name {
+            "NOMAD_ALLOC_ID" => self.id.to_string(),
+            "NOMAD_SHORT_ALLOC_ID" => self.id.short().to_string(),
+            "NOMAD_ALLOC_NAME" => self.name(),
+            "NOMAD_ALLOC_INDEX" => self.index.to_string(),
+            "NOMAD_GROUP_NAME" => self.group.to_string(),
+            "NOMAD_JOB_ID" => job.id.to_string(),
+            "NOMAD_JOB_NAME" => (*job.name).to_owned(),
+            "NOMAD_JOB_PARENT_ID" => job.parent_key()?.id.to_string(),
+            "NOMAD_NAMESPACE" => self.job.namespace.to_string(),
+            "NOMAD_DC" => node.datacenter.to_string(),
+            "NOMAD_REGION" | "node.region" => job.region.to_string(),
+            _ => return node.lookup(name).map(String::from).or_else(|| self.port_fact(name)),
+        })
+    }
+
+    fn port_fact(&self, name: &str) -> Option<String> {
+        self.held.ports.iter().filter(|it| it.task.is_none()).find_map(|binding| {
+            match cleaned(name).strip_suffix(&cleaned(&binding.label))? {
+                "NOMAD_HOST_PORT_" => Some(binding.host_port.to_string()),
+                "NOMAD_IP_" | "NOMAD_HOST_IP_" => Some(binding.host_ip.to_string()),
+                _ => None,
+            }
+        })
+    }
+}
+
+/// None too for a value that holds a reference which only the start can resolve.
+fn meta_value(job: &Job, group: &Group, key: &str, scope: Scope<'_>) -> Option<String> {
+    let (key, all) = (cleaned(key), || group.meta.iter().chain(&job.meta));
+    let found = all().find(|(name, _)| cleaned(name) == key);
+    let (_, value) = found.or_else(|| all().find(|it| cleaned(&it.0.to_uppercase()) == key))?;
+    Some(resolve(value, scope)).filter(|value| references(value).next().is_none())
+}

@@ -1,0 +1,124 @@
+//! Who a service is in the mesh, and who may call whom.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Namespace;
+use crate::job::{TextMap, Upstream};
+
+const ANY: &str = "*";
+
+/// Written as `NAMESPACE/NAME`. In an intention either part may be `*`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub struct ServiceName {
+    pub namespace: Namespace,
+    pub name: String,
+}
+
+impl ServiceName {
+    /// A bare name is one of `home`.
+    pub fn parse(text: &str, home: &Namespace) -> Self {
+        let (namespace, name) = text.split_once('/').unwrap_or((home.as_str(), text));
+        Self { namespace: Namespace::new(namespace), name: name.to_owned() }
+    }
+
+    pub fn of_upstream(upstream: &Upstream, home: &Namespace) -> Self {
+        let namespace = match upstream.destination_namespace.as_str() {
+            "" => home.clone(),
+            other => Namespace::new(other),
+        };
+        Self { namespace, name: upstream.destination_name.clone() }
+    }
+
+    pub fn covers(&self, service: &Self) -> bool {
+        (self.namespace.as_str() == ANY || self.namespace == service.namespace)
+            && (self.name == ANY || self.name == service.name)
+    }
+
+    fn wildcards(&self) -> u8 {
+        u8::from(self.namespace.as_str() == ANY) + u8::from(self.name == ANY)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        // No name in a job's `service` block comes near this.
+        const LONGEST: usize = 256;
+        let is_sound = |part: &str| {
+            part == ANY || ((1..=LONGEST).contains(&part.len()) && !part.contains(['*', '/']))
+        };
+        let is_any_namespace = self.namespace.as_str() == ANY;
+        if is_sound(self.namespace.as_str())
+            && is_sound(&self.name)
+            && (!is_any_namespace || self.name == ANY)
+        {
+            return Ok(());
+        }
+        Err(format!("\"{self}\" is none of NAME, *, NAMESPACE/NAME, NAMESPACE/* and */*"))
+    }
+}
+
+impl fmt::Display for ServiceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl From<String> for ServiceName {
+    fn from(text: String) -> Self {
+        Self::parse(&text, &Namespace::default())
+    }
+}
+
+impl From<ServiceName> for String {
+    fn from(name: ServiceName) -> Self {
+        name.to_string()
+    }
+}
+
+crate::words!(IntentionAction { Deny = "deny", Allow = "allow" });
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Intention {
+    pub source: ServiceName,
+    pub destination: ServiceName,
+    pub action: IntentionAction,
+    pub meta: TextMap,
+}
+
+impl Intention {
+    pub fn check(&self) -> Result<(), String> {
+        // Every server keeps all intentions in memory.
+        const MOST_META_BYTES: usize = 4096;
+        if self.destination.namespace.as_str() == ANY {
+            return Err("an intention's destination must be in one namespace".into());
+        }
+        if self.meta.iter().map(|it| it.0.len() + it.1.len()).sum::<usize>() > MOST_META_BYTES {
+            return Err(format!("an intention's meta may hold {MOST_META_BYTES} bytes at most"));
+        }
+        self.source.check().and(self.destination.check())
+    }
+}
+
+/// All that decides who may call one service.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Admission {
+    /// Sources, of which the first that covers a caller decides.
+    rules: Vec<(ServiceName, IntentionAction)>,
+    otherwise: IntentionAction,
+}
+
+impl Admission {
+    /// As in Consul, the more exact destination wins, and then the more exact source.
+    pub fn to(service: &ServiceName, all: &[Intention], otherwise: IntentionAction) -> Self {
+        let mut found = Vec::from_iter(all.iter().filter(|it| it.destination.covers(service)));
+        found.sort_by_key(|it| (it.destination.wildcards(), it.source.wildcards()));
+        Self { rules: found.iter().map(|it| (it.source.clone(), it.action)).collect(), otherwise }
+    }
+
+    pub fn admits(&self, caller: &ServiceName) -> bool {
+        let rule = self.rules.iter().find(|(source, _)| source.covers(caller));
+        rule.map_or(self.otherwise, |(_, action)| *action) == IntentionAction::Allow
+    }
+}

@@ -1,0 +1,126 @@
+//! The rules of the mesh: what a sidecar adds to an allocation, and who may call whom.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use waggon_model::job::{Job, JobDraft};
+use waggon_model::mesh::IntentionAction::{Allow, Deny};
+use waggon_model::mesh::{Admission, Intention, IntentionAction, ServiceName};
+use waggon_model::{Alloc, AllocId, EvalId, Held, NodeId, NodeInfo};
+
+fn job(service: Value) -> Arc<Job> {
+    let task = json!({"Name": "app", "Driver": "raw_exec", "Config": {"command": "true"}});
+    let group = json!({
+        "Name": "web", "Meta": {"where": "${node.unique.name}"}, "Tasks": [task],
+        "Networks": [{"Mode": "bridge"}], "Services": [service],
+    });
+    let draft: JobDraft =
+        serde_json::from_value(json!({"ID": "shop", "TaskGroups": [group]})).unwrap();
+    Arc::new(draft.complete().unwrap().job)
+}
+
+/// As the scheduler binds its ports, and as the state then stores it.
+fn place(job: &Job) -> Alloc {
+    let ports = job.groups[0].sidecar_ports().into_iter().zip(25000..).map(|(port, number)| {
+        json!({"label": port.label, "network": "default", "host_ip": "10.0.0.1", "host_port": number})
+    });
+    let held = Held { ports: serde_json::from_value(ports.collect()).unwrap(), ..Held::default() };
+    let mut alloc: Alloc = serde_json::from_value(json!({
+        "id": AllocId::MIN, "node": NodeId::MIN, "eval": EvalId::MIN, "held": held,
+        "job": job.key(), "revision": 1, "job_version": 0, "group": "web", "index": 2,
+        "create_index": 1, "modify_index": 1, "assign_index": 1, "create_time": 0, "modify_time": 0,
+    }))
+    .unwrap();
+    alloc.settle_references(job, &NodeInfo::bare(NodeId::MIN, "n1"));
+    alloc
+}
+
+#[test]
+fn all_that_is_derived_from_a_name_follows_its_references() {
+    let name = "${NOMAD_JOB_NAME}-${NOMAD_META_where}-${NOMAD_ALLOC_INDEX}";
+    let proxy = json!({"Config": {"a": [{"b": ["${node.unique.name}", "${NOMAD_TASK_DIR}"]}]}});
+    let job = job(
+        json!({"Name": name, "PortLabel": "80", "Connect": {"SidecarService": {"Proxy": proxy}}}),
+    );
+    let alloc = place(&job);
+    let placed = job.as_placed(&alloc);
+    let group = &placed.groups[0];
+    assert_eq!(group.tasks[1].name.as_str(), "connect-proxy-shop-n1-2");
+    assert_eq!(group.tasks[1].services[0].name, "shop-n1-2-sidecar-proxy");
+    assert_eq!(alloc.held.ports[0].label, "connect-proxy-shop-n1-2");
+    assert_eq!(group.ports().next().unwrap().label, "connect-proxy-shop-n1-2");
+    let config = &group.sidecars().next().unwrap().proxy().unwrap().config;
+    assert_eq!(config["a"][0]["b"], json!(["n1", "${NOMAD_TASK_DIR}"]));
+    assert_eq!((job.groups[0].tasks.len(), job.groups[0].services[0].name.as_str()), (1, name));
+}
+
+#[test]
+fn an_exposed_check_without_a_port_is_given_one() {
+    let second = 1_000_000_000;
+    let check = json!({"Type": "http", "Path": "/up", "Expose": true, "Interval": second, "Timeout": second});
+    let job = job(
+        json!({"Name": "api", "PortLabel": "80", "Checks": [check], "Connect": {"SidecarService": {}}}),
+    );
+    let alloc = place(&job);
+    let placed = job.as_placed(&alloc);
+    let sidecar = placed.groups[0].sidecars().next().unwrap();
+    let label = alloc.held.ports[1].label.as_str();
+    assert_eq!(sidecar.service.checks[0].port, label);
+    assert_eq!(sidecar.exposed_paths()[0].listener_port, label);
+}
+
+#[test]
+fn what_a_sidecar_cannot_do_is_reported() {
+    let blocking = |proxy: Value| {
+        let job = job(json!({"Name": "api", "Connect": {"SidecarService": {"Proxy": proxy}}}));
+        Vec::from_iter(job.absent_features().iter().map(|it| it.blocks_placement))
+    };
+    assert!(blocking(json!({"Config": {"envoy_prometheus_bind_addr": "0.0.0.0:1"}})).is_empty());
+    assert_eq!(blocking(json!({"Config": {"protocol": "http"}})), [false]);
+    assert_eq!(blocking(json!({"TransparentProxy": {}})), [true]);
+}
+
+fn name(text: &str) -> ServiceName {
+    text.to_owned().into()
+}
+
+fn intention(source: &str, destination: &str, action: IntentionAction) -> Intention {
+    Intention {
+        source: name(source),
+        destination: name(destination),
+        action,
+        ..Intention::default()
+    }
+}
+
+#[test]
+fn the_more_exact_destination_wins_and_then_the_more_exact_source() {
+    let all = [
+        intention("admin", "*", Allow),
+        intention("*/*", "db", Deny),
+        intention("ops/*", "db", Allow),
+        intention("ops/intern", "db", Deny),
+        intention("*", "cache", Allow),
+    ];
+    for (source, destination, otherwise, expected) in [
+        ("admin", "db", Allow, false),
+        ("admin", "web", Deny, true),
+        ("admin", "ops/web", Deny, false),
+        ("ops/backup", "db", Deny, true),
+        ("ops/intern", "db", Allow, false),
+        ("web", "cache", Deny, true),
+        ("ops/web", "cache", Deny, false),
+        ("web", "other", Allow, true),
+    ] {
+        let admission = Admission::to(&name(destination), &all, otherwise);
+        assert_eq!(admission.admits(&name(source)), expected, "{source} => {destination}");
+    }
+}
+
+#[test]
+fn a_wildcard_is_a_whole_part_and_a_destination_has_one_namespace() {
+    assert_eq!(intention("*/*", "ops/*", Allow).check(), Ok(()));
+    for (source, destination) in [("web-*", "db"), ("*/web", "db"), ("web", "*/*"), ("", "db")] {
+        assert!(intention(source, destination, Allow).check().is_err(), "{source} {destination}");
+    }
+}

@@ -1,0 +1,102 @@
+//! Requests about the mesh: intentions, and what a node needs for the proxies that it runs.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use waggon_model::mesh::{Admission, Intention, ServiceName};
+use waggon_model::{RootKeyId, Timestamp};
+
+use crate::Capability::{ReadJob, SubmitJob};
+use crate::identity::OwnTask;
+use crate::node_link::Stamp;
+use crate::{Need, Scope, Served, Streaming, Written, request};
+
+/// By the namespace of their destination.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListIntentions(pub Scope);
+
+request!(ListIntentions -> Vec<Intention>, |it| Served::Reader, Need::Listing(&it.0, ReadJob));
+
+/// Whoever may run a service decides who calls it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PutIntention {
+    pub intention: Intention,
+    pub replace: bool,
+}
+
+request!(PutIntention -> Written, |it| Served::Leader, Need::Namespace(&it.intention.destination.namespace, SubmitJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeleteIntention {
+    pub source: ServiceName,
+    pub destination: ServiceName,
+}
+
+request!(DeleteIntention -> Written, |it| Served::Leader, Need::Namespace(&it.destination.namespace, SubmitJob));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckIntention {
+    pub source: ServiceName,
+    pub destination: ServiceName,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct IntentionVerdict {
+    pub allowed: bool,
+}
+
+request!(CheckIntention -> IntentionVerdict, |it| Served::Reader, Need::Namespace(&it.destination.namespace, ReadJob));
+
+/// The name in the certificate comes from the allocation as the servers placed it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SignLeaf {
+    pub of: OwnTask,
+    /// In PEM. The private key stays on the node.
+    pub public_key: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leaf {
+    /// In PEM.
+    pub certificate: String,
+    pub signer: RootKeyId,
+    pub renew_time: Timestamp,
+}
+
+request!(SignLeaf -> Leaf, |it| Served::Reader, Need::BeNode(it.of.node, &it.of.secret));
+
+/// Streams what one proxy must know, whole, each time that it changes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WatchMesh(pub OwnTask);
+
+request!(WatchMesh -> (), |it| Served::Server, Need::BeNode(it.0.node, &it.0.secret));
+
+impl Streaming for WatchMesh {
+    type Item = MeshNews;
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MeshNews {
+    pub stamp: Stamp,
+    pub view: MeshView,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MeshView {
+    /// Every authority that is trusted, in PEM.
+    pub roots: Vec<String>,
+    /// The one that signs now.
+    pub signer: RootKeyId,
+    pub admission: Admission,
+    /// The healthy proxies of each upstream, by its position.
+    pub peers: Vec<Vec<SocketAddr>>,
+}
+
+/// The DNS name in a service's certificate, by which callers know that they reached it. It is a
+/// digest, because a service's own name need not be a DNS name.
+pub fn server_name(service: &ServiceName) -> String {
+    let digest = waggon_model::Secret::new(service.to_string()).digest();
+    let label: String = digest[..24].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("{label}.mesh.internal")
+}
