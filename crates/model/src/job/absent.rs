@@ -134,9 +134,11 @@ fn exposes_more_than_http(service: &Service) -> bool {
 }
 
 fn is_for_envoy(task: &SidecarTask) -> bool {
-    !(task.driver.is_empty() && task.user.is_empty() && task.config.is_empty())
-        || !(task.env.is_empty() && task.volume_mounts.is_empty() && task.identities.is_empty())
-        || task.resources.as_ref().is_some_and(|resources| resources.cores > 0)
+    let keeps_program = task.driver.is_empty() && task.user.is_empty() && task.config.is_empty();
+    let adds_nothing =
+        task.env.is_empty() && task.volume_mounts.is_empty() && task.identities.is_empty();
+    let has_cores = task.resources.as_ref().is_some_and(|resources| resources.cores > 0);
+    !keeps_program || !adds_nothing || has_cores
 }
 
 /// The whole table, for the manual: the key, the feature, and whether its use blocks placement.
