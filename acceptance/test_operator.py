@@ -112,7 +112,7 @@ def test_the_log_of_any_agent_is_followed_through_another(lab):
             return followed.read_text().endswith("\n") and "again" in followed.read_text()
 
         until(heard, "a line of the log", every=0.3)
-        assert all(json.loads(line)["level"] for line in followed.read_text().splitlines())
+        assert all(json.loads(line)["@level"] for line in followed.read_text().splitlines())
 
 
 def test_a_hang_up_reloads_the_log_level_and_the_certificates(lab):
