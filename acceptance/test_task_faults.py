@@ -180,8 +180,8 @@ def test_a_broken_template_gives_its_line(dev):
 
 
 def test_a_template_that_needs_an_absent_feature_is_named_at_submit(dev):
-    said = dev.submit(job("kv", group(task(IDLE, template('{{ with key "a" }}{{ end }}')))))
-    assert "templates that read services" in said.stdout + said.stderr
+    said = dev.submit(job("kv", group(task(IDLE, template("{{ with caRoots }}{{ end }}")))))
+    assert "some template functions" in said.stdout + said.stderr
 
 
 # Artifacts
