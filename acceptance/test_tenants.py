@@ -201,6 +201,7 @@ def test_bootstrap_is_reset_by_a_file_and_a_client_without_the_setting_still_che
     assert "without ACLs" in client.log()
     until(lambda: "the servers use ACLs" in client.log(), "the warning")
     assert status_of(client.get, "/v1/client/stats", token="") == 403
+    assert status_of(client.get, "/v1/client/stats") == 200
     server.stop()
     assert status_of(client.get, "/v1/client/stats") == 200, "it remembers the token"
 
