@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use waggon_model::acl::AccessKind;
-use waggon_model::{Capacity, Eval, EvalId, EvalStatus, IdPrefix, JobKey, NodeId, Timestamp};
+use waggon_model::{Eval, EvalId, EvalStatus, IdPrefix, JobKey, NodeId, Timestamp};
 use waggon_state::{Change, Conclusion, Ids, Plan, State};
 
 use crate::fleet::Fleet;
@@ -19,8 +19,6 @@ use crate::waiting::Waiting;
 
 /// Evaluations looked at for one batch, so that the caller soon gets its thread back.
 const EVALS_PER_BATCH: usize = 256;
-/// Stands for "anything may fit now".
-const BOUNDLESS: Capacity = Capacity::new(u64::MAX, u64::MAX, u64::MAX);
 
 /// Higher priority first. Among equals, jobs that were waiting for room, then first come.
 type Turn = (Reverse<u32>, bool, u64);
@@ -30,6 +28,8 @@ type Turn = (Reverse<u32>, bool, u64);
 pub struct Batch {
     pub plans: Vec<Plan>,
     pub evals: Vec<EvalId>,
+    /// Waiting jobs that were tried, and still do not fit.
+    pub misfits: usize,
 }
 
 pub struct Scheduler {
@@ -41,6 +41,8 @@ pub struct Scheduler {
     turns_given: u64,
     delayed: BTreeSet<(Timestamp, JobKey)>,
     waiting: Waiting,
+    /// The last job that was taken from those that wait.
+    swept: Option<JobKey>,
     /// Evaluations with an uncommitted plan: the job, and `gains` when it was made.
     in_flight: BTreeMap<EvalId, (JobKey, u64)>,
     busy: BTreeSet<JobKey>,
@@ -60,6 +62,7 @@ impl Scheduler {
             turns_given: 0,
             delayed: BTreeSet::new(),
             waiting: Waiting::default(),
+            swept: None,
             in_flight: BTreeMap::new(),
             busy: BTreeSet::new(),
             gains: 0,
@@ -68,7 +71,7 @@ impl Scheduler {
             state.evals(&IdPrefix::default()).filter(|it| it.status.is_open()).collect();
         open.sort_by_key(|eval| eval.create_index);
         open.into_iter().for_each(|eval| scheduler.take_up(eval));
-        scheduler.wake(BOUNDLESS);
+        scheduler.wake_all();
         scheduler
     }
 
@@ -107,7 +110,7 @@ impl Scheduler {
         changed.union(&roomier).for_each(|node| self.fleet.refresh(&self.state, *node));
         self.wake_for(roomier);
         if rules_changed || quota_freed {
-            self.wake(BOUNDLESS);
+            self.wake_all();
         }
     }
 
@@ -117,7 +120,7 @@ impl Scheduler {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.ready.is_empty() && !self.state.scheduler_config().paused
+        (!self.ready.is_empty() || self.waiting.is_awake()) && !self.state.scheduler_config().paused
     }
 
     pub fn next_batch(&mut self, now: Timestamp) -> Batch {
@@ -127,18 +130,20 @@ impl Scheduler {
         }
         let (mut batch, mut steps) = (Batch::default(), 0);
         for _ in 0..EVALS_PER_BATCH {
-            let next = (self.has_work() && steps < SLICE).then(|| self.ready.pop_first());
-            let Some((_, job)) = next.flatten() else { break };
-            self.queued.remove(&job);
+            let next = (self.has_work() && steps < SLICE).then(|| self.next_job());
+            let Some(job) = next.flatten() else { break };
             let Some(eval) = self.next_eval(&job, now) else { continue };
             let plan = self.plan_guarded(&eval, now);
             if eval.status == EvalStatus::Blocked {
                 if is_still_blocked(&plan) {
+                    batch.misfits += 1;
+                    self.waiting.note_misfit(&self.fleet);
                     continue;
                 }
                 let next_in_line = self.waiting.remove(&job);
                 next_in_line.into_iter().for_each(|next| self.enqueue(&next, true));
             }
+            self.waiting.note_placement();
             steps += plan.steps.len();
             self.busy.insert(job.clone());
             self.in_flight.insert(eval.id, (job, self.gains));
@@ -161,8 +166,20 @@ impl Scheduler {
                     self.enqueue(&job, true);
                 }
             }
-            self.wake_for(freed);
+            self.wake_for(freed.into_iter().collect());
         }
+    }
+
+    /// The sweep keeps one job among the ready ones, where priority decides.
+    fn next_job(&mut self) -> Option<JobKey> {
+        while !self.swept.as_ref().is_some_and(|job| self.queued.contains_key(job)) {
+            self.swept = self.waiting.next_hopeful();
+            let Some(job) = self.swept.clone() else { break };
+            self.enqueue(&job, true);
+        }
+        let (_, job) = self.ready.pop_first()?;
+        self.queued.remove(&job);
+        Some(job)
     }
 
     /// A panic fails one evaluation, and not the server.
@@ -199,7 +216,10 @@ impl Scheduler {
 
     fn take_up(&mut self, eval: &Eval) {
         match (eval.status, eval.wait_until) {
-            (EvalStatus::Blocked, _) => self.waiting.add(&self.state, eval),
+            (EvalStatus::Blocked, _) => {
+                let next_in_line = self.waiting.add(&self.state, eval);
+                next_in_line.into_iter().for_each(|next| self.enqueue(&next, true));
+            }
             (_, Some(time)) => drop(self.delayed.insert((time, eval.job.clone()))),
             (_, None) => self.enqueue(&eval.job, false),
         }
@@ -221,19 +241,15 @@ impl Scheduler {
         }
     }
 
-    fn wake_for(&mut self, roomier: impl IntoIterator<Item = NodeId>) {
-        let free =
-            roomier.into_iter().filter_map(|node| self.fleet.host(node)).map(|host| host.free());
-        if let Some(most) = free.reduce(|a, b| a.zip(b, u64::max)) {
-            self.wake(most);
+    fn wake_for(&mut self, roomier: BTreeSet<NodeId>) {
+        if self.waiting.wake_for(&self.fleet, roomier) {
+            (self.gains, self.swept) = (self.gains + 1, None);
         }
     }
 
-    fn wake(&mut self, free: Capacity) {
-        self.gains += 1;
-        for job in self.waiting.heads(free).cloned().collect::<Vec<_>>() {
-            self.enqueue(&job, true);
-        }
+    fn wake_all(&mut self) {
+        self.waiting.wake_all();
+        (self.gains, self.swept) = (self.gains + 1, None);
     }
 }
 

@@ -208,6 +208,23 @@ fn freed_room_goes_to_the_most_important_and_costs_one_plan_however_many_wait() 
 }
 
 #[test]
+fn a_freed_slot_is_offered_to_few_even_if_no_two_waiting_jobs_are_alike() {
+    let mut world = World::new(1, 1);
+    world.checks_each_command = false;
+    for number in 0..200 {
+        let batch = json!({"Type": "batch"});
+        world.submit(job(&format!("j{number}"), batch, NONE, memory(1000 - number)));
+    }
+    for (finished, next) in [("j0", "j1"), ("j1", "j2")] {
+        world.report(&world.live(finished)[0], waggon_model::ClientStatus::Complete, None);
+        let batch = world.plan();
+        assert_eq!((batch.plans.len(), batch.misfits), (1, 1));
+        world.commit(batch);
+        assert_eq!((world.schedule(), world.nodes_of(next)), (0, "a".into()));
+    }
+}
+
+#[test]
 fn an_urgent_job_goes_between_the_slices_of_a_huge_one() {
     let mut world = World::new(1, 0);
     world.checks_each_command = false;
