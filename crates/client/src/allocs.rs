@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use waggon_model::job::{Group, Job};
-use waggon_model::{Alloc, AllocId, ClientStatus, Report};
+use waggon_model::{Alloc, AllocId, ClientStatus, Report, RevisionId};
 use waggon_protocol::Error;
 use waggon_protocol::node_link::Assignment;
 
@@ -26,6 +26,9 @@ use crate::store::Stored;
 /// Commands come from people and are answered at once, so a longer queue means a flood.
 const QUEUED_COMMANDS: usize = 16;
 
+/// The revisions of an assignment, unpacked.
+type Jobs = BTreeMap<RevisionId, Arc<Job>>;
+
 /// An allocation as the servers last described it, with its revision of the job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Assigned {
@@ -34,8 +37,8 @@ pub(crate) struct Assigned {
 }
 
 impl Assigned {
-    fn new(alloc: &Alloc, assignment: &Assignment) -> Option<Self> {
-        let job = assignment.jobs.get(&alloc.revision)?.as_placed(alloc);
+    fn new(alloc: &Alloc, jobs: &Jobs) -> Option<Self> {
+        let job = jobs.get(&alloc.revision)?.as_placed(alloc);
         job.group(alloc.group.as_str())?;
         Some(Self { alloc: Arc::new(Alloc { report: None, ..alloc.clone() }), job })
     }
@@ -142,10 +145,10 @@ impl Allocs {
     }
 
     /// Runners look each other up under the same lock, so each sees the whole assignment applied.
-    pub(crate) fn apply(&self, node: &Arc<Node>, assignment: &Assignment) {
+    pub(crate) fn apply(&self, node: &Arc<Node>, assignment: &Assignment, jobs: &Jobs) {
         let mut table = self.0.lock();
         for alloc in &assignment.allocs {
-            match Assigned::new(alloc, assignment) {
+            match Assigned::new(alloc, jobs) {
                 Some(assigned) => table.assign(node, alloc, assigned, assignment.whole),
                 None => {
                     tracing::error!(alloc = %alloc.id, "the servers sent an allocation without its group")

@@ -204,16 +204,18 @@ async fn apply_next(
 ) -> Result<(), Break> {
     let next =
         assignments.next().await.unwrap_or_else(|| Err(Error::unavailable("the stream ended")));
-    let assignment = next.map_err(|cause| Break::Call { step: "watch its assignment", cause })?;
+    let broken = |cause| Break::Call { step: "watch its assignment", cause };
+    let assignment = next.map_err(broken)?;
+    let jobs = assignment.jobs.iter().map(|(revision, job)| Ok((*revision, job.open()?)));
+    let jobs = jobs.collect::<Result<_, Error>>().map_err(broken)?;
     check(*seen, assignment.stamp)?;
     *seen = assignment.stamp;
     // A full disk must not keep the node from stopping tasks, which is what frees it.
     if let Err(error) = node.store.set_index(seen.index) {
         tracing::error!("cannot store the assignment's index: {error}");
     }
-    node.allocs.apply(node, &assignment);
-    if assignment
-        .jobs
+    node.allocs.apply(node, &assignment, &jobs);
+    if jobs
         .values()
         .flat_map(|job| &job.groups)
         .any(|it| it.disconnect_policy().stop_on_client_after.is_some())

@@ -1,5 +1,6 @@
 //! Typed UUIDs, and the prefixes by which people name them.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeInclusive;
@@ -9,8 +10,23 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use uuid::Uuid;
 
 /// The id of a `Kind` of thing. Ids of two kinds do not mix.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Id<Kind>(Uuid, PhantomData<Kind>);
+
+/// The order of the bytes, without a call to `memcmp` at each step of every table's lookup.
+impl<Kind: Eq> Ord for Id<Kind> {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        u128::from_be_bytes(*self.0.as_bytes()).cmp(&u128::from_be_bytes(*other.0.as_bytes()))
+    }
+}
+
+impl<Kind: Eq> PartialOrd for Id<Kind> {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 macro_rules! kinds {
     ($($(#[$doc:meta])* $alias:ident => $kind:ident,)*) => {

@@ -15,12 +15,13 @@ pub type DecodeError = rmp_serde::decode::Error;
 const MAX_DEPTH: usize = 256;
 
 pub fn write<T: Serialize + ?Sized>(out: &mut dyn Write, value: &T) -> Result<(), EncodeError> {
-    value.serialize(&mut rmp_serde::Serializer::new(out).with_struct_map().with_human_readable())
+    out.write_all(&to_vec(value)?).map_err(serde::ser::Error::custom)
 }
 
 pub fn to_vec<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, EncodeError> {
     let mut bytes = Vec::with_capacity(256);
-    write(&mut bytes, value)?;
+    let encoder = rmp_serde::Serializer::new(&mut bytes);
+    value.serialize(&mut encoder.with_struct_map().with_human_readable())?;
     Ok(bytes)
 }
 

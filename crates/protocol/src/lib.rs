@@ -27,6 +27,7 @@ pub mod metrics;
 pub mod node_link;
 pub mod nodes;
 pub mod operator;
+mod packed;
 mod payload;
 mod permission;
 mod request;
@@ -44,6 +45,7 @@ pub mod views;
 
 pub use call::{Answer, Call, Caller, Meta, Options, Page, Served, Service};
 pub use error::{Error, ErrorKind};
+pub use packed::Packed;
 pub use payload::{Frames, Items, Message, Payload, frames, items};
 pub use permission::{Allowed, Guard, Need, Scope};
 pub use request::{Request, Streaming, Written};

@@ -15,7 +15,7 @@ use waggon_model::{
     RunningClientId, Secret,
 };
 
-use crate::{Need, Served, Streaming, request};
+use crate::{Need, Packed, Served, Streaming, request};
 
 /// A point in one cluster's history. Indexes compare only within one epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,7 +92,7 @@ pub struct Assignment {
     /// Stopped and ended ones too, until they are collected.
     pub allocs: Vec<Arc<Alloc>>,
     /// The revisions that `allocs` refer to.
-    pub jobs: BTreeMap<RevisionId, Arc<Job>>,
+    pub jobs: BTreeMap<RevisionId, Arc<Packed<Job>>>,
     /// Allocations that the servers have collected.
     pub removed: Vec<AllocId>,
 }

@@ -1,22 +1,51 @@
 //! Tells each connected client what it should run: all of it at first, and then what changes.
 //!
 //! A mailbox holds only the ids of what has changed. So a slow client costs bounded memory, and
-//! gets its news in batches.
+//! gets its news in batches. So does every client while very many have news at once.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::Stream;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use waggon_model::{Alloc, AllocId, NodeId, NodeStatus};
+use tokio::time::{Instant, sleep_until};
+use waggon_model::job::Job;
+use waggon_model::{Alloc, AllocId, NodeId, NodeStatus, RevisionId};
+use waggon_protocol::Packed;
 use waggon_protocol::node_link::{Assignment, Stamp};
 use waggon_state::{Change, Delta, State};
 
 use crate::store::{Store, Update};
 
+/// Between messages, over all nodes. A message costs far more than one more allocation in it. A
+/// node waits for one turn at most, which is a second when 5,000 nodes all have news.
+const SPACING: Duration = Duration::from_micros(200);
+/// Messages that go at once after a quiet time.
+const BURST: u32 = 256;
+/// Revisions whose encoding is kept for the next node that needs it.
+const PACKED_JOBS: usize = 256;
+
 #[derive(Default)]
-pub(crate) struct Mailboxes(Mutex<BTreeMap<NodeId, Vec<Weak<Mailbox>>>>);
+pub(crate) struct Mailboxes {
+    by_node: Mutex<BTreeMap<NodeId, Vec<Weak<Mailbox>>>>,
+    pace: Mutex<Pace>,
+    packed: Mutex<BTreeMap<RevisionId, Arc<Packed<Job>>>>,
+}
+
+/// When the turns given so far would be over if none had gone early.
+#[derive(Default)]
+struct Pace(Option<Instant>);
+
+impl Pace {
+    /// None if it is now.
+    fn take_turn(&mut self, now: Instant) -> Option<Instant> {
+        let end = self.0.map_or(now, |end| end.max(now)) + SPACING;
+        self.0 = Some(end);
+        (end > now + SPACING * BURST).then(|| end - SPACING * BURST)
+    }
+}
 
 #[derive(Default)]
 struct Mailbox {
@@ -31,9 +60,15 @@ struct News {
     is_over: bool,
 }
 
+impl News {
+    fn is_empty(&self) -> bool {
+        self.allocs.is_empty() && !self.is_over
+    }
+}
+
 impl Mailboxes {
     pub(crate) fn deliver(&self, update: &Update) {
-        let mut all = self.0.lock();
+        let mut all = self.by_node.lock();
         if update.commits.is_none() {
             std::mem::take(&mut *all)
                 .values()
@@ -59,6 +94,20 @@ impl Mailboxes {
             }
         }
     }
+
+    fn pack(&self, revision: RevisionId, job: &Arc<Job>) -> Arc<Packed<Job>> {
+        let mut packed = self.packed.lock();
+        // After a restore, a revision's id may name another job.
+        if let Some(known) = packed.get(&revision).filter(|it| it.is_of(job)) {
+            return known.clone();
+        }
+        if packed.len() >= PACKED_JOBS {
+            packed.pop_first();
+        }
+        let new = Arc::new(Packed::new(job.clone()));
+        packed.insert(revision, new.clone());
+        new
+    }
 }
 
 fn post(boxes: &[Weak<Mailbox>], write: impl Fn(&mut News)) {
@@ -71,49 +120,57 @@ fn post(boxes: &[Weak<Mailbox>], write: impl Fn(&mut News)) {
 /// Ends when the node goes down or the state is replaced.
 pub(crate) fn assignments(store: Arc<Store>, node: NodeId) -> impl Stream<Item = Assignment> {
     let mailbox = Arc::new(Mailbox::default());
-    let mut all = store.mailboxes.0.lock();
+    let mut all = store.mailboxes.by_node.lock();
     let boxes = all.entry(node).or_default();
     boxes.retain(|earlier| earlier.strong_count() > 0);
     boxes.push(Arc::downgrade(&mailbox));
     drop(all);
     futures::stream::unfold((store, mailbox, true), move |(store, mailbox, is_first)| async move {
         let assignment = match is_first {
-            true => whole(&store.current(), node),
+            true => whole(&store, node),
             false => next_changes(&store, &mailbox).await,
         };
         Some((assignment?, (store, mailbox, false)))
     })
 }
 
-fn whole(state: &State, node: NodeId) -> Option<Assignment> {
+fn whole(store: &Store, node: NodeId) -> Option<Assignment> {
+    let state = store.current();
     state.node(node).filter(|node| node.status == NodeStatus::Ready)?;
-    Some(Assignment { whole: true, ..assignment(state, state.allocs_on(node))? })
+    Some(Assignment { whole: true, ..assignment(store, &state, state.allocs_on(node))? })
 }
 
 async fn next_changes(store: &Store, mailbox: &Mailbox) -> Option<Assignment> {
-    loop {
-        let news = std::mem::take(&mut *mailbox.news.lock());
-        if news.is_over {
-            return None;
-        }
-        if !news.allocs.is_empty() {
-            let state = store.current();
-            let present = news.allocs.iter().filter_map(|id| state.alloc(*id));
-            let removed =
-                news.allocs.iter().copied().filter(|id| state.alloc(*id).is_none()).collect();
-            return Some(Assignment { removed, ..assignment(&state, present)? });
-        }
+    while mailbox.news.lock().is_empty() {
         mailbox.arrived.notified().await;
     }
+    let turn = store.mailboxes.pace.lock().take_turn(Instant::now());
+    if let Some(turn) = turn {
+        sleep_until(turn).await;
+    }
+    let news = std::mem::take(&mut *mailbox.news.lock());
+    if news.is_over {
+        return None;
+    }
+    let (state, mut removed) = (store.current(), Vec::new());
+    let present = news.allocs.iter().filter_map(|id| {
+        let alloc = state.alloc(*id);
+        removed.extend(alloc.is_none().then_some(*id));
+        alloc
+    });
+    let assignment = assignment(store, &state, present)?;
+    Some(Assignment { removed, ..assignment })
 }
 
 fn assignment<'a>(
+    store: &Store,
     state: &State,
     allocs: impl Iterator<Item = &'a Arc<Alloc>>,
 ) -> Option<Assignment> {
     let allocs: Vec<_> = allocs.filter(|alloc| !alloc.held_back).cloned().collect();
-    let jobs =
-        allocs.iter().filter_map(|it| Some((it.revision, state.revision(it.revision)?.clone())));
+    let jobs = allocs.iter().filter_map(|it| {
+        Some((it.revision, store.mailboxes.pack(it.revision, state.revision(it.revision)?)))
+    });
     Some(Assignment {
         stamp: stamp(state)?,
         whole: false,
@@ -125,4 +182,18 @@ fn assignment<'a>(
 
 pub(crate) fn stamp(state: &State) -> Option<Stamp> {
     state.identity().map(|it| Stamp { cluster: it.cluster, epoch: it.epoch, index: state.index() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_goes_at_once_and_the_rest_is_spaced_until_it_is_quiet_again() {
+        let (mut pace, start) = (Pace::default(), Instant::now());
+        assert!((0..BURST).all(|_| pace.take_turn(start).is_none()));
+        assert_eq!(pace.take_turn(start), Some(start + SPACING));
+        assert_eq!(pace.take_turn(start), Some(start + SPACING * 2));
+        assert_eq!(pace.take_turn(start + SPACING * 3), None);
+    }
 }

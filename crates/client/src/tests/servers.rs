@@ -92,7 +92,12 @@ fn link(servers: Arc<Servers>) -> Link {
         let next = |(mut states, sent): (watch::Receiver<State>, Option<Stamp>)| async move {
             let state = states.wait_for(|state| Some(state.stamp) != sent).await.ok()?.clone();
             let (allocs, jobs) = (state.allocs.into_values())
-                .map(|(alloc, job)| (Arc::new(alloc.clone()), (alloc.revision, job)))
+                .map(|(alloc, job)| {
+                    (
+                        Arc::new(alloc.clone()),
+                        (alloc.revision, Arc::new(waggon_protocol::Packed::new(job))),
+                    )
+                })
                 .unzip();
             let whole =
                 Assignment { stamp: state.stamp, whole: true, allocs, jobs, removed: Vec::new() };
