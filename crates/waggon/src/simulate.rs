@@ -3,7 +3,7 @@
 //! Each has a connection of its own, heartbeats, and takes its assignment. Its allocations stay
 //! pending until they are stopped, and then it reports their end, so that their room is freed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use waggon_cluster::{Link, LinkConfig, Platform, Seed};
 use waggon_model::{
-    Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress, NOMAD_VERSION,
-    NetworkRule, NodeId, NodeInfo, Region, Report, Secret, VERSION,
+    Alloc, AllocId, Capacity, ClientStatus, DEFAULT_HOST_NETWORK, DriverStatus, HostAddress,
+    NOMAD_VERSION, NetworkRule, NodeId, NodeInfo, Region, Report, Secret, VERSION,
 };
 use waggon_protocol::node_link::{Heartbeat, RegisterNode, ReportAllocs, WatchAssignment};
 use waggon_protocol::{Error, Options, Service};
@@ -29,6 +29,7 @@ use crate::agent::raise_descriptor_limit;
 /// Enough to share fsyncs, and few enough for a server's queue of new connections.
 const JOINING_AT_ONCE: usize = 128;
 const RETRY: Duration = Duration::from_secs(2);
+const PROGRESS: Duration = Duration::from_millis(250);
 
 /// Each node has a connection, so the servers need `limits { rpc_max_conns_per_client = 0 }` for
 /// more than 100.
@@ -40,6 +41,9 @@ pub(crate) struct SimulateNodes {
     /// A JSON list of {Name, Datacenter, NodeClass, Attributes, Meta, CpuMHz, MemoryMB, DiskMB, Address}
     #[arg(long, value_name = "FILE")]
     nodes: PathBuf,
+    /// Report each allocation as complete when it arrives, as if it were an instant batch task
+    #[arg(long)]
+    finish: bool,
 }
 
 #[derive(Deserialize)]
@@ -105,6 +109,9 @@ struct Crowd {
     joining: Semaphore,
     not_yet_joined: AtomicUsize,
     failures: AtomicUsize,
+    /// Allocations, each counted once.
+    received: AtomicUsize,
+    finishes_work: bool,
 }
 
 impl SimulateNodes {
@@ -127,6 +134,8 @@ impl SimulateNodes {
                 joining: Semaphore::new(JOINING_AT_ONCE),
                 not_yet_joined: nodes.len().into(),
                 failures: 0.into(),
+                received: 0.into(),
+                finishes_work: self.finish,
             });
             say!(
                 "Simulating {} nodes. Ctrl-C ends them, and the servers then mark them down.",
@@ -135,16 +144,30 @@ impl SimulateNodes {
             let infos = nodes.into_iter().map(|node| node.into_node(crowd.platform.new_id()));
             let _running: JoinSet<()> =
                 infos.map(|info| crowd.clone().simulate(Arc::new(info))).collect();
-            signals.stop_requested().await;
+            tokio::select! {
+                _ = signals.stop_requested() => {}
+                () = crowd.show_progress() => {}
+            }
             Ok(())
         })
     }
 }
 
 impl Crowd {
+    async fn show_progress(&self) {
+        let mut shown = 0;
+        loop {
+            tokio::time::sleep(PROGRESS).await;
+            let received = self.received.load(Ordering::Relaxed);
+            if std::mem::replace(&mut shown, received) != received {
+                say!("Received {received} allocations.");
+            }
+        }
+    }
+
     async fn simulate(self: Arc<Self>, info: Arc<NodeInfo>) {
         let secret = Secret::new(self.platform.new_id::<()>().to_string());
-        let (mut link, mut has_joined) = (None, false);
+        let (mut link, mut has_joined, mut known) = (None, false, BTreeSet::new());
         loop {
             let turn = self.joining.acquire().await;
             let servers: &dyn Service =
@@ -166,7 +189,7 @@ impl Crowd {
                     }
                     tokio::select! {
                         ended = heartbeat(servers, info.id, &secret, registered.lease.ttl) => ended,
-                        ended = take_work(servers, info.id, &secret, registered.stamp.index) => ended,
+                        ended = self.take_work(servers, info.id, &secret, registered.stamp.index, &mut known) => ended,
                     }
                 }
                 Err(error) => Err(error),
@@ -180,6 +203,39 @@ impl Crowd {
             tokio::time::sleep(self.platform.jitter(RETRY)).await;
         }
     }
+
+    async fn take_work(
+        &self,
+        servers: &dyn Service,
+        node: NodeId,
+        secret: &Secret,
+        min_index: u64,
+        known: &mut BTreeSet<AllocId>,
+    ) -> Result<(), Error> {
+        let watch = WatchAssignment { node, secret: secret.clone() };
+        let ((), mut assignments) =
+            servers.open(watch, Options { min_index, ..Options::default() }).await?;
+        while let Some(assignment) = assignments.try_next().await? {
+            let new = assignment.allocs.iter().filter(|it| known.insert(it.id)).count();
+            self.received.fetch_add(new, Ordering::Relaxed);
+            assignment.removed.iter().for_each(|id| _ = known.remove(id));
+            let report_of = |alloc: &Arc<Alloc>| match alloc.status() {
+                _ if (self.finishes_work || alloc.stop.is_some()) && alloc.is_holding() => {
+                    Some(ClientStatus::Complete)
+                }
+                ClientStatus::Unknown => Some(ClientStatus::Pending),
+                _ => None,
+            };
+            let reports = assignment.allocs.iter().filter_map(|it| {
+                Some((it.id, Arc::new(Report { status: report_of(it)?, ..Report::default() })))
+            });
+            let reports: Vec<_> = reports.collect();
+            if !reports.is_empty() {
+                servers.ask(ReportAllocs { node, secret: secret.clone(), reports }).await?;
+            }
+        }
+        Ok(())
+    }
 }
 
 async fn heartbeat(
@@ -192,30 +248,4 @@ async fn heartbeat(
         tokio::time::sleep(ttl).await;
         ttl = servers.ask(Heartbeat { node, secret: secret.clone() }).await?.ttl;
     }
-}
-
-async fn take_work(
-    servers: &dyn Service,
-    node: NodeId,
-    secret: &Secret,
-    min_index: u64,
-) -> Result<(), Error> {
-    let watch = WatchAssignment { node, secret: secret.clone() };
-    let ((), mut assignments) =
-        servers.open(watch, Options { min_index, ..Options::default() }).await?;
-    while let Some(assignment) = assignments.try_next().await? {
-        let report_of = |alloc: &Arc<waggon_model::Alloc>| match alloc.status() {
-            _ if alloc.stop.is_some() && alloc.is_holding() => Some(ClientStatus::Complete),
-            ClientStatus::Unknown => Some(ClientStatus::Pending),
-            _ => None,
-        };
-        let reports = assignment.allocs.iter().filter_map(|it| {
-            Some((it.id, Arc::new(Report { status: report_of(it)?, ..Report::default() })))
-        });
-        let reports: Vec<_> = reports.collect();
-        if !reports.is_empty() {
-            servers.ask(ReportAllocs { node, secret: secret.clone(), reports }).await?;
-        }
-    }
-    Ok(())
 }
