@@ -186,6 +186,7 @@ impl Exchange {
         let bytes = self.read_bytes().await?;
         if !bytes.is_empty() {
             let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+            crate::bodies::weigh_json(text)?;
             let members: Option<_> = serde_json::from_slice(text).map_err(|why| {
                 Error::invalid(format!("the request's body is not a JSON object: {why}"))
             })?;

@@ -5,6 +5,7 @@
 //! with the headers and status codes that are part of Nomad's API.
 
 mod audit;
+mod bodies;
 mod consul;
 mod exchange;
 mod gzip;
@@ -14,6 +15,7 @@ mod openapi;
 mod reply;
 mod routes;
 mod sharing;
+mod stall;
 mod table;
 
 pub use audit::AuditLog;

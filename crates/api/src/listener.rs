@@ -1,6 +1,5 @@
 //! Accepts connections, and keeps any one caller from taking them all.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,18 +7,20 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
+use waggon_door::{Door, Guest, Seat};
 use waggon_protocol::Service;
 
+use crate::bodies::Turns;
 use crate::exchange::Exchange;
 use crate::reply::{self, Response, TEXT};
+use crate::stall::Watched;
 use crate::table::{Method, Miss, Table};
 use crate::{consul, gzip, routes, sharing};
 
@@ -30,7 +31,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TOO_MANY: &[u8] =
     b"HTTP/1.1 429 Too Many Requests\r\nContent-Length: 76\r\nConnection: close\r\n\r\n\
     too many connections from your address; see limits.http_max_conns_per_client";
-
+const NO_ROOM: &[u8] =
+    b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 61\r\nConnection: close\r\n\r\n\
+    the agent is short of file descriptors; raise its LimitNOFILE";
 const NOT_HTTPS: &[u8] = b"HTTP/1.0 400 Bad Request\r\n\r\nthis agent serves HTTPS; use https://";
 /// The first byte of every TLS connection.
 const TLS_RECORD: u8 = 0x16;
@@ -47,7 +50,8 @@ impl Https {
     async fn accept(
         &self,
         mut stream: TcpStream,
-    ) -> std::io::Result<tokio_rustls::server::TlsStream<TcpStream>> {
+        seat: Seat,
+    ) -> std::io::Result<tokio_rustls::server::TlsStream<Watched<TcpStream>>> {
         let handshake = async {
             let mut first = [0];
             if stream.peek(&mut first).await? == 1 && first != [TLS_RECORD] {
@@ -57,7 +61,7 @@ impl Https {
                 tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
                 return Err(std::io::Error::other("it spoke plain HTTP"));
             }
-            (self.acceptor)().accept(stream).await
+            (self.acceptor)().accept(Watched::new(stream, Some(seat))).await
         };
         let limit = Some(self.handshake_timeout).filter(|limit| !limit.is_zero());
         tokio::time::timeout(limit.unwrap_or(HEADER_TIMEOUT), handshake).await?
@@ -92,25 +96,14 @@ pub struct Api {
     settings: Settings,
     table: Table,
     speaks_consul: bool,
-    connections: Mutex<BTreeMap<IpAddr, usize>>,
-}
-
-/// One of an address's connections.
-struct Seat(Arc<Api>, IpAddr);
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut connections = self.0.connections.lock();
-        if let Some(count @ 2..) = connections.remove(&self.1) {
-            connections.insert(self.1, count - 1);
-        }
-    }
+    door: Door,
+    turns: Turns,
 }
 
 impl Api {
     pub fn new(service: Arc<dyn Service>, settings: Settings) -> Arc<Self> {
-        let (table, connections) = (routes::all(), Mutex::default());
-        Arc::new(Self { service, settings, table, speaks_consul: false, connections })
+        let (table, door, turns) = (routes::all(), Door::default(), Turns::default());
+        Arc::new(Self { service, settings, table, speaks_consul: false, door, turns })
     }
 
     /// Serves Consul's routes in place of ours.
@@ -121,8 +114,8 @@ impl Api {
     ) -> Arc<Self> {
         // Prometheus holds a connection for each service, and Consul's default is twice ours.
         settings.max_connections_per_client = settings.max_connections_per_client.saturating_mul(2);
-        let (table, connections) = (consul::routes(agent), Mutex::default());
-        Arc::new(Self { service, settings, table, speaks_consul: true, connections })
+        let (table, door, turns) = (consul::routes(agent), Door::default(), Turns::default());
+        Arc::new(Self { service, settings, table, speaks_consul: true, door, turns })
     }
 
     /// Runs until it is dropped.
@@ -139,25 +132,20 @@ impl Api {
     }
 
     fn admit(self: &Arc<Self>, stream: TcpStream, ip: IpAddr) {
-        let mut connections = self.connections.lock();
-        let count = connections.entry(ip).or_default();
-        if (1..=*count).contains(&self.settings.max_connections_per_client) {
-            // A new socket has room for this, and if not the caller learns as much from the close.
-            let _ =
-                stream.into_std().and_then(|stream| std::io::Write::write(&mut &stream, TOO_MANY));
-            return;
+        if !Guest::Caller.may_keep(&stream) {
+            return refuse(stream, NO_ROOM);
         }
-        *count += 1;
-        drop(connections);
-        let seat = Seat(self.clone(), ip);
+        let Some(seat) = self.door.admit(ip, self.settings.max_connections_per_client) else {
+            return refuse(stream, TOO_MANY);
+        };
         let _ = stream.set_nodelay(true);
+        let api = self.clone();
         tokio::spawn(async move {
-            let seat = seat;
-            let Some(https) = &seat.0.settings.https else {
-                return seat.0.converse(stream, ip.to_string()).await;
+            let Some(https) = &api.settings.https else {
+                return api.serve(Watched::new(stream, Some(seat)), ip.to_string()).await;
             };
-            match Box::pin(https.accept(stream)).await {
-                Ok(stream) => Box::pin(seat.0.converse(stream, ip.to_string())).await,
+            match Box::pin(https.accept(stream, seat)).await {
+                Ok(stream) => Box::pin(api.serve(stream, ip.to_string())).await,
                 Err(error) => tracing::debug!(%error, %ip, "refused an HTTPS connection"),
             }
         });
@@ -165,6 +153,14 @@ impl Api {
 
     /// Serves one connection. `from` is what the audit log calls the other end.
     pub async fn converse(
+        self: &Arc<Self>,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        from: String,
+    ) {
+        self.serve(Watched::new(stream, None), from).await;
+    }
+
+    async fn serve(
         self: &Arc<Self>,
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         from: String,
@@ -225,9 +221,11 @@ impl Api {
     }
 
     async fn audit_and_answer(&self, request: http::Request<Incoming>, from: &str) -> Response {
-        let Some(log) = &self.settings.audit else { return self.answer(request).await };
-        Box::pin(crate::audit::audited(&**log, &*self.service, from, request, |it| self.answer(it)))
-            .await
+        let Some(log) = &self.settings.audit else { return self.answer(request, from).await };
+        Box::pin(crate::audit::audited(&**log, &*self.service, from, request, |it| {
+            self.answer(it, from)
+        }))
+        .await
     }
 
     fn pages_for(&self, request: &http::Request<Incoming>) -> Option<&dyn Pages> {
@@ -239,7 +237,11 @@ impl Api {
             .filter(|_| ["/", "/ui"].contains(&path) || path.starts_with("/ui/"))
     }
 
-    async fn answer(&self, request: http::Request<Incoming>) -> Response {
+    async fn answer(&self, request: http::Request<Incoming>, from: &str) -> Response {
+        let _turn = match self.turns.wait(from, request.body().size_hint()).await {
+            Ok(turn) => turn,
+            Err(error) => return reply::failure(error),
+        };
         if let Some(pages) = self.pages_for(&request) {
             return pages.answer(self.service.clone(), request).await;
         }
@@ -268,12 +270,19 @@ impl Api {
     }
 }
 
+/// A new socket has room for the answer, and if not the caller learns as much from the close.
+fn refuse(stream: TcpStream, answer: &[u8]) {
+    let _ = stream.into_std().and_then(|stream| std::io::Write::write(&mut &stream, answer));
+}
+
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_refusal_states_its_own_length() {
-        let text = std::str::from_utf8(super::TOO_MANY).unwrap();
-        let (head, body) = text.split_once("\r\n\r\n").unwrap();
-        assert!(head.contains(&format!("Content-Length: {}\r\n", body.len())));
+    fn each_refusal_states_its_own_length() {
+        for answer in [super::TOO_MANY, super::NO_ROOM] {
+            let text = std::str::from_utf8(answer).unwrap();
+            let (head, body) = text.split_once("\r\n\r\n").unwrap();
+            assert!(head.contains(&format!("Content-Length: {}\r\n", body.len())));
+        }
     }
 }

@@ -1,8 +1,7 @@
 //! A server's two listeners: the RPC port for clients, and the peer port for other servers.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +12,7 @@ use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
+use waggon_door::Door;
 use waggon_protocol::Caller;
 use yamux::Mode;
 
@@ -30,6 +30,8 @@ const CLIENTS: Liveness =
     Liveness { idle: Duration::from_secs(45), patience: Duration::from_secs(15) };
 /// Strangers in mid-handshake hold at most this many descriptors of each port.
 const HANDSHAKES: usize = 1024;
+/// At the peer port. A server needs a few, and one host must not hold every handshake.
+const PEER_CONNECTIONS_PER_ADDRESS: usize = 128;
 /// Accepting fails when descriptors have run out, and trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Refused agents keep trying, and should not fill the log.
@@ -37,24 +39,11 @@ const COMPLAINT_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Doorman {
-    connections: Mutex<BTreeMap<IpAddr, usize>>,
     last_complaint: Mutex<Option<Instant>>,
 }
 
-/// Counts as a connection from an address for as long as it lives.
-struct Ticket<'a>(&'a Doorman, IpAddr);
-
 impl Doorman {
-    fn admit(&self, ip: IpAddr, limit: usize) -> Option<Ticket<'_>> {
-        let mut connections = self.connections.lock();
-        let count = connections.entry(ip).or_default();
-        (limit == 0 || *count < limit).then(|| {
-            *count += 1;
-            Ticket(self, ip)
-        })
-    }
-
-    fn complain(&self, from: SocketAddr, cause: io::Error) {
+    fn complain(&self, from: impl std::fmt::Display, cause: io::Error) {
         use io::ErrorKind::{ConnectionReset, UnexpectedEof};
         // Health checks connect and hang up.
         let idle = matches!(cause.kind(), UnexpectedEof | ConnectionReset);
@@ -67,36 +56,33 @@ impl Doorman {
     }
 }
 
-impl Drop for Ticket<'_> {
-    fn drop(&mut self) {
-        let mut connections = self.0.connections.lock();
-        if let Some(count) = connections.remove(&self.1).filter(|count| *count > 1) {
-            connections.insert(self.1, count - 1);
-        }
-    }
-}
-
 impl Cluster {
     /// Calls are served on `calls`, so that they never hold up the thread that Raft runs on.
     pub(crate) async fn listen(self: Arc<Self>, on: Box<dyn Listener>, port: Port, calls: Handle) {
         let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
+        let door = Door::default();
+        let (limit, setting) = match port {
+            Port::Rpc => {
+                (self.config.max_connections_per_client, "limits.rpc_max_conns_per_client")
+            }
+            Port::Peer => (PEER_CONNECTIONS_PER_ADDRESS, "the limit for one address"),
+        };
         while let Ok(permit) = handshakes.clone().acquire_owned().await {
             let (io, from) = match on.accept().await {
                 Ok(accepted) => accepted,
                 Err(cause) => {
-                    tracing::debug!("cannot accept a connection: {cause}");
+                    self.doorman.complain("a connection", cause);
                     sleep(ACCEPT_PAUSE).await;
                     continue;
                 }
             };
+            let Some(seat) = door.admit(from.ip(), limit) else {
+                self.doorman.complain(from, io::Error::other(format!("{setting} is {limit}")));
+                continue;
+            };
             let (cluster, calls) = (self.clone(), calls.clone());
             self.tasks.spawn(async move {
-                let limit =
-                    if port == Port::Rpc { cluster.config.max_connections_per_client } else { 0 };
-                let Some(_ticket) = cluster.doorman.admit(from.ip(), limit) else {
-                    let cause = format!("limits.rpc_max_conns_per_client is {limit}");
-                    return cluster.doorman.complain(from, io::Error::other(cause));
-                };
+                let _seat = seat;
                 // Boxed, so that its large state does not stay with the connection.
                 let greeting = Box::pin(cluster.passport.accept(io, port));
                 let greeted = within(

@@ -66,6 +66,8 @@ async fn save(server: Arc<Server>, request: Allowed<SaveSnapshot>) -> Result<Ans
 
 async fn restore(server: Arc<Server>, request: Allowed<RestoreSnapshot>) -> Result<(), Error> {
     let input = request.input.ok_or_else(|| Error::invalid("the snapshot is missing"))?;
+    let refused =
+        |cause: MachineError| Error::invalid(format!("cannot restore the snapshot: {cause}"));
     let (mut pieces, mut file) = (items::<Bytes>(input), Vec::new());
     while let Some(piece) = pieces.try_next().await? {
         if file.len() + piece.len() > MAX_SNAPSHOT {
@@ -73,13 +75,13 @@ async fn restore(server: Arc<Server>, request: Allowed<RestoreSnapshot>) -> Resu
             return Err(Error::new(ErrorKind::TooLarge, message));
         }
         file.extend_from_slice(&piece);
+        Archive::check_start(&file).map_err(|cause| refused(cause.into()))?;
     }
     let checked = server.platform().blocking(move || {
         let archive = Archive::from_bytes(file)?;
         let state = read_state(&mut archive.state())?;
         Ok::<_, MachineError>((archive, state))
     });
-    let refused = |cause| Error::invalid(format!("cannot restore the snapshot: {cause}"));
     let (archive, state) = checked.await.map_err(Error::internal)?.map_err(refused)?;
     let keys = server.gather_root_keys(&state).await.map_err(|cause| refused(cause.into()))?;
     drop(state);

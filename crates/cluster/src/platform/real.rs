@@ -11,6 +11,7 @@ use futures::future::{BoxFuture, FutureExt};
 use rand::Rng;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket, lookup_host};
 use tokio::runtime::{Builder, Handle};
+use waggon_door::Guest;
 use waggon_model::Timestamp;
 
 use super::{Clock, Datagrams, Disk, File, Io, Listener, Network, Platform, Random, Threads};
@@ -99,6 +100,9 @@ impl Listener for TcpListener {
     fn accept(&self) -> BoxFuture<'_, io::Result<(Box<dyn Io>, SocketAddr)>> {
         Box::pin(async {
             let (stream, addr) = TcpListener::accept(self).await?;
+            if !Guest::Agent.may_keep(&stream) {
+                return Err(io::Error::other("file descriptors are short; raise LimitNOFILE"));
+            }
             Ok((without_delay(stream)?, addr))
         })
     }

@@ -64,6 +64,12 @@ impl Archive {
         Self::open(Arc::new(MemoryFile::new(bytes)))
     }
 
+    /// Refuses another kind of file by its first bytes, however few have arrived.
+    pub fn check_start(bytes: &[u8]) -> Result<(), SnapshotError> {
+        let is_ours = bytes.iter().zip(MAGIC).all(|(byte, ours)| byte == ours);
+        is_ours.then_some(()).ok_or(SnapshotError::Foreign)
+    }
+
     pub(crate) fn open(file: Arc<dyn File>) -> Result<Self, SnapshotError> {
         let size = file.size()?;
         if size < PREFIX || read_array(&*file, 0)? != *MAGIC {

@@ -15,6 +15,7 @@ use hickory_proto::rr::{RData, RecordType};
 use hickory_proto::serialize::binary::{BinEncodable, BinEncoder};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::timeout;
+use waggon_door::{Door, Guest, Seat};
 use waggon_model::Namespace;
 
 use super::Directory;
@@ -26,6 +27,8 @@ use super::question::Question;
 const UDP_BYTES: u16 = 1232;
 /// Queries that are being forwarded, and TCP connections. Each holds a descriptor.
 const AT_ONCE: usize = 256;
+/// So that one host's idle connections leave room for the others'.
+const CONNECTIONS_PER_ADDRESS: usize = 64;
 /// RFC 7766 asks for idle connections to be closed within seconds.
 const IDLE: Duration = Duration::from_secs(10);
 /// For the first copy of the catalog, which comes from a server or else from disk.
@@ -100,19 +103,24 @@ impl Responder {
     }
 
     async fn on_tcp(&self, listener: TcpListener) {
-        let mut open = FuturesUnordered::new();
+        let (mut open, door) = (FuturesUnordered::new(), Door::default());
         loop {
             tokio::select! {
                 Some(_) = open.next() => {}
                 accepted = listener.accept(), if open.len() < AT_ONCE => match accepted {
-                    Ok((stream, _)) => open.push(self.converse(stream)),
+                    Ok((stream, asker)) => {
+                        let seat = door.admit(asker.ip(), CONNECTIONS_PER_ADDRESS);
+                        if let Some(seat) = seat.filter(|_| Guest::Caller.may_keep(&stream)) {
+                            open.push(self.converse(stream, seat));
+                        }
+                    }
                     Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
                 }
             }
         }
     }
 
-    async fn converse(&self, mut stream: TcpStream) -> io::Result<()> {
+    async fn converse(&self, mut stream: TcpStream, _seat: Seat) -> io::Result<()> {
         loop {
             let query = timeout(IDLE, read_message(&mut stream)).await??;
             let Some(reply) = self.respond(&query, Transport::Tcp).await else { return Ok(()) };
