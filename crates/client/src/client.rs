@@ -10,7 +10,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use waggon_drivers::{Cgroups, RunId, Supervisors};
-use waggon_model::{DNS_LABEL, NodeId, NodeInfo};
+use waggon_model::{DNS_LABEL, NodeId};
 use waggon_network::Networks;
 use waggon_protocol::{Answer, Call, Error, Router, Service};
 
@@ -133,7 +133,8 @@ impl Client {
         crate::dns::directory(&self.node)
     }
 
-    pub fn node_info(&self) -> Arc<NodeInfo> {
+    #[cfg(test)]
+    pub(crate) fn node_info(&self) -> Arc<waggon_model::NodeInfo> {
         self.node.info()
     }
 

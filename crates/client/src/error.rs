@@ -9,6 +9,8 @@ use smol_str::SmolStr;
 pub enum StartError {
     #[error("cannot use {}: {cause}", path.display())]
     Path { path: PathBuf, cause: io::Error },
+    #[error("{} is damaged: {cause}. Remove it, and {then}", path.display())]
+    Damaged { path: PathBuf, cause: String, then: &'static str },
     #[error("another agent is using {}; stop it, or set another data_dir", .0.display())]
     InUse(PathBuf),
     #[error(

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use futures::future::{Either, ready};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio_util::sync::CancellationToken;
 use waggon_cluster::{Cluster, Platform, StartError};
 use waggon_protocol::{Error, ErrorKind, Router, encoding};
@@ -32,6 +32,7 @@ pub struct Server {
     pub(crate) one_time_secrets: crate::access::OneTimeSecrets,
     pub(crate) parses: Arc<Semaphore>,
     stopped: CancellationToken,
+    keys_lost: SetOnce<String>,
 }
 
 impl Server {
@@ -85,6 +86,7 @@ impl Server {
             one_time_secrets: Default::default(),
             parses: Arc::new(Semaphore::new(crate::job_files::PARSES_AT_ONCE)),
             stopped: CancellationToken::new(),
+            keys_lost: SetOnce::new(),
         });
         server.cluster.serve(server.clone());
         tokio::spawn(
@@ -94,7 +96,9 @@ impl Server {
                 .run_until_cancelled_owned(crate::access::vault::keep_token(server.clone())),
         );
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
-        let keeping_keys = keyring::keep_up(server.clone());
+        let keeper = server.clone();
+        let keeping_keys =
+            async move { keeper.keys_lost.set(keyring::keep_up(keeper.clone()).await) };
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(keeping_keys));
         Ok(server)
     }
@@ -110,6 +114,14 @@ impl Server {
     /// What this server has applied so far.
     pub fn state(&self) -> Arc<State> {
         self.store.current()
+    }
+
+    /// Waits until the server cannot go on, and says why.
+    pub async fn failed(&self) -> String {
+        tokio::select! {
+            why = self.cluster.failed() => why,
+            why = self.keys_lost.wait() => why.clone(),
+        }
     }
 
     pub async fn shutdown(&self) {

@@ -75,18 +75,23 @@ impl Journal {
     /// None if a power cut left too little of it; the servers then send the allocation again.
     pub(super) fn read(&self) -> Result<Option<Stored>, StartError> {
         let bytes = fs::read(&self.path).map_err(StartError::at(&self.path))?;
+        let damaged = |cause: serde_json::Error| StartError::Damaged {
+            path: self.path.clone(),
+            cause: cause.to_string(),
+            then: "that allocation's tasks start again, with their files as they are",
+        };
         let (mut assigned, mut lifecycle) = (None, None);
         let lines = bytes.split(|&byte| byte == b'\n');
         for line in lines.filter(|line| serde_json::from_slice::<IgnoredAny>(line).is_ok()) {
-            match serde_json::from_slice(line)
-                .map_err(|it| StartError::at(&self.path)(it.into()))?
-            {
+            match serde_json::from_slice(line).map_err(damaged)? {
                 Line::Format(_) => check_format(&self.path, line)?,
                 Line::Assigned(it) => assigned = Some(it.into_owned()),
                 Line::Lifecycle(it) => lifecycle = Some(it.into_owned()),
             }
         }
         let Some((assigned, lifecycle)) = assigned.zip(lifecycle) else {
+            let path = self.path.display();
+            tracing::warn!("{path} is not whole, so the servers will send its allocation again");
             self.remove().map_err(StartError::at(&self.path))?;
             return Ok(None);
         };

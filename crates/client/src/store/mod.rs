@@ -41,6 +41,9 @@ pub(crate) struct NodeFile {
     format: u32,
     pub id: NodeId,
     pub secret: Secret,
+    /// Of the two above. Without it, a flipped bit would make this another node.
+    #[serde(default)]
+    sha256: Option<String>,
     #[serde(default)]
     cluster: Option<(ClusterId, Epoch)>,
     /// Set at run time. A key with no value hides the config's.
@@ -171,8 +174,18 @@ pub(crate) fn make_dir(dir: &Path, mode: u32) -> io::Result<()> {
 fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
     match fs::read(path) {
         Ok(bytes) => {
+            let damaged = |cause| StartError::Damaged {
+                path: path.to_owned(),
+                cause,
+                then: "this client joins as a new node; the old one's tasks are replaced",
+            };
             check_format(path, &bytes)?;
-            serde_json::from_slice(&bytes).map_err(|cause| StartError::at(path)(cause.into()))
+            let node: NodeFile =
+                serde_json::from_slice(&bytes).map_err(|it| damaged(it.to_string()))?;
+            match node.sha256.as_ref().is_none_or(|it| *it == sum(node.id, &node.secret)) {
+                true => Ok(node),
+                false => Err(damaged("its checksum does not match".into())),
+            }
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let [id, secret] = rand::random::<[u128; 2]>().map(NodeId::from_u128);
@@ -180,6 +193,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
             let node = NodeFile {
                 format: FORMAT,
                 id,
+                sha256: Some(sum(id, &secret)),
                 secret,
                 cluster: None,
                 meta: BTreeMap::new(),
@@ -195,6 +209,11 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
     }
 }
 
+fn sum(id: NodeId, secret: &Secret) -> String {
+    let text = format!("{id}{}", secret.expose());
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
+}
+
 /// Looks at nothing but the format, so that a newer file is called newer and not damaged.
 fn check_format(path: &Path, json: &[u8]) -> Result<(), StartError> {
     #[derive(Deserialize)]
@@ -202,11 +221,10 @@ fn check_format(path: &Path, json: &[u8]) -> Result<(), StartError> {
         format: u32,
     }
     match serde_json::from_slice(json) {
-        Ok(Header { format }) if format <= FORMAT => Ok(()),
-        Ok(Header { format }) => {
+        Ok(Header { format }) if format > FORMAT => {
             Err(StartError::NewerFormat { path: path.to_owned(), format, known: FORMAT })
         }
-        Err(cause) => Err(StartError::at(path)(cause.into())),
+        _ => Ok(()),
     }
 }
 

@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 use waggon_model::ServerId;
 
 use super::log_file::{Change, LogFile, Meta, Summary};
+use super::mark::Mark;
 use crate::Platform;
 use crate::raft::records::{Entry, Lineage, LogId, Position, Types, Vote, weight};
 
@@ -33,7 +34,7 @@ pub(crate) struct Log(Arc<Shared>);
 struct Shared {
     platform: Platform,
     /// None in dev mode, where `recent` is the whole log.
-    file: Option<LogFile>,
+    file: Option<(LogFile, Mark)>,
     state: Mutex<State>,
 }
 
@@ -84,12 +85,25 @@ impl Log {
         Self::new(platform, None, Summary { meta, last: None, committed: None })
     }
 
-    pub(super) fn on_disk(platform: Platform, file: LogFile) -> Result<Self, crate::MachineError> {
-        let summary = file.summary()?;
-        Ok(Self::new(platform, Some(file), summary))
+    pub(super) fn on_disk(
+        platform: Platform,
+        file: LogFile,
+        mark: Mark,
+    ) -> Result<Self, crate::MachineError> {
+        let (summary, marked) = (file.summary()?, mark.get());
+        let log = Self::new(platform, Some((file, mark)), summary);
+        match marked.saturating_sub(log.0.state.lock().last.next_index()) {
+            0 => {}
+            lost => {
+                return Err(
+                    format!("it lacks the last {lost} of the entries that it had stored").into()
+                );
+            }
+        }
+        Ok(log)
     }
 
-    fn new(platform: Platform, file: Option<LogFile>, summary: Summary) -> Self {
+    fn new(platform: Platform, file: Option<(LogFile, Mark)>, summary: Summary) -> Self {
         let Summary { meta, last, committed } = summary;
         // A row that straddles the purge is kept whole, so it may hold entries that do not count.
         let last = last.filter(|last| meta.purged.is_none_or(|it| it.index < last.index));
@@ -185,7 +199,7 @@ impl Log {
         let shared = self.0.clone();
         let rest = on_disk.end..range.end;
         let read = move || match &shared.file {
-            Some(file) => file.read(on_disk, STEP_BYTES).map_err(io::Error::other),
+            Some((file, _)) => file.read(on_disk, STEP_BYTES).map_err(io::Error::other),
             None => Ok(Vec::new()),
         };
         let entries = self.0.platform.blocking(read).await??;
@@ -215,14 +229,17 @@ impl Log {
 
 impl Shared {
     fn write_until_idle(&self) {
-        let Some(file) = &self.file else { return };
+        let Some((file, mark)) = &self.file else { return };
         let mut state = self.state.lock();
         while !state.waiters.is_empty() {
             let changes = std::mem::take(&mut state.changes);
             let waiters = std::mem::take(&mut state.waiters);
             let (end, committed) = (state.last.next_index(), state.committed);
             drop(state);
-            let result = file.commit(changes, committed);
+            let shortens = changes.iter().any(|change| matches!(change, Change::Truncate(_)));
+            let result = (if shortens { mark.clear().map_err(Into::into) } else { Ok(()) })
+                .and_then(|()| file.commit(changes, committed))
+                .and_then(|()| Ok(mark.set(end)?));
             if result.is_ok() {
                 self.state.lock().forget(end, RECENT_BYTES);
             }

@@ -5,6 +5,7 @@
 
 pub(crate) mod log;
 mod log_file;
+mod mark;
 pub(crate) mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use crate::platform::{Disk, MemoryDisk};
 use crate::{Platform, StartError};
 use log::Log;
 use log_file::{LogFile, Meta};
+use mark::Mark;
 
 /// Of the directory as a whole, and of each JSON file in it.
 const FORMAT: u32 = 1;
@@ -105,8 +107,10 @@ impl Dir {
             LogFile::create(&*self.disk, &path, &fresh)
                 .map_err(|it| StartError::file(&path, it))?;
         }
+        let mark = self.path("raft/log.end");
+        let mark = Mark::open(&*self.disk, &mark).map_err(|it| StartError::file(&mark, it))?;
         let log = LogFile::open(&*self.disk, &path)
-            .and_then(|file| Log::on_disk(platform.clone(), file))
+            .and_then(|file| Log::on_disk(platform.clone(), file, mark))
             .map_err(|cause| StartError::damaged(&path, cause))?;
         if !complete {
             // Only for operators, who need it for peers.json.

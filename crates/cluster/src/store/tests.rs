@@ -57,6 +57,18 @@ async fn a_log_that_was_cut_inside_rows_reads_the_same_from_memory_and_from_disk
     assert_eq!(reopened.server_id(), log.server_id());
 }
 
+#[tokio::test]
+async fn a_log_that_has_lost_its_last_write_is_refused() {
+    let (platform, dir) = in_memory();
+    let mut log = dir.open_log(&platform).unwrap();
+    log.blocking_append(entries(1, 0..2)).await.unwrap();
+    let earlier = dir.read("raft/log.redb").unwrap().unwrap();
+    log.blocking_append(entries(1, 2..3)).await.unwrap();
+    dir.write("raft/log.redb", &earlier).unwrap();
+    let refusal = dir.open_log(&platform).err().unwrap().to_string();
+    assert!(refusal.contains("it lacks the last 1 of the entries"), "{refusal}");
+}
+
 #[test]
 fn a_snapshot_with_any_byte_changed_or_missing_is_refused() {
     let file = Arc::new(crate::platform::MemoryFile::new(Vec::new()));

@@ -9,7 +9,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use parking_lot::RwLock;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use ring::hmac;
+use ring::{digest, hmac};
+use serde::{Deserialize, Serialize};
 use waggon_cluster::{Platform, StartError};
 use waggon_model::{RootKeyId, Sealed, Secret};
 use waggon_protocol::Error;
@@ -81,6 +82,34 @@ pub(super) fn from_file(file: &KeyFile) -> Result<Vec<Material>, String> {
     file.keys.iter().map(read).collect()
 }
 
+/// Without the sum, a key with a flipped bit would seal what no other server can open.
+#[derive(Serialize, Deserialize)]
+struct Summed {
+    #[serde(flatten)]
+    file: KeyFile,
+    #[serde(default)]
+    sha256: Option<String>,
+}
+
+fn sum(file: &KeyFile) -> String {
+    let text: String = file.keys.iter().map(|(id, key)| format!("{id}{}", key.expose())).collect();
+    BASE64_STANDARD.encode(digest::digest(&digest::SHA256, text.as_bytes()))
+}
+
+fn encode(keys: impl IntoIterator<Item = Material>) -> serde_json::Result<Vec<u8>> {
+    let file = to_file(keys);
+    serde_json::to_vec(&Summed { sha256: Some(sum(&file)), file })
+}
+
+fn decode(bytes: &[u8]) -> Result<Vec<Material>, String> {
+    let Summed { file, sha256 } = serde_json::from_slice(bytes).map_err(|it| it.to_string())?;
+    let keys = from_file(&file)?;
+    match sha256.is_none_or(|stated| stated == sum(&file)) {
+        true => Ok(keys),
+        false => Err("its checksum does not match".into()),
+    }
+}
+
 type Keys = BTreeMap<RootKeyId, Material>;
 
 pub(crate) struct Keystore {
@@ -96,7 +125,7 @@ impl Keystore {
         let path = dir.map(|dir| dir.join(FILE));
         let read = |path: &PathBuf| match platform.disk.read(path).map_err(|it| it.to_string())? {
             None => Ok(Vec::new()),
-            Some(bytes) => from_file(&serde_json::from_slice(&bytes).map_err(|it| it.to_string())?),
+            Some(bytes) => decode(&bytes),
         };
         let held =
             path.as_ref().map(|path| read(path).map_err(|why| StartError::damaged(path, why)));
@@ -107,6 +136,11 @@ impl Keystore {
 
     pub(crate) fn get(&self, id: RootKeyId) -> Option<Material> {
         self.keys.read().get(&id).cloned()
+    }
+
+    /// The file's path, if there should be one and there is none.
+    pub(super) fn missing_file(&self) -> Option<&Path> {
+        self.path.as_deref().filter(|path| matches!(self.platform.disk.open(path), Ok(None)))
     }
 
     pub(super) fn all(&self) -> Vec<Material> {
@@ -138,7 +172,7 @@ impl Keystore {
         let mut keys = self.keys.read().clone();
         edit(&mut keys)?;
         if let Some(path) = self.path.clone().filter(|_| keys != *self.keys.read()) {
-            let bytes = serde_json::to_vec(&to_file(keys.values().cloned()));
+            let bytes = encode(keys.values().cloned());
             let (bytes, disk) = (bytes.map_err(Error::internal)?, self.platform.disk.clone());
             let shown = path.display().to_string();
             let written = self.platform.blocking(move || disk.replace(&path, &bytes)).await;
@@ -154,6 +188,18 @@ impl Keystore {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_keystore_with_any_bit_flipped_is_refused_or_gives_the_same_keys() {
+        let keys = vec![Material { id: RootKeyId::from_u128(1), bytes: [7; 32] }];
+        let bytes = encode(keys.clone()).unwrap();
+        assert!(decode(&bytes).unwrap() == keys);
+        for bit in 0..bytes.len() * 8 {
+            let mut flipped = bytes.clone();
+            flipped[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode(&flipped).ok().is_none_or(|read| read == keys), "{bit}");
+        }
+    }
 
     #[test]
     fn what_is_sealed_opens_only_with_its_key_and_in_its_place() {

@@ -90,8 +90,9 @@ async fn remove(server: Arc<Server>, asked: Allowed<RemoveRootKey>) -> Result<Wr
     Ok(Written { index })
 }
 
-/// Keeps every key that the state names in this server's keystore.
-pub(crate) async fn keep_up(server: Arc<Server>) {
+/// Keeps every key that the state names in this server's keystore. It ends, with the reason, only
+/// if the keystore is gone and there is no other server to ask.
+pub(crate) async fn keep_up(server: Arc<Server>) -> String {
     let subject = Subject::Table(Table::RootKeys);
     loop {
         let state = server.state();
@@ -100,6 +101,16 @@ pub(crate) async fn keep_up(server: Arc<Server>) {
         let patience = match gathered {
             Ok(_) => Duration::from_hours(1),
             Err(error) => {
+                let seats = &server.cluster.view().seats;
+                let is_alone = matches!(&seats[..], [it] if it.server.id == server.cluster.me().id);
+                if let Some(path) = server.keystore.missing_file().filter(|_| is_alone) {
+                    return format!(
+                        "{} is missing. Put it back, or restore a saved snapshot. To go on without \
+                         the variables, write {{\"format\":1,\"keys\":{{}}}} there, start the \
+                         server and run `waggon operator root keyring rotate`",
+                        path.display()
+                    );
+                }
                 tracing::warn!(%error, "this server lacks a root key");
                 server.platform().jitter(RETRY_PAUSE)
             }

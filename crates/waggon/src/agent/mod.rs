@@ -131,8 +131,8 @@ impl Agent {
     pub(crate) async fn failed(&self) -> String {
         match &self.front.upstream {
             Upstream::Own(server) => tokio::select! {
-             why = server.cluster().failed() => why,
-             why = self.joining.gave_up() => why,
+                why = server.failed() => why,
+                why = self.joining.gave_up() => why,
             },
             Upstream::Remote(_) => self.joining.gave_up().await,
         }
