@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use waggon_model::{Alloc, Binding};
 use waggon_protocol::ErrorKind;
 
 use crate::allocs::Resident;
@@ -20,7 +21,7 @@ pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(
     let _ = resident.orders.subscribe().wait_for(|orders| orders.wanted == Wanted::Running).await;
     let assigned = resident.assigned();
     let here = |id: &_| node.allocs.get(*id).ok();
-    for other in assigned.alloc.awaits.iter().filter_map(here) {
+    for other in node.allocs.all().into_iter().filter(|it| is_in_the_way(it, &assigned.alloc)) {
         other.ended().await;
     }
     let (dir, id) = (resident.dir.clone(), node.id);
@@ -59,6 +60,22 @@ pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(
         None => {}
     }
     Ok(())
+}
+
+/// The servers name most of those to wait for. They take the room of one that they have lost or
+/// forgotten for free, though, and it may only now be stopping.
+fn is_in_the_way(other: &Resident, new: &Alloc) -> bool {
+    let orders = other.orders.borrow();
+    let shares_a_port = || {
+        let held = |ports: &[Binding]| -> Vec<_> {
+            ports.iter().filter(|it| !it.shared).map(Binding::host).collect()
+        };
+        let theirs = held(&orders.assigned.alloc.held.ports);
+        held(&new.held.ports).iter().any(|port| theirs.contains(port))
+    };
+    let is_leaving = orders.wanted == Wanted::Stopped && other.id != new.id;
+    new.awaits.contains(&other.id)
+        || (is_leaving && (new.previous == Some(other.id) || shares_a_port()))
 }
 
 async fn migrate(node: &Node, resident: &Resident) -> Result<(), String> {

@@ -15,8 +15,14 @@ fn essence(job: &Job, group: &Group) -> Group {
     let blank = Group::default();
     let mut tasks: Vec<_> = group.tasks.iter().map(|task| task_essence(job, group, task)).collect();
     tasks.sort_by(|a, b| a.name.cmp(&b.name));
+    let mut networks = group.networks.clone();
+    for network in &mut networks {
+        network.reserved_ports.sort_by(|a, b| a.label.cmp(&b.label));
+        network.dynamic_ports.sort_by(|a, b| a.label.cmp(&b.label));
+    }
     Group {
         tasks,
+        networks,
         services: in_the_mesh(&group.services),
         count: blank.count,
         constraints: blank.constraints,
