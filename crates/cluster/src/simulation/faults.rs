@@ -1,130 +1,126 @@
-//! Writers and readers through random crashes and partitions.
+//! What goes wrong in a simulation, drawn from its seed.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rand::RngExt;
-use tokio::time::sleep;
-use waggon_model::Region;
-use waggon_protocol::{ErrorKind, Service};
+use rand::seq::IndexedRandom;
 
-use super::{Mark, Subject, World, ip};
+use super::{Subject, World, ip};
 
-const FAULTS: usize = 10;
-const WRITERS: u8 = 3;
+/// In seconds, either way: within a heartbeat, past a lease, and past most deadlines.
+const CLOCK_ERRORS: [i64; 3] = [2, 40, 5000];
 
-#[derive(Default)]
-struct History {
-    next: u64,
-    acknowledged: Vec<(u64, Mark)>,
-    /// These were said not to have been applied.
-    refused: Vec<u64>,
-    /// The highest mark that anyone has been told of.
-    highest: Mark,
-    stale_reads: usize,
-    done: bool,
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Crash(u8),
+    CrashAllServers,
+    Isolate(u8),
+    /// Clients still reach it, so a deposed leader is still asked.
+    CutFromServers(u8),
+    OneWay {
+        from: u8,
+        to: u8,
+    },
+    /// It sends and hears nothing, or hears and is not heard.
+    Deafen(u8),
+    Mute(u8),
+    /// Its messages are kept, and arrive when the network is mended.
+    Stall(u8),
+    Slow(u8),
+    Lossy(u8),
+    ClockOff {
+        host: u8,
+        seconds: i64,
+    },
+    Mend,
 }
 
-async fn write_and_read<S: Subject>(servers: Arc<dyn Service>, history: Arc<Mutex<History>>) {
-    while !history.lock().done {
-        let number = {
-            let mut history = history.lock();
-            history.next += 1;
-            history.next
-        };
-        match S::write(&*servers, number).await {
-            Ok(mark) => {
-                let mut history = history.lock();
-                history.acknowledged.push((number, mark));
-                history.highest = history.highest.max(mark);
+pub struct Faults {
+    servers: Vec<u8>,
+    clients: Vec<u8>,
+    down: BTreeSet<u8>,
+    /// The most that any clock has been ahead, in seconds.
+    furthest: i64,
+}
+
+impl Faults {
+    /// For servers 1 to `size`, and these hosts of clients.
+    pub fn new(size: u8, clients: &[u8]) -> Self {
+        let (servers, clients) = ((1..=size).collect(), clients.to_vec());
+        Self { servers, clients, down: BTreeSet::new(), furthest: 0 }
+    }
+
+    pub fn strike<S: Subject>(&mut self, world: &mut World<S>) {
+        let fault = self.choose(world);
+        println!("{:.1?}: {fault:?}", world.sim.elapsed());
+        let all = world.numbers();
+        let others = |n: u8| all.iter().filter(move |it| **it != n).map(|it| ip(*it));
+        let sim = &mut world.sim;
+        match fault {
+            Fault::Crash(n) => self.crash(world, n),
+            Fault::CrashAllServers => {
+                self.servers.clone().into_iter().for_each(|n| self.crash(world, n))
             }
-            Err(error) if error.kind != ErrorKind::Interrupted => {
-                history.lock().refused.push(number)
+            Fault::Isolate(n) => world.isolate(n),
+            Fault::CutFromServers(n) => (self.servers.iter().filter(|it| **it != n))
+                .for_each(|other| sim.partition(ip(n), ip(*other))),
+            Fault::OneWay { from, to } => sim.partition_oneway(ip(from), ip(to)),
+            Fault::Deafen(n) => others(n).for_each(|it| sim.partition_oneway(it, ip(n))),
+            Fault::Mute(n) => others(n).for_each(|it| sim.partition_oneway(ip(n), it)),
+            Fault::Stall(n) => others(n).for_each(|it| sim.hold(ip(n), it)),
+            Fault::Slow(n) => others(n).for_each(|it| {
+                sim.set_link_max_message_latency(ip(n), it, Duration::from_millis(900))
+            }),
+            Fault::Lossy(n) => others(n).for_each(|it| sim.set_link_fail_rate(ip(n), it, 0.03)),
+            Fault::ClockOff { host, seconds } => {
+                self.furthest = self.furthest.max(seconds);
+                world.set_clock(host, seconds);
             }
-            Err(_) => {}
+            Fault::Mend => self.mend(world),
         }
-        let known = history.lock().highest;
-        if let Ok(mark) = S::read(&*servers).await {
-            let mut history = history.lock();
-            history.stale_reads += usize::from(mark < known);
-            history.highest = history.highest.max(mark);
+    }
+
+    /// Ends every fault. No clock goes back, or a deadline that one of them set would stay far off.
+    pub fn stop<S: Subject>(mut self, world: &mut World<S>) {
+        println!("{:.1?}: the faults stop", world.sim.elapsed());
+        self.mend(world);
+        world.numbers().into_iter().for_each(|n| world.set_clock(n, self.furthest));
+    }
+
+    fn choose<S: Subject>(&self, world: &mut World<S>) -> Fault {
+        let running = world.running();
+        let leader = running.iter().find(|(_, it)| it.cluster().is_leader()).map(|(n, _)| *n);
+        let rng = &mut world.rng;
+        let any = *self.servers.choose(rng).unwrap();
+        let server = leader.filter(|_| rng.random()).unwrap_or(any);
+        let client = self.clients.choose(rng).copied().filter(|_| rng.random_ratio(2, 5));
+        let host = client.unwrap_or(server);
+        let seconds = CLOCK_ERRORS.choose(rng).unwrap() * [-1, 1].choose(rng).unwrap();
+        match rng.random_range(0..21) {
+            0..3 => Fault::Crash(host),
+            3 => Fault::CrashAllServers,
+            4 | 5 => Fault::Isolate(host),
+            6 => Fault::CutFromServers(server),
+            7 if host != any => Fault::OneWay { from: host, to: any },
+            8 => Fault::Deafen(host),
+            9 => Fault::Mute(host),
+            10 => Fault::Stall(host),
+            11 => Fault::Slow(host),
+            12 => Fault::Lossy(host),
+            13 | 14 => Fault::ClockOff { host: server, seconds },
+            _ => Fault::Mend,
         }
-        sleep(Duration::from_millis(40)).await;
     }
-}
 
-fn strike<S: Subject>(world: &mut World<S>, size: u8, down: &mut BTreeSet<u8>) {
-    let leader = world.running().iter().find(|(_, it)| it.cluster().is_leader()).map(|(n, _)| *n);
-    let any = world.rng.random_range(1..=size);
-    let victim = leader.filter(|_| world.rng.random()).unwrap_or(any);
-    match world.rng.random_range(0..8) {
-        0 | 1 if down.insert(victim) => world.crash(victim),
-        2 => (1..=size).filter(|n| down.insert(*n)).for_each(|n| world.crash(n)),
-        3 => world.isolate(victim),
-        4 if victim != any => world.sim.partition_oneway(ip(victim), ip(any)),
-        _ => mend(world, down),
-    }
-}
-
-fn mend<S: Subject>(world: &mut World<S>, down: &mut BTreeSet<u8>) {
-    world.heal();
-    std::mem::take(down).into_iter().for_each(|n| world.restart(n));
-}
-
-fn simulate<S: Subject>(seed: u64) {
-    let size = [3, 3, 5, 1][seed as usize % 4];
-    let mut world = World::<S>::cluster(seed, size);
-    let history = Arc::<Mutex<History>>::default();
-    for writer in 0..WRITERS {
-        let link = world.link(Region::default(), None, &[&ip(writer % size + 1).to_string()]);
-        let history = history.clone();
-        world.start(0, move || write_and_read::<S>(link, history));
-    }
-    let mut down = BTreeSet::new();
-    for _ in 0..FAULTS {
-        let pause = Duration::from_millis(world.rng.random_range(10..2000));
-        world.pass(pause);
-        strike(&mut world, size, &mut down);
-    }
-    mend(&mut world, &mut down);
-    let goal = history.lock().acknowledged.len() + 20;
-    world.wait("progress after the faults", |_| history.lock().acknowledged.len() >= goal);
-    history.lock().done = true;
-    world.wait("end of the writers", |_| Arc::strong_count(&history) == 1);
-
-    let newest = history.lock().acknowledged.iter().map(|(_, mark)| *mark).max();
-    let contents = world.until("agreement", |world| {
-        let mut all: Vec<_> = world.running().iter().map(|(_, it)| it.contents()).collect();
-        let agree = all.len() == usize::from(size) && all.iter().all(|it| *it == all[0]);
-        all.pop().filter(|it| agree && it.iter().map(|(_, mark)| *mark).max() >= newest)
-    });
-    history.lock().check(&contents, seed);
-}
-
-impl History {
-    fn check(&self, contents: &[(u64, Mark)], seed: u64) {
-        let stored: BTreeMap<_, _> = contents.iter().copied().collect();
-        assert_eq!(stored.len(), contents.len(), "a write was applied twice, with seed {seed}");
-        for (number, mark) in &self.acknowledged {
-            assert_eq!(stored.get(number), Some(mark), "a write was lost, with seed {seed}");
+    fn crash<S: Subject>(&mut self, world: &mut World<S>, n: u8) {
+        if self.down.insert(n) {
+            world.crash(n);
         }
-        let ghost = self.refused.iter().find(|number| stored.contains_key(number));
-        assert_eq!(ghost, None, "a refused write was applied, with seed {seed}");
-        assert_eq!(self.stale_reads, 0, "a read missed a write, with seed {seed}");
     }
-}
 
-/// Panics unless every acknowledged write stays, no refused one appears, and no read is stale.
-pub fn survive_faults<S: Subject>(usual_seeds: Range<u64>) {
-    let chosen = std::env::var("SIMULATION_SEEDS").ok().map(|text| {
-        let ends = text.split_once("..").and_then(|(a, b)| Some(a.parse().ok()?..b.parse().ok()?));
-        ends.expect("SIMULATION_SEEDS is a range, such as 0..100")
-    });
-    for seed in chosen.unwrap_or(usual_seeds) {
-        println!("seed {seed}");
-        simulate::<S>(seed);
+    fn mend<S: Subject>(&mut self, world: &mut World<S>) {
+        world.heal();
+        std::mem::take(&mut self.down).into_iter().for_each(|n| world.restart(n));
     }
 }

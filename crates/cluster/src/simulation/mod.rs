@@ -1,9 +1,9 @@
 //! Whole clusters in one thread, on a simulated network with simulated disks, from a seed.
 //!
-//! `SIMULATION_SEEDS=0..500` chooses the seeds of [`survive_faults`], and `SIMULATION_LOG=1` shows
-//! the servers' logs.
+//! `SIMULATION_LOG=1` shows the servers' logs.
 
 mod faults;
+mod history;
 mod platform;
 mod world;
 
@@ -13,7 +13,8 @@ use futures::future::BoxFuture;
 use waggon_protocol::{Error, Service};
 
 use crate::{Cluster, Config, Platform, StartError};
-pub use faults::survive_faults;
+pub use faults::Faults;
+pub use history::History;
 pub use world::{Host, World, config, ip};
 
 /// Where a write stands in the order of all writes.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -19,12 +20,19 @@ use crate::platform::{
 /// Long enough for messages and crashes to overtake the disk.
 const SLOWEST_DISK: Duration = Duration::from_millis(8);
 
-struct Simulated(Mutex<SmallRng>);
+struct Simulated {
+    rng: Mutex<SmallRng>,
+    clock_error: ClockError,
+}
+
+/// How many seconds a host's time of day is ahead.
+pub(super) type ClockError = Arc<AtomicI64>;
 
 impl Platform {
     /// Give each boot of each host a seed of its own, or their ids will be the same.
-    pub(super) fn simulated(seed: u64, disk: Arc<MemoryDisk>) -> Self {
-        let host = Arc::new(Simulated(Mutex::new(SmallRng::seed_from_u64(seed))));
+    pub(super) fn simulated(seed: u64, disk: Arc<MemoryDisk>, clock_error: ClockError) -> Self {
+        let host =
+            Arc::new(Simulated { rng: Mutex::new(SmallRng::seed_from_u64(seed)), clock_error });
         Self {
             clock: host.clone(),
             random: host.clone(),
@@ -37,19 +45,20 @@ impl Platform {
 
 impl Clock for Simulated {
     fn now(&self) -> Timestamp {
-        Timestamp::default() + turmoil::since_epoch().unwrap_or_default()
+        let error = self.clock_error.load(Ordering::Relaxed) * 1_000_000_000;
+        Timestamp::from_nanos(error) + turmoil::since_epoch().unwrap_or_default()
     }
 }
 
 impl Random for Simulated {
     fn fill(&self, bytes: &mut [u8]) {
-        self.0.lock().fill_bytes(bytes);
+        self.rng.lock().fill_bytes(bytes);
     }
 }
 
 impl Threads for Simulated {
     fn run_blocking(&self, work: Box<dyn FnOnce() + Send>) {
-        let delay = self.0.lock().random_range(Duration::ZERO..SLOWEST_DISK);
+        let delay = self.rng.lock().random_range(Duration::ZERO..SLOWEST_DISK);
         tokio::spawn(tokio::time::sleep(delay).map(|()| work()));
     }
 

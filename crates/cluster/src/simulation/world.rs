@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
@@ -13,17 +14,21 @@ use tokio::sync::{mpsc, oneshot};
 use waggon_model::{HttpAddr, PeerAddr, Region, RpcAddr};
 
 use super::Subject;
+use super::platform::ClockError;
 use crate::platform::MemoryDisk;
 use crate::{Cluster, Config, Link, LinkConfig, Platform, Profile, Seed, Tls, Tuning};
 
 type Errand = Box<dyn FnOnce() -> BoxFuture<'static, ()> + Send>;
+type Watcher<S> = Box<dyn FnMut(&World<S>)>;
 
 const PATIENCE: Duration = Duration::from_secs(90);
+const USUAL_LATENCY: Duration = Duration::from_millis(15);
 
 pub struct Host<S> {
     pub disk: Arc<MemoryDisk>,
     /// A restart takes what is here.
     pub config: Config,
+    clock_error: ClockError,
     running: Option<Arc<S>>,
     errands: Option<mpsc::UnboundedSender<Errand>>,
 }
@@ -34,6 +39,7 @@ pub struct World<S> {
     pub rng: SmallRng,
     pub seed: u64,
     hosts: BTreeMap<u8, Arc<Mutex<Host<S>>>>,
+    watcher: Option<Watcher<S>>,
 }
 
 pub fn ip(n: u8) -> IpAddr {
@@ -73,12 +79,17 @@ impl<S: Subject> World<S> {
             .epoch(std::time::UNIX_EPOCH + Duration::from_secs(1_800_000_000))
             .simulation_duration(Duration::from_secs(3600))
             .tick_duration(Duration::from_millis(2))
-            .max_message_latency(Duration::from_millis(15))
+            .max_message_latency(USUAL_LATENCY)
             .tcp_capacity(4096)
             .udp_capacity(1024)
             .build();
-        let mut world =
-            Self { sim, rng: SmallRng::seed_from_u64(seed), seed, hosts: BTreeMap::new() };
+        let mut world = Self {
+            sim,
+            rng: SmallRng::seed_from_u64(seed),
+            seed,
+            hosts: BTreeMap::new(),
+            watcher: None,
+        };
         world.add(0, config(0, 0), &[]);
         world
     }
@@ -94,9 +105,7 @@ impl<S: Subject> World<S> {
     }
 
     pub fn add(&mut self, n: u8, config: Config, join: &[u8]) {
-        let host = Host { disk: Arc::default(), config, running: None, errands: None };
-        let host = Arc::new(Mutex::new(host));
-        self.hosts.insert(n, host.clone());
+        let host = self.new_host(n, config);
         let seeds: Vec<_> = join.iter().map(|n| Seed::new(ip(*n), "the test")).collect();
         let rng = Mutex::new(SmallRng::seed_from_u64(self.rng.random()));
         self.sim.host(ip(n), move || {
@@ -113,6 +122,48 @@ impl<S: Subject> World<S> {
                 std::future::pending().await
             }
         });
+    }
+
+    /// Adds a host that runs `program` at each boot, with a link to the running servers and a seed.
+    pub fn add_client<F>(&mut self, n: u8, program: impl Fn(Arc<Link>, u64) -> F + Clone + 'static)
+    where
+        F: Future<Output = ()> + 'static,
+    {
+        let host = self.new_host(n, config(n, 0));
+        let rng = Mutex::new(SmallRng::seed_from_u64(self.rng.random()));
+        let servers: Vec<_> = self.running().iter().map(|(n, _)| ip(*n).to_string()).collect();
+        self.sim.host(ip(n), move || {
+            let (own_seed, seed) = rng.lock().random();
+            let platform = host.lock().platform(own_seed);
+            let config = link_config(Region::default(), None, &servers);
+            let program = program.clone();
+            async move {
+                program(Link::new(platform, config), seed).await;
+                Ok(())
+            }
+        });
+    }
+
+    fn new_host(&mut self, n: u8, config: Config) -> Arc<Mutex<Host<S>>> {
+        let (disk, clock_error) = Default::default();
+        let host = Host { disk, config, clock_error, running: None, errands: None };
+        let host = Arc::new(Mutex::new(host));
+        self.hosts.insert(n, host.clone());
+        host
+    }
+
+    pub(super) fn numbers(&self) -> Vec<u8> {
+        self.hosts.keys().copied().collect()
+    }
+
+    /// Puts the time of day on host `n` this far ahead of the true one. Timers do not notice.
+    pub(super) fn set_clock(&self, n: u8, seconds: i64) {
+        self.host(n).clock_error.store(seconds, Ordering::Relaxed);
+    }
+
+    /// Has `watcher` look at the world after every step from now on.
+    pub fn watch(&mut self, watcher: impl FnMut(&Self) + 'static) {
+        self.watcher = Some(Box::new(watcher));
     }
 
     pub fn host(&self, n: u8) -> parking_lot::MutexGuard<'_, Host<S>> {
@@ -148,7 +199,13 @@ impl<S: Subject> World<S> {
 
     pub fn heal(&mut self) {
         for a in self.hosts.keys() {
-            self.hosts.keys().filter(|b| a < *b).for_each(|b| self.sim.repair(ip(*a), ip(*b)));
+            for b in self.hosts.keys().filter(|b| a < *b) {
+                let (a, b) = (ip(*a), ip(*b));
+                self.sim.release(a, b);
+                self.sim.repair(a, b);
+                self.sim.set_link_fail_rate(a, b, 0.0);
+                self.sim.set_link_max_message_latency(a, b, USUAL_LATENCY);
+            }
         }
     }
 
@@ -162,6 +219,10 @@ impl<S: Subject> World<S> {
     fn step(&mut self) {
         if let Err(error) = self.sim.step() {
             panic!("{error}, with seed {}", self.seed);
+        }
+        if let Some(mut watcher) = self.watcher.take() {
+            watcher(self);
+            self.watcher = Some(watcher);
         }
     }
 
@@ -225,19 +286,29 @@ impl<S: Subject> World<S> {
 
     /// A client on host 0 that knows these addresses.
     pub fn link(&mut self, region: Region, tls: Option<Arc<Tls>>, addresses: &[&str]) -> Arc<Link> {
-        let seeds = addresses.iter().map(|it| Seed::new(it, "client.servers")).collect();
-        let config = LinkConfig { region, tls, seeds, retry_interval: Duration::from_secs(1) };
-        let platform = Platform::simulated(self.rng.random(), Arc::default());
+        let config = link_config(region, tls, addresses);
+        let platform = self.hosts[&0].lock().platform(self.rng.random());
         self.run(0, async move { Link::new(platform, config) })
     }
 }
 
+fn link_config(region: Region, tls: Option<Arc<Tls>>, addresses: &[impl AsRef<str>]) -> LinkConfig {
+    let seeds = addresses.iter().map(|it| Seed::new(it.as_ref(), "client.servers")).collect();
+    LinkConfig { region, tls, seeds, retry_interval: Duration::from_secs(1) }
+}
+
+impl<S> Host<S> {
+    fn platform(&self, seed: u64) -> Platform {
+        Platform::simulated(seed, self.disk.clone(), self.clock_error.clone())
+    }
+}
+
 async fn boot<S: Subject>(host: &Mutex<Host<S>>, seed: u64, seeds: Vec<Seed>) -> turmoil::Result {
-    let (disk, config) = {
+    let (platform, config) = {
         let host = host.lock();
-        (host.disk.clone(), host.config.clone())
+        (host.platform(seed), host.config.clone())
     };
-    let server = S::boot(Platform::simulated(seed, disk), config).await?;
+    let server = S::boot(platform, config).await?;
     let cluster = server.cluster().clone();
     host.lock().running = Some(server);
     tokio::spawn(async move { cluster.retry_join(&seeds, Duration::from_secs(1), None).await });

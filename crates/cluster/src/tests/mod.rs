@@ -8,6 +8,7 @@ mod toy;
 
 use waggon_model::{HttpAddr, PeerAddr, Region, RpcAddr, ServerId};
 
+use crate::simulation::{Faults, History};
 use crate::{Profile, Server};
 pub(crate) use toy::Toy;
 
@@ -15,7 +16,16 @@ type World = crate::simulation::World<toy::ToyServer>;
 
 #[test]
 fn no_acknowledged_write_is_lost_and_no_read_is_stale() {
-    crate::simulation::survive_faults::<toy::ToyServer>(4..8);
+    for (seed, size) in [(4, 3), (5, 5), (6, 1)] {
+        let mut world = World::cluster(seed, size);
+        let (history, mut faults) = (History::start(&mut world, size), Faults::new(size, &[]));
+        for pause in [900, 50, 1500, 300, 1100, 10, 1900, 700] {
+            history.read_everywhere(&mut world, std::time::Duration::from_millis(pause));
+            faults.strike(&mut world);
+        }
+        faults.stop(&mut world);
+        history.check(&mut world, size);
+    }
 }
 
 pub(crate) fn server(n: u8) -> Server {
