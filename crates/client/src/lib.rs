@@ -22,6 +22,8 @@ mod env;
 mod error;
 mod files;
 mod fingerprint;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gc;
 mod guard;
 mod host_stats;

@@ -7,6 +7,8 @@ mod cluster;
 mod config;
 mod error;
 mod forward;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod gossip;
 mod link;
 mod machine;

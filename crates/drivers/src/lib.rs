@@ -8,6 +8,8 @@ mod cgroups;
 mod container;
 mod driver;
 mod exec;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod java;
 mod keys;
 mod names;

@@ -44,7 +44,7 @@ impl CniConfig {
     }
 }
 
-fn parse(text: &str) -> io::Result<(String, Value)> {
+pub(crate) fn parse(text: &str) -> io::Result<(String, Value)> {
     let file: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     let name = file["name"].as_str().ok_or(io::Error::other("it has no name"))?.to_owned();
     let plugins = file.get("plugins").cloned().unwrap_or_else(|| json!([file]));

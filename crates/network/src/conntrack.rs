@@ -86,7 +86,7 @@ async fn udp_flows(
     }
 }
 
-fn udp_destination(tuple: &[u8]) -> Option<SocketAddr> {
+pub(crate) fn udp_destination(tuple: &[u8]) -> Option<SocketAddr> {
     let (addresses, protocol) = (find(tuple, TUPLE_ADDRESSES)?, find(tuple, TUPLE_PROTOCOL)?);
     let ip = match find(addresses, DESTINATION_V4) {
         Some(bytes) => IpAddr::from(*bytes.first_chunk::<4>()?),

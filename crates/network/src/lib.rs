@@ -5,6 +5,8 @@ mod changes;
 mod cni;
 mod conntrack;
 mod firewall;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod interfaces;
 mod namespace;
 mod networks;

@@ -63,7 +63,7 @@ pub struct Attachment {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Record {
+pub(crate) struct Record {
     format: u32,
     is_bridged: bool,
     forwards: Vec<Forward>,

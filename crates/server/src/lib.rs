@@ -15,6 +15,8 @@ mod disks;
 mod evals;
 mod events;
 mod explain;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod guard;
 mod job_files;
 mod jobs;

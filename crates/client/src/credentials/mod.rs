@@ -75,7 +75,7 @@ pub(crate) struct Credentials {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Held {
+pub(crate) struct Held {
     format: u32,
     identities: BTreeMap<String, Grant>,
     vault: Option<Grant>,

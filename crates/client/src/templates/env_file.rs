@@ -5,7 +5,7 @@
 
 use waggon_model::job::TextMap;
 
-pub(super) fn parse(text: &str) -> Result<TextMap, String> {
+pub(crate) fn parse(text: &str) -> Result<TextMap, String> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
     let settings = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
     settings

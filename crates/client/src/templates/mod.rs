@@ -4,7 +4,7 @@
 //! a change made while the agent was down is acted on, and an agent's restart alone changes nothing.
 
 mod consul;
-mod env_file;
+pub(crate) mod env_file;
 mod evaluate;
 mod sources;
 

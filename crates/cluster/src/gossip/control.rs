@@ -29,7 +29,7 @@ const MAX_MESSAGE: usize = 2 << 20;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
-enum Request {
+pub(super) enum Request {
     /// Answered with the other side's records.
     Exchange(Vec<Record>),
     /// Answered with yes or no.

@@ -1,6 +1,8 @@
 //! One pool of all servers in all regions: SWIM over UDP, and whole exchanges over TCP.
 
 pub(crate) mod control;
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 mod pool;
 mod swim;
 

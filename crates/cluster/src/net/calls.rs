@@ -54,7 +54,7 @@ pub(crate) struct Head {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Part {
+pub(crate) enum Part {
     /// Its body follows.
     Answer {
         meta: Option<Meta>,

@@ -117,7 +117,7 @@ impl Passport {
         })
     }
 
-    async fn greet(
+    pub(crate) async fn greet(
         &self,
         io: Box<dyn Io>,
         purpose: Purpose,

@@ -6,7 +6,7 @@ pub(crate) mod founding;
 mod operator;
 pub(crate) mod proposals;
 pub(crate) mod records;
-mod recovery;
+pub(crate) mod recovery;
 pub(crate) mod status;
 pub(crate) mod transport;
 

@@ -55,7 +55,7 @@ pub(super) async fn recover_if_asked(
 }
 
 /// Addresses only identify servers here. Where each one is now, gossip will tell.
-fn choose(text: &[u8], old: &Membership, me: &Server) -> Result<Membership, String> {
+pub(crate) fn choose(text: &[u8], old: &Membership, me: &Server) -> Result<Membership, String> {
     if old.nodes().next().is_none() {
         return Err("this server has no data to recover; remove the file and let it join".into());
     }

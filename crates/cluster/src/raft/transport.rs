@@ -36,7 +36,7 @@ pub(crate) const MAX_COMMAND: usize = 64 << 20;
 const MAX_APPEND: usize = MAX_COMMAND + 4 * STEP_BYTES;
 
 #[derive(Serialize, Deserialize)]
-struct Opening {
+pub(crate) struct Opening {
     lineage: Option<Lineage>,
     exchange: Exchange,
 }
@@ -64,7 +64,7 @@ enum Exchange {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Append {
+pub(crate) struct Append {
     vote: VoteRecord,
     previous: Option<Position>,
     entries: Vec<EntryRecord>,
@@ -72,14 +72,14 @@ struct Append {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Appended {
+pub(crate) enum Appended {
     UpTo(Option<Position>),
     Conflict(Position),
     HigherVote(VoteRecord),
 }
 
 #[derive(Serialize, Deserialize)]
-struct Voted {
+pub(crate) struct Voted {
     vote: VoteRecord,
     granted: bool,
     last: Option<Position>,

@@ -45,14 +45,14 @@ impl Meta {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Row {
+pub(super) struct Row {
     entries: Vec<EntryRecord>,
     /// As known when the row was written. Here it costs no write of its own.
     committed: Option<Position>,
 }
 
 impl Row {
-    fn decode(bytes: &[u8]) -> Result<Self, Failure> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Failure> {
         Ok(encoding::from_slice(&lz4_flex::decompress_size_prepended(bytes)?)?)
     }
 

@@ -3,6 +3,8 @@
 //! Invariant: a server starts with all of its data or not at all, and never changes a directory
 //! of a newer format.
 
+#[cfg(feature = "fuzz")]
+pub(crate) mod fuzz;
 pub(crate) mod log;
 mod log_file;
 mod mark;

@@ -11,7 +11,7 @@ mod inside;
 mod options;
 mod reference;
 mod request;
-mod run;
+pub(crate) mod run;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -27,7 +27,7 @@ const LAST_OUTPUT: Duration = Duration::from_secs(10);
 
 /// What is stored about a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Facts {
+pub(crate) struct Facts {
     format: u32,
     pub id: String,
     /// The agent that made it, which tells whether the host has restarted since.

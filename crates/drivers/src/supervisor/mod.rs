@@ -9,7 +9,7 @@ mod jail;
 mod launch;
 pub(crate) mod logs;
 pub(crate) mod record;
-mod relay;
+pub(crate) mod relay;
 mod serve;
 pub(crate) mod wire;
 

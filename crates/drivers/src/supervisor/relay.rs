@@ -120,14 +120,14 @@ fn connect(Relay { endpoint, request, .. }: &Relay) -> io::Result<File> {
 
 /// Each piece of output follows eight bytes: its stream's number first, and its length last.
 #[derive(Default)]
-struct Frames {
+pub(crate) struct Frames {
     header: Vec<u8>,
     is_stderr: bool,
     left: usize,
 }
 
 impl Frames {
-    fn split(&mut self, mut bytes: &[u8], mut write: impl FnMut(bool, &[u8])) {
+    pub(crate) fn split(&mut self, mut bytes: &[u8], mut write: impl FnMut(bool, &[u8])) {
         while !bytes.is_empty() {
             let wanted = if self.left > 0 { self.left } else { 8 - self.header.len() };
             let (piece, rest) = bytes.split_at(wanted.min(bytes.len()));

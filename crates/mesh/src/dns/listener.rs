@@ -55,9 +55,9 @@ pub struct Listener {
     tcp: std::net::TcpListener,
 }
 
-struct Responder {
-    directory: Arc<Directory>,
-    audience: Audience,
+pub(super) struct Responder {
+    pub(super) directory: Arc<Directory>,
+    pub(super) audience: Audience,
 }
 
 impl Listener {
@@ -129,7 +129,7 @@ impl Responder {
     }
 
     /// None for what is no query, to which a reply could start a loop.
-    async fn respond(&self, bytes: &[u8], by: Transport) -> Option<Vec<u8>> {
+    pub(super) async fn respond(&self, bytes: &[u8], by: Transport) -> Option<Vec<u8>> {
         let request = Message::from_vec(bytes).ok()?;
         if request.metadata.message_type != MessageType::Query {
             return None;

@@ -10,6 +10,8 @@
 mod answer;
 mod directory;
 mod forward;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod listener;
 mod question;
 #[cfg(test)]

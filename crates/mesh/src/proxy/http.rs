@@ -11,6 +11,7 @@ use hyper::body::{Bytes, Incoming};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 use super::Proxy;
@@ -45,8 +46,8 @@ impl Proxy {
     }
 }
 
-async fn serve<F: Future<Output = Reply>>(
-    caller: TcpStream,
+pub(super) async fn serve<F: Future<Output = Reply>>(
+    caller: impl AsyncRead + AsyncWrite + Unpin,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
     let service = hyper::service::service_fn(move |request| {
@@ -69,7 +70,7 @@ async fn forward(
     Ok(sender.send_request(request).await?.map(Either::Left))
 }
 
-fn bare(status: StatusCode) -> Reply {
+pub(super) fn bare(status: StatusCode) -> Reply {
     let mut reply = Response::new(Either::Right(Either::Right(Empty::new())));
     *reply.status_mut() = status;
     reply

@@ -3,6 +3,8 @@
 //! Promise: it depends on one file alone, which the agent replaces when something changes. So it
 //! serves on while the agent is down, and a change never touches a connection that is open.
 
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod http;
 mod metrics;
 mod relay;

@@ -78,7 +78,7 @@ fn written_keys(config: &JwtConfig) -> Result<Keys, String> {
 
 impl Issuers {
     /// Gives its claims.
-    pub(super) async fn verify(
+    pub(crate) async fn verify(
         &self,
         method: &AuthMethod,
         jwt: &Secret,

@@ -1,0 +1,97 @@
+//! Each function feeds bytes to a private decoder, and tells whether they were accepted.
+
+use std::io::Cursor;
+use std::sync::{Arc, LazyLock};
+
+use openraft::raft::AppendEntriesRequest;
+use waggon_model::{HttpAddr, PeerAddr, Region, RpcAddr, ServerId};
+
+pub use crate::gossip::fuzz::{gossip_packet, gossip_request, sample_packets};
+use crate::link::ServerList;
+use crate::net::handshake::{Passport, Port, Purpose};
+use crate::net::keyring::Keyring;
+use crate::net::{calls, frames};
+use crate::platform::Io;
+use crate::raft::records::{Membership, Types};
+use crate::raft::{recovery, transport};
+use crate::store::Dir;
+pub use crate::store::fuzz::{commands_in, log_row, sample_row};
+use crate::{Platform, Profile, Server};
+
+static PLATFORM: LazyLock<Platform> = LazyLock::new(Platform::real);
+
+/// One that never founds a cluster, on ports that the system chooses.
+pub fn server(n: u8) -> Server {
+    let addr = ([127, 0, 0, n], 0).into();
+    let profile = Profile {
+        name: format!("s{n}"),
+        region: Region::default(),
+        datacenter: "dc1".into(),
+        http: HttpAddr::new(addr),
+        rpc: RpcAddr::new(addr),
+        peer: PeerAddr::new(addr),
+        version: "1.0.0".into(),
+        feature_level: 1,
+        bootstrap_expect: 0,
+        non_voter: false,
+    };
+    Server { id: ServerId::from_u128(n.into()), profile }
+}
+
+pub async fn frames(mut stream: &[u8]) -> bool {
+    loop {
+        match frames::next(&mut stream, usize::MAX).await {
+            Ok(Some(_)) => {}
+            end => return end.is_ok(),
+        }
+    }
+}
+
+/// The first message of either side.
+pub async fn handshake(message: &[u8]) -> bool {
+    let sent = |magic: &[u8]| -> Box<dyn Io> {
+        let bytes = [magic, &(message.len() as u32).to_be_bytes(), message].concat();
+        Box::new(tokio::io::join(Cursor::new(bytes), tokio::io::sink()))
+    };
+    let keyring = Keyring::load(PLATFORM.clone(), Dir::new(&PLATFORM, None), None);
+    let server = keyring.ok().map(|keyring| (server(1).id, Arc::new(keyring)));
+    let ours =
+        Passport { platform: PLATFORM.clone(), region: Region::default(), tls: None, server };
+    ours.accept(sent(b"wagn"), Port::Rpc).await.is_ok()
+        | ours.accept(sent(b"wagn"), Port::Peer).await.is_ok()
+        | ours.greet(sent(b""), Purpose::Client, None).await.is_ok()
+}
+
+pub fn rpc_message(frame: &[u8]) -> bool {
+    frames::decode::<calls::Opening>(frame).is_ok()
+        | frames::decode::<calls::Part>(frame).is_ok()
+        | frames::decode::<ServerList>(frame).is_ok()
+}
+
+pub fn raft_message(frame: &[u8]) -> bool {
+    let append = frames::decode::<transport::Append>(frame);
+    append.and_then(AppendEntriesRequest::<Types>::try_from).is_ok()
+        | frames::decode::<transport::Opening>(frame).is_ok()
+        | frames::decode::<transport::Appended>(frame).is_ok()
+        | frames::decode::<transport::Voted>(frame).is_ok()
+}
+
+pub fn peers_file(text: &[u8]) -> bool {
+    let servers: std::collections::BTreeMap<_, _> = [1, 2].map(|n| (n.into(), server(n))).into();
+    let old = Membership::new(vec![[1, 2].into()], servers);
+    old.is_ok_and(|old| recovery::choose(text, &old, &server(1)).is_ok())
+}
+
+fn dir_with(name: &str, bytes: &[u8]) -> Dir {
+    let dir = Dir::new(&PLATFORM, None);
+    dir.disk.replace(&dir.path(name), bytes).expect("a disk in memory never fails");
+    dir
+}
+
+pub fn gossip_keys_file(bytes: &[u8]) -> bool {
+    Keyring::load(PLATFORM.clone(), dir_with("gossip-keyring.json", bytes), None).is_ok()
+}
+
+pub fn members_file(bytes: &[u8]) -> bool {
+    crate::gossip::fuzz::members_file(&dir_with("members.json", bytes))
+}

@@ -1,0 +1,27 @@
+//! Each function feeds bytes to a private decoder, and tells whether they were accepted.
+
+use std::path::Path;
+
+use crate::container::run::Facts;
+use crate::supervisor::record::Record;
+use crate::supervisor::relay::Frames;
+use crate::supervisor::wire::{Answer, Ask};
+
+pub fn supervisor_record(file: &Path) -> bool {
+    Record::read(file).is_ok()
+}
+
+pub fn supervisor_message(line: &[u8]) -> bool {
+    serde_json::from_slice::<Ask>(line).is_ok() | serde_json::from_slice::<Answer>(line).is_ok()
+}
+
+pub fn container_record(file: &[u8]) -> bool {
+    serde_json::from_slice::<Facts>(file).is_ok()
+}
+
+/// It counts as accepted if there was any output.
+pub fn container_output(stream: &[u8]) -> bool {
+    let (mut frames, mut written) = (Frames::default(), 0);
+    stream.chunks(5).for_each(|read| frames.split(read, |_, bytes| written += bytes.len()));
+    written > 0
+}

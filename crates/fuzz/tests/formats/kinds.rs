@@ -1,0 +1,51 @@
+//! The fixtures hold every variant of the stored enums, so a change that breaks one is seen.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use serde::de::{DeserializeOwned, IntoDeserializer, value};
+use waggon_model::acl::AccessRecord;
+use waggon_protocol::encoding;
+use waggon_state::{Command, Entry, Record, State};
+
+use crate::fixture;
+
+/// Serde lists them when it meets another.
+fn variants<T: DeserializeOwned>() -> BTreeSet<String> {
+    let refusal: value::Error = T::deserialize("?".into_deserializer()).err().unwrap();
+    refusal.to_string().split('`').skip(3).step_by(2).map(String::from).collect()
+}
+
+pub(crate) fn variant_of(value: &impl Serialize) -> String {
+    match serde_json::to_value(value).unwrap() {
+        serde_json::Value::Object(members) => members.keys().next().unwrap().clone(),
+        unit => unit.as_str().unwrap().into(),
+    }
+}
+
+#[track_caller]
+fn assert_all_held<T: Serialize + DeserializeOwned>(held: impl IntoIterator<Item = T>) {
+    let held: BTreeSet<_> = held.into_iter().map(|it| variant_of(&it)).collect();
+    let advice = "have acceptance/every_kind.py make the missing ones, and add a fixture with it";
+    let (all, none) = (variants::<T>(), Vec::<&String>::new());
+    assert!(held.is_subset(&all), "the variants were not read: {all:?}");
+    assert_eq!(all.difference(&held).collect::<Vec<_>>(), none, "{advice}");
+}
+
+#[test]
+fn the_stored_snapshots_hold_every_kind_of_record() {
+    let states = fixture::states();
+    let records: Vec<_> = states.iter().flat_map(State::records).collect();
+    assert_all_held::<AccessRecord>(records.iter().filter_map(|record| match record {
+        Record::Access(it) => Some((**it).clone()),
+        _ => None,
+    }));
+    assert_all_held(records);
+    assert!(states.iter().any(|state| !state.intentions().is_empty()));
+}
+
+#[test]
+fn the_stored_logs_hold_every_kind_of_command() {
+    let decode = |bytes: Vec<u8>| encoding::from_slice::<Entry>(&bytes).unwrap().command;
+    assert_all_held::<Command>(fixture::commands().into_iter().map(decode));
+}

@@ -1,0 +1,28 @@
+//! Feeds bytes to the proxy's private decoders, and tells whether they were accepted.
+
+use std::cell::Cell;
+
+use hyper::StatusCode;
+use rustls::pki_types::CertificateDer;
+
+use super::trust::{Trust, holder};
+use super::{Settings, http};
+
+pub fn settings(file: &[u8]) -> bool {
+    Settings::read(file).and_then(|settings| Trust::of(&settings)).is_ok()
+}
+
+pub fn certificate(der: &[u8]) -> bool {
+    holder(&CertificateDer::from(der)).is_some()
+}
+
+/// All that a caller sends to an exposed port.
+pub async fn requests(sent: &[u8]) -> bool {
+    let was_asked = Cell::new(false);
+    http::serve(tokio::io::join(sent, tokio::io::sink()), |request| {
+        was_asked.set(!request.uri().path().is_empty());
+        std::future::ready(http::bare(StatusCode::NOT_FOUND))
+    })
+    .await;
+    was_asked.get()
+}
