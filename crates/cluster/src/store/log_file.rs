@@ -27,6 +27,8 @@ const CACHE_BYTES: usize = 1 << 20;
 /// Reading one entry decodes its whole row. Raft replays 64 entries at a time.
 const ROW_ENTRIES: usize = 64;
 const ROW_BYTES: usize = 256 << 10;
+/// A row that claims more is damaged, and must not be given the memory.
+const LZ4_BEST_RATIO: usize = 255;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -53,7 +55,11 @@ pub(super) struct Row {
 
 impl Row {
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, Failure> {
-        Ok(encoding::from_slice(&lz4_flex::decompress_size_prepended(bytes)?)?)
+        let (size, block) = lz4_flex::block::uncompressed_size(bytes)?;
+        if size > block.len().saturating_mul(LZ4_BEST_RATIO) {
+            return Err(format!("a row of {} bytes claims to hold {size}", bytes.len()).into());
+        }
+        Ok(encoding::from_slice(&lz4_flex::decompress(block, size)?)?)
     }
 
     fn insert_into(&self, rows: &mut Table<u64, &[u8]>) -> Result<(), Failure> {
