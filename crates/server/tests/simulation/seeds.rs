@@ -1,11 +1,15 @@
 //! Runs each seed in a process of its own, so that it replays exactly.
 //!
 //! Tokio wakes waiters, and hash maps iterate, in an order that comes from the system's randomness
-//! and from a counter of the whole process. Here the first is replaced and the second starts anew.
+//! and from a counter of the whole process; yamux sends pings by the real clock. Here the randomness
+//! is replaced, the counter starts anew, and the real clock stands still.
+
+#![expect(unsafe_code)]
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, panic, process};
 
 use rand::rngs::SmallRng;
@@ -14,6 +18,8 @@ use rand::{Rng, SeedableRng};
 const CHOSEN: &str = "SIMULATION_SEEDS";
 const OWN: &str = "SIMULATION_OWN_SEED";
 const PASSED: &str = "passed: ";
+
+static IS_FROZEN: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn run_each(usual: Range<u64>) {
     let chosen = env::var(CHOSEN).ok().map(|text| {
@@ -45,11 +51,11 @@ fn own_seed() {
         report(panic);
         process::exit(1);
     }));
+    IS_FROZEN.store(true, Relaxed);
     println!("\n{PASSED}{}", crate::simulate(seed.parse().unwrap()));
 }
 
 /// Takes the place of the C library's, which the standard library looks up by name.
-#[expect(unsafe_code)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getrandom(buffer: *mut u8, length: usize, _flags: u32) -> isize {
     thread_local!(static BYTES: RefCell<SmallRng> = RefCell::new(SmallRng::seed_from_u64(0)));
@@ -62,4 +68,17 @@ unsafe extern "C" fn getrandom(buffer: *mut u8, length: usize, _flags: u32) -> i
         BYTES.with_borrow_mut(|rng| rng.fill_bytes(bytes));
     }
     length as isize
+}
+
+/// Takes the place of the C library's too.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::timespec) -> i32 {
+    // SAFETY: the caller gives a `timespec` to write to.
+    unsafe {
+        if !IS_FROZEN.load(Relaxed) {
+            return libc::syscall(libc::SYS_clock_gettime, clock, time) as i32;
+        }
+        time.write(libc::timespec { tv_sec: 1_800_000_000, tv_nsec: 0 });
+    }
+    0
 }
