@@ -171,3 +171,14 @@ def test_the_stand_in_takes_as_many_connections_as_consul():
         for _ in range(150):
             held.enter_context(socket.create_connection((agent.host.ip, 8500)))
         assert consul_port(agent).get("/v1/catalog/services") == {}
+
+
+def test_a_consul_that_a_node_found_stops_mesh_jobs_until_the_servers_agree(lab):
+    host = lab.host("worker")
+    Consul(host)
+    agent = host.agent(server=True, client=True, quiet=SEES_CONSUL).wait_ready()
+    until(lambda: agent.node()["Attributes"].get("consul.api") == "consul", "the Consul")
+    sidecar = block("service", block("connect", block("sidecar_service")), name="m", port="80")
+    text = job("meshed", group(block("network", mode="bridge"), sidecar, task(), count=0))
+    refusal = agent.cli("job", "run", "-detach", host.write("meshed.hcl", text), check=False)
+    assert '"worker" uses Consul' in refusal.stderr and "mesh { enabled = true }" in refusal.stderr

@@ -64,6 +64,7 @@ pub(crate) fn is_wanted(node: &Node, assigned: &Assigned) -> bool {
     let written = group.networks.iter().filter_map(|network| network.dns.as_ref());
     let bindings = ports::bindings(&assigned.alloc, &assigned.job, group, &node.info());
     *group.network_mode() != NetworkMode::None
+        && !group.sidecars().any(|it| it.transparent().is_some_and(|it| it.no_dns))
         && written.flat_map(|dns| &dns.servers).next().is_none()
         && bindings.iter().all(|binding| binding.task_port() != PORT)
 }

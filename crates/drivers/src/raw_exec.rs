@@ -33,6 +33,11 @@ pub struct RawExec {
 }
 
 impl RawExec {
+    /// For the agent's own programs, which may listen on ports below 1024 as any user.
+    pub async fn start_listener(&self, task: TaskSpec) -> Result<Arc<dyn Handle>, StartError> {
+        self.supervisors.launch(&task, Launch { binds_low_ports: true, ..self.plan(&task)? }).await
+    }
+
     fn plan(&self, task: &TaskSpec) -> Result<Launch, StartError> {
         let mut keys = Keys::new(NAME, task.config.clone());
         let (command, args) = (keys.text("command")?, keys.list("args")?);

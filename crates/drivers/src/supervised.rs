@@ -79,6 +79,7 @@ impl Supervisors {
     /// What the drivers have in common: no isolation, and a cgroup if the node has them.
     pub(crate) fn plain_launch(&self, task: &TaskSpec, argv: Vec<String>) -> Launch {
         Launch {
+            binds_low_ports: false,
             argv,
             env: task.env.clone(),
             task_dir: task.task_dir.clone(),

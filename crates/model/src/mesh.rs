@@ -1,13 +1,37 @@
 //! Who a service is in the mesh, and who may call whom.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
 
+use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use crate::Namespace;
 use crate::job::{TextMap, Upstream};
 
-const ANY: &str = "*";
+pub const ANY: &str = "*";
+/// Reserved, so no network routes it. Consul's virtual addresses are in it too.
+pub const VIRTUAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 4);
+
+/// Where a transparent proxy's tasks reach a service of their namespace. It follows from the name
+/// alone, so nothing is stored and every node agrees.
+pub fn virtual_address(service: &str) -> Ipv4Addr {
+    let [a, b, c, d, ..] = digest(&service.to_ascii_lowercase());
+    // Neither the first address of the range nor the last, which is the broadcast address.
+    let offset = 1 + u32::from_be_bytes([a, b, c, d]) % (VIRTUAL_RANGE.hostmask().to_bits() - 1);
+    Ipv4Addr::from_bits(VIRTUAL_RANGE.network().to_bits() + offset)
+}
+
+/// A range of addresses, or one address.
+pub fn parse_range(text: &str) -> Result<IpNet, String> {
+    let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    range.map(|it| it.trunc()).map_err(|_| format!("{text:?} is not a range such as 10.0.0.0/8"))
+}
+
+fn digest(text: &str) -> [u8; 16] {
+    let whole = ring::digest::digest(&ring::digest::SHA256, text.as_bytes());
+    std::array::from_fn(|at| whole.as_ref()[at])
+}
 
 /// Written as `NAMESPACE/NAME`. In an intention either part may be `*`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -88,6 +112,12 @@ pub struct Intention {
 }
 
 impl Intention {
+    /// In the form of a UUID. It follows from the pair, which has one intention at most.
+    pub fn id(&self) -> String {
+        uuid::Uuid::from_bytes(digest(&format!("{}\0{}", self.source, self.destination)))
+            .to_string()
+    }
+
     pub fn check(&self) -> Result<(), String> {
         // Every server keeps all intentions in memory.
         const MOST_META_BYTES: usize = 4096;
@@ -118,7 +148,15 @@ impl Admission {
     }
 
     pub fn admits(&self, caller: &ServiceName) -> bool {
-        let rule = self.rules.iter().find(|(source, _)| source.covers(caller));
-        rule.map_or(self.otherwise, |(_, action)| *action) == IntentionAction::Allow
+        self.action_for(caller) == IntentionAction::Allow
+    }
+
+    pub fn action_for(&self, caller: &ServiceName) -> IntentionAction {
+        self.rule_for(caller).unwrap_or(self.otherwise)
+    }
+
+    /// None if no intention covers the caller.
+    pub fn rule_for(&self, caller: &ServiceName) -> Option<IntentionAction> {
+        self.rules.iter().find(|(source, _)| source.covers(caller)).map(|(_, action)| *action)
     }
 }

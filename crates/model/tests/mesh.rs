@@ -77,7 +77,79 @@ fn what_a_sidecar_cannot_do_is_reported() {
     };
     assert!(blocking(json!({"Config": {"envoy_prometheus_bind_addr": "0.0.0.0:1"}})).is_empty());
     assert_eq!(blocking(json!({"Config": {"protocol": "http"}})), [false]);
-    assert_eq!(blocking(json!({"TransparentProxy": {}})), [true]);
+    assert_eq!(
+        blocking(json!({"Upstreams": [{"DestinationName": "a", "DestinationPeer": "b"}]})),
+        [true]
+    );
+    assert!(blocking(json!({"TransparentProxy": {}})).is_empty());
+}
+
+/// A group with nothing but this `connect` block.
+fn alone(connect: Value) -> Result<Arc<Job>, String> {
+    let service = json!({"Name": "edge-${NOMAD_ALLOC_INDEX}", "Connect": connect});
+    let group = json!({"Name": "web", "Networks": [{"Mode": "bridge"}], "Services": [service]});
+    let draft: JobDraft =
+        serde_json::from_value(json!({"ID": "shop", "TaskGroups": [group]})).unwrap();
+    draft.complete().map(|it| Arc::new(it.job)).map_err(|why| why.to_string())
+}
+
+fn gateway(protocol: &str, services: Value) -> Value {
+    json!({"Gateway": {"Ingress": {"Listeners": [{"Port": 80, "Protocol": protocol, "Services": services}]}}})
+}
+
+#[test]
+fn an_ingress_gateway_is_a_main_task_with_no_port_or_service_of_its_own() {
+    let job =
+        alone(gateway("http", json!([{"Name": "${NOMAD_JOB_NAME}-api"}, {"Name": "*"}]))).unwrap();
+    assert_eq!(job.absent_features(), []);
+    let alloc = place(&job);
+    let placed = job.as_placed(&alloc);
+    let [task] = &placed.groups[0].tasks[..] else { panic!("{placed:?}") };
+    assert_eq!(task.name.as_str(), "connect-ingress-edge-2");
+    assert!(task.lifecycle.is_none() && task.services.is_empty() && alloc.held.ports.is_empty());
+    let gateway = placed.groups[0].sidecar_run_by(&task.name).unwrap();
+    assert_eq!(gateway.callees(), ["*", "shop-api"].into());
+}
+
+#[test]
+fn what_a_gateway_cannot_do_is_reported() {
+    for (connect, blocks) in [
+        (gateway("grpc", json!([{"Name": "a"}])), true),
+        (gateway("http", json!([{"Name": "a", "TLS": {"Enabled": true}}])), true),
+        (gateway("tcp", json!([{"Name": "a", "MaxConnections": 5}])), false),
+        (json!({"Gateway": {"Mesh": {}}}), true),
+    ] {
+        let absent = alone(connect).unwrap().absent_features();
+        assert_eq!(Vec::from_iter(absent.iter().map(|it| it.blocks_placement)), [blocks]);
+    }
+}
+
+#[test]
+fn a_gateway_or_a_transparent_proxy_that_cannot_work_is_refused() {
+    let transparent = |block| json!({"SidecarService": {"Proxy": {"TransparentProxy": block}}});
+    for (connect, expected) in [
+        (gateway("tcp", json!([{"Name": "a"}, {"Name": "b"}])), "only one service"),
+        (gateway("tcp", json!([{"Name": "*"}])), "need the protocol http"),
+        (gateway("http", json!([])), "needs a service"),
+        (gateway("http", json!([{"Name": "a", "Hosts": ["a.*"]}])), "first label"),
+        (
+            gateway("http", json!([{"Name": "a", "Hosts": ["x"]}, {"Name": "b", "Hosts": ["X"]}])),
+            "twice",
+        ),
+        (transparent(json!({"ExcludeUIDs": ["root"]})), "number of a user"),
+        (transparent(json!({"ExcludeOutboundCIDRs": ["10/8"]})), "not a range"),
+        (transparent(json!({"ExcludeInboundPorts": ["admin"]})), "no port has the label"),
+        (transparent(json!({})), "at least one task"),
+    ] {
+        let refusal = alone(connect).unwrap_err();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}
+
+#[test]
+fn a_virtual_address_never_changes() {
+    // Tasks keep it, and agents and proxies of different versions must agree on it.
+    assert_eq!(waggon_model::mesh::virtual_address("API").to_string(), "244.194.82.161");
 }
 
 fn name(text: &str) -> ServiceName {

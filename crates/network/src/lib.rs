@@ -11,6 +11,7 @@ mod interfaces;
 mod namespace;
 mod networks;
 mod program;
+mod redirect;
 mod rules;
 
 pub use bridge::BridgeConfig;
@@ -19,6 +20,7 @@ pub use cni::CniConfig;
 pub use interfaces::{Interface, addresses_for_templates, interfaces};
 pub use namespace::within;
 pub use networks::{Attachment, Forward, Mode, Networks, Request};
+pub use redirect::Redirect;
 
 /// Names the step in its error.
 fn step<T>(

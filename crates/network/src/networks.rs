@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
 use crate::firewall::{Alarm, Firewall, Needs};
-use crate::{BridgeConfig, CniConfig, bridge, cni, namespace, program, step};
+use crate::{BridgeConfig, CniConfig, Redirect, bridge, cni, namespace, program, step};
 
 const FORMAT: u32 = 1;
 
@@ -41,6 +41,7 @@ pub struct Request {
     pub forwards: Vec<Forward>,
     /// An empty namespace to use in place of a new one.
     pub adopt: Option<PathBuf>,
+    pub redirect: Option<Redirect>,
 }
 
 /// A network that is ready.
@@ -157,7 +158,7 @@ impl Networks {
     }
 
     async fn build(&self, request: &Request) -> io::Result<Attachment> {
-        let Request { name, mode, forwards, adopt } = request;
+        let Request { name, mode, forwards, adopt, redirect } = request;
         let mut record = Record { format: FORMAT, forwards: forwards.clone(), ..Record::default() };
         match mode {
             Mode::None => {}
@@ -172,6 +173,9 @@ impl Networks {
         let made = tokio::task::spawn_blocking(move || namespace::make(&target, source.as_deref()));
         step("make a network namespace", made.await?)?;
         bridge::raise(&namespace::netlink(Some(&path))?, "lo").await?;
+        if let Some(redirect) = redirect {
+            step("redirect traffic to the proxy", redirect.apply(&path).await)?;
+        }
         let identity = namespace::identity(&path).unwrap_or_default();
         let mut ready = Attachment { namespace: path.clone(), identity, ..Attachment::default() };
         if let Some(plugins) = &mut record.cni {

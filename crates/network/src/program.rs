@@ -6,7 +6,7 @@ use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 /// A CNI plugin may wait for a DHCP server, whose client gives up within this time.
 const TIMEOUT: Duration = Duration::from_secs(90);
@@ -19,8 +19,15 @@ pub(crate) fn find(name: &str) -> Option<PathBuf> {
 }
 
 pub(crate) async fn run(command: &mut Command, input: &[u8]) -> io::Result<Output> {
+    finish(start(command)?, input).await
+}
+
+fn start(command: &mut Command) -> io::Result<Child> {
     let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = piped.kill_on_drop(true).spawn()?;
+    piped.kill_on_drop(true).spawn()
+}
+
+async fn finish(mut child: Child, input: &[u8]) -> io::Result<Output> {
     let stdin = child.stdin.take();
     // A program that stops reading says why in its output.
     let feed = async { stdin?.write_all(input).await.ok() };
@@ -30,7 +37,25 @@ pub(crate) async fn run(command: &mut Command, input: &[u8]) -> io::Result<Outpu
 
 /// What the program printed if it succeeded, and otherwise an error with its complaint.
 pub(crate) async fn output(program: &Path, arguments: &[&str], input: &str) -> io::Result<String> {
-    let output = run(Command::new(program).args(arguments), input.as_bytes()).await?;
+    judged(program, run(Command::new(program).args(arguments), input.as_bytes()).await?)
+}
+
+/// The same, inside a network namespace.
+pub(crate) async fn output_within(
+    namespace: &Path,
+    program: &Path,
+    arguments: &[&str],
+    input: &str,
+) -> io::Result<String> {
+    let runtime = tokio::runtime::Handle::current();
+    let child = crate::within(namespace, || {
+        let _entered = runtime.enter();
+        start(Command::new(program).args(arguments))
+    })?;
+    judged(program, finish(child, input.as_bytes()).await?)
+}
+
+fn judged(program: &Path, output: Output) -> io::Result<String> {
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }

@@ -1,9 +1,10 @@
 //! Requests about the mesh: intentions, and what a node needs for the proxies that it runs.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
-use waggon_model::mesh::{Admission, Intention, ServiceName};
+use waggon_model::mesh::{Admission, Intention, IntentionAction, ServiceName};
 use waggon_model::{RootKeyId, Timestamp};
 
 use crate::Capability::{ReadJob, SubmitJob};
@@ -48,6 +49,25 @@ pub struct IntentionVerdict {
 
 request!(CheckIntention -> IntentionVerdict, |it| Served::Reader, Need::Namespace(&it.destination.namespace, ReadJob));
 
+/// Who is set up to call whom, among the proxies that run. By the namespace of the caller.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListCalls(pub Scope);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct MeshCall {
+    pub source: ServiceName,
+    /// The name `*` is any service of the namespace.
+    pub destination: ServiceName,
+    pub from_gateway: bool,
+    /// None for `*`, and if the token may not read the destination's intentions.
+    pub action: Option<IntentionAction>,
+    /// Whether an intention gives the action, and not the default.
+    pub has_intention: bool,
+}
+
+request!(ListCalls -> Vec<MeshCall>, |it| Served::Reader, Need::Listing(&it.0, ReadJob));
+
 /// The name in the certificate comes from the allocation as the servers placed it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SignLeaf {
@@ -91,6 +111,9 @@ pub struct MeshView {
     pub admission: Admission,
     /// The healthy proxies of each upstream, by its position.
     pub peers: Vec<Vec<SocketAddr>>,
+    /// The same for the services of its namespace that it calls with no upstream, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub callees: BTreeMap<String, Vec<SocketAddr>>,
 }
 
 /// The DNS name in a service's certificate, by which callers know that they reached it. It is a

@@ -42,11 +42,21 @@ pub struct Config {
     pub vault: Option<VaultConfig>,
     /// Its agent has `ports.consul`.
     pub serves_consul_api: bool,
-    /// Its agent has a `consul` block and no `mesh { enabled = true }`.
-    pub refuses_mesh: bool,
+    pub mesh: MeshConfig,
     pub root_keys: RootKeyPeriods,
     /// None switches it off.
     pub fuzzy_search: Option<FuzzyLimits>,
+}
+
+/// What of its agent's config bears on the mesh.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MeshConfig {
+    /// `mesh { enabled = true }`.
+    pub is_enabled: bool,
+    pub has_consul_block: bool,
+    pub has_rpc_tls: bool,
+    /// The HTTP API serves only callers with a certificate.
+    pub verifies_callers: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -130,7 +140,7 @@ impl Default for Config {
             oidc_issuer: None,
             vault: None,
             serves_consul_api: false,
-            refuses_mesh: false,
+            mesh: MeshConfig::default(),
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,
                 gc_interval: 10 * MINUTE,

@@ -44,7 +44,9 @@ mod variables;
 mod versions;
 mod views;
 
-pub use config::{AclConfig, Config, FuzzyLimits, GcThresholds, RootKeyPeriods, VaultConfig};
+pub use config::{
+    AclConfig, Config, FuzzyLimits, GcThresholds, MeshConfig, RootKeyPeriods, VaultConfig,
+};
 pub use server::Server;
 pub use snapshots::inspect_snapshot;
 pub use waggon_state::FEATURE_LEVEL;

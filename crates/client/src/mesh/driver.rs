@@ -45,7 +45,7 @@ impl Driver for ProxyDriver {
             [("command".into(), json!("/proc/self/exe")), ("args".into(), json!([PROXY_ARGUMENT]))]
                 .into();
         task.env.clear();
-        self.0.start(task)
+        Box::pin(self.0.start_listener(task))
     }
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {

@@ -1,6 +1,6 @@
-//! Turns a `sidecar_service` into what its proxy listens on.
+//! Turns a `connect` block into what its proxy listens on.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Component, Path};
 
 use waggon_mesh::proxy::{Door, Exposed, Listeners, Outlet};
@@ -8,6 +8,7 @@ use waggon_model::job::{METRICS_ADDRESS_KEY, Sidecar, Upstream};
 use waggon_model::mesh::ServiceName;
 use waggon_model::{Binding, Namespace};
 
+use super::{gateway, transparent};
 use crate::alloc_dir::SHARED;
 
 /// Of a group's first proxy. Each further one takes the next, as Envoy's do on Nomad.
@@ -16,18 +17,31 @@ const LOOPBACK: &str = "127.0.0.1";
 /// Tasks of one allocation may run as different users.
 const DEFAULT_SOCKET_MODE: u32 = 0o666;
 
-/// `sidecar` has its references resolved. `alloc_dir` is the allocation's directory on the host.
-pub(super) fn of(
-    sidecar: Sidecar<'_>,
-    home: &Namespace,
-    bindings: &[Binding],
-    alloc_dir: &Path,
-) -> Result<Listeners, String> {
-    let port = |label: &str| {
-        let binding = bindings.iter().find(|it| it.label == label && it.task.is_none());
-        let number = binding.map(Binding::task_port).or_else(|| label.parse().ok());
+/// Where a proxy runs.
+pub(super) struct Site<'a> {
+    pub home: &'a Namespace,
+    pub bindings: &'a [Binding],
+    /// On the host.
+    pub alloc_dir: &'a Path,
+    /// The node's, if the group has no network of its own.
+    pub host_address: Option<IpAddr>,
+}
+
+impl Site<'_> {
+    pub(super) fn binding(&self, label: &str) -> Option<&Binding> {
+        self.bindings.iter().find(|it| it.label == label && it.task.is_none())
+    }
+
+    /// As tasks listen on it. The label may be a number.
+    pub(super) fn port(&self, label: &str) -> Result<u16, String> {
+        let number = self.binding(label).map(Binding::task_port).or_else(|| label.parse().ok());
         number.ok_or_else(|| format!("no port has the label {label:?}"))
-    };
+    }
+}
+
+/// `sidecar` has its references resolved.
+pub(super) fn of(sidecar: Sidecar<'_>, site: &Site<'_>) -> Result<Listeners, String> {
+    let (Site { home, alloc_dir, .. }, port) = (site, |label: &str| site.port(label));
     let proxy = sidecar.proxy().cloned().unwrap_or_default();
     let host = Some(&*proxy.local_service_address).filter(|it| !it.is_empty()).unwrap_or(LOOPBACK);
     let app_port = match (proxy.local_service_port, sidecar.service.port.as_str()) {
@@ -51,7 +65,10 @@ pub(super) fn of(
         |last| (SocketAddr::from(([127, 0, 0, last], admin_port)), "/stats/prometheus".into());
     // Nomad binds the second.
     let mut metrics = vec![admin(1), admin(2)];
-    if let Some(value) = proxy.config.get(METRICS_ADDRESS_KEY) {
+    // On the host's network, those ports would be every allocation's.
+    metrics.retain(|_| site.host_address.is_none());
+    let config = sidecar.ingress().and_then(|(_, own)| own).map_or(&proxy.config, |it| &it.config);
+    if let Some(value) = config.get(METRICS_ADDRESS_KEY) {
         let address = value.as_str().and_then(|text| text.parse().ok());
         let why = || format!("{METRICS_ADDRESS_KEY} must be IP:PORT, not {value}");
         metrics.push((address.ok_or_else(why)?, "/metrics".into()));
@@ -62,12 +79,18 @@ pub(super) fn of(
         door.map(|door| Outlet { service: ServiceName::of_upstream(it, home), door })
     };
     Ok(Listeners {
-        service: ServiceName { namespace: home.clone(), name: sidecar.service.name.clone() },
-        inbound_port: port(&sidecar.port_label())?,
+        service: ServiceName {
+            namespace: Namespace::clone(home),
+            name: sidecar.service.name.clone(),
+        },
+        inbound_port: sidecar.port_label().map(|label| port(&label)).transpose()?,
+        outbound_port: sidecar.transparent().map(transparent::outbound_port),
+        entrances: gateway::entrances(sidecar, site)?,
         app: app_port.map(|port| (host.to_owned(), port)),
         upstreams: proxy.upstreams.iter().map(outlet).collect::<Result<_, _>>()?,
         exposed,
         metrics,
+        ..Listeners::default()
     })
 }
 

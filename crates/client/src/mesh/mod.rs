@@ -4,7 +4,9 @@
 //! memory. What a proxy knows is never replaced by something older.
 
 mod driver;
+mod gateway;
 mod listeners;
+mod transparent;
 
 use std::error::Error;
 use std::sync::Arc;
@@ -12,14 +14,15 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use waggon_mesh::proxy::{Listeners, SETTINGS_FILE, SETTINGS_FORMAT, Settings};
-use waggon_model::Secret;
-use waggon_model::job::PROXY_DRIVER;
+use waggon_model::job::{NetworkMode, PROXY_DRIVER};
+use waggon_model::{RootKeyId, Secret, Timestamp};
 use waggon_protocol::Options;
 use waggon_protocol::identity::OwnTask;
-use waggon_protocol::mesh::{MeshNews, SignLeaf, WatchMesh};
+use waggon_protocol::mesh::{Leaf, MeshNews, SignLeaf, WatchMesh};
 
 pub(crate) use self::driver::ProxyDriver;
 pub(crate) use self::listeners::upstream_address;
+pub(crate) use self::transparent::redirect;
 use crate::allocs::Resident;
 use crate::blocking;
 use crate::lifecycle::events;
@@ -41,6 +44,10 @@ pub(crate) fn is_proxy(setting: &Setting) -> bool {
 /// Writes the settings before a start. It waits for the servers only if there are none from before.
 pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Resident) -> Result<(), Failure> {
     let mut feed = Feed::open(setting.clone()).await?;
+    if setting.node.info().meta.get("connect.proxy_concurrency").is_some_and(|it| it != "1") {
+        let news = "The node's connect.proxy_concurrency has no effect: a proxy has one thread";
+        resident.note(Some(&setting.task().name), events::setup(news));
+    }
     if let Some(known) = feed.known.clone()
         && feed.write(Settings { listeners: feed.listeners.clone(), ..known }).await.is_ok()
     {
@@ -77,6 +84,10 @@ async fn wait(pause: &mut Duration) {
     *pause = (*pause * 2).min(LONGEST_PAUSE);
 }
 
+fn is_fresh(leaf: &Leaf, signer: RootKeyId, now: Timestamp) -> bool {
+    leaf.signer == signer && now < leaf.renew_time
+}
+
 struct Feed {
     setting: Arc<Setting>,
     listeners: Listeners,
@@ -94,8 +105,18 @@ impl Feed {
         let sidecar = position.and_then(|position| group.sidecars().nth(position));
         let sidecar = sidecar.ok_or_else(|| refused("the task is no service's proxy"))?;
         let home = &assigned.alloc.job.namespace;
-        let listeners =
-            listeners::of(sidecar, home, &env.bindings, setting.dir.path()).map_err(refused)?;
+        let node = setting.node.info();
+        let is_on_host = *group.network_mode() == NetworkMode::Host;
+        let site = listeners::Site {
+            home,
+            bindings: &env.bindings,
+            alloc_dir: setting.dir.path(),
+            host_address: is_on_host.then(|| node.main_address().unwrap_or([127, 0, 0, 1].into())),
+        };
+        let mut listeners = listeners::of(sidecar, &site).map_err(refused)?;
+        if let Some(level) = node.meta.get("connect.log_level") {
+            listeners.log_level = level.parse().map_err(refused)?;
+        }
         let file = setting.places().destination(SETTINGS_FILE).map_err(refused)?;
         let stored = file.clone();
         let known = blocking(move || Settings::read(stored.open_file()?)).await.ok();
@@ -128,10 +149,9 @@ impl Feed {
         if last.is_some_and(|it| it.epoch == news.stamp.epoch && it.index > news.stamp.index) {
             return Err("the server lags behind the proxy".into());
         }
-        let is_fresh = |it: &&Settings| {
-            it.leaf.signer == news.view.signer && crate::now() < it.leaf.renew_time
-        };
-        let (key, leaf) = match self.known.as_ref().filter(is_fresh) {
+        let fresh =
+            self.known.as_ref().filter(|it| is_fresh(&it.leaf, news.view.signer, crate::now()));
+        let (key, leaf) = match fresh {
             Some(known) => (known.key.clone(), known.leaf.clone()),
             None => {
                 let key = rcgen::KeyPair::generate()?;
@@ -150,5 +170,20 @@ impl Feed {
         blocking(move || file.replace(&content, 0o600, owner)).await?;
         self.known = Some(settings);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_certificate_is_renewed_when_it_is_due_or_another_authority_signs() {
+        let (now, second) = (Timestamp::default(), Duration::from_secs(1));
+        let leaf =
+            Leaf { certificate: String::new(), signer: RootKeyId::MIN, renew_time: now + second };
+        assert!(is_fresh(&leaf, RootKeyId::MIN, now));
+        assert!(!is_fresh(&leaf, RootKeyId::MIN, now + second));
+        assert!(!is_fresh(&leaf, "00000000-0000-0000-0000-000000000001".parse().unwrap(), now));
     }
 }

@@ -72,12 +72,13 @@ async fn attach(setting: &Setting) -> io::Result<Attachment> {
             Mode::Cni { network, arguments }
         }
     };
+    let redirect = crate::mesh::redirect(setting).map_err(io::Error::other)?;
     let mut adopt = None;
     for driver in drivers_of(node, &setting.assigned) {
         adopt = adopt.or(driver.hold_network(&names, &block.hostname).await?);
     }
     node.networks
-        .attach(Request { name: names.alloc, mode, forwards: forwards(setting), adopt })
+        .attach(Request { name: names.alloc, mode, forwards: forwards(setting), adopt, redirect })
         .await
 }
 

@@ -118,7 +118,16 @@ impl Launcher<'_> {
 
         let name = argv.first().ok_or(io::Error::other("no command is given"))?;
         let program = find_program(name, launch)?;
+        let low_ports = CapabilitySet::NET_BIND_SERVICE;
+        let binds_low_ports =
+            launch.binds_low_ports && thread::capabilities(None)?.permitted.contains(low_ports);
+        if binds_low_ports {
+            thread::set_keep_capabilities(true)?;
+        }
         drop_privileges(launch.user.as_ref(), launch.jail.as_ref())?;
+        if binds_low_ports {
+            keep_capabilities(low_ports, low_ports)?;
+        }
         let dir = &launch.work_dir;
         step(format!("enter {}", dir.display()), std::env::set_current_dir(dir))?;
         // A change of user clears this, so it comes after.
@@ -207,14 +216,16 @@ fn drop_privileges(user: Option<&User>, jail: Option<&Jail>) -> io::Result<()> {
             true => CapabilitySet::from_bits_retain(jail.bounding_capabilities),
             false => ambient,
         };
-        let sets = CapabilitySets { effective: held, permitted: held, inheritable: ambient };
-        step("set capabilities", thread::set_capabilities(None, sets))?;
-        for capability in ambient.iter() {
-            step(
-                "keep a capability",
-                thread::configure_capability_in_ambient_set(capability, true),
-            )?;
-        }
+        keep_capabilities(held, ambient)?;
+    }
+    Ok(())
+}
+
+fn keep_capabilities(held: CapabilitySet, ambient: CapabilitySet) -> io::Result<()> {
+    let sets = CapabilitySets { effective: held, permitted: held, inheritable: ambient };
+    step("set capabilities", thread::set_capabilities(None, sets))?;
+    for capability in ambient.iter() {
+        step("keep a capability", thread::configure_capability_in_ambient_set(capability, true))?;
     }
     Ok(())
 }

@@ -61,6 +61,9 @@ pub(crate) struct Launch {
     pub foreign_cgroups: Vec<PathBuf>,
     pub jail: Option<Jail>,
     pub network: Option<OwnNetwork>,
+    /// Outside a jail, its user may listen on ports below 1024.
+    #[serde(default)]
+    pub binds_low_ports: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

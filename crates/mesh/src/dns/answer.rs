@@ -9,6 +9,8 @@ use hickory_proto::op::{Message, Query, ResponseCode};
 use hickory_proto::rr::rdata::{CNAME, SOA, SRV};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use rand::seq::SliceRandom;
+use waggon_model::job::sidecar_service_name;
+use waggon_model::mesh::virtual_address;
 use waggon_model::{CheckStatus, Instance, Namespace, ServiceRegistration};
 
 use super::Audience;
@@ -43,6 +45,16 @@ pub(super) fn answer(
             healthy.shuffle(&mut rand::rng());
             add_instances(reply, query, question.domain, &healthy);
             !healthy.is_empty()
+        }
+        Subject::Virtual(name) => {
+            let (namespace, proxies) = (namespace(question, audience), sidecar_service_name(name));
+            let exists = namespace.is_some_and(|it| {
+                catalog.instances(&it, &proxies).any(|it| is_here(&it.datacenter))
+            });
+            reply
+                .answers
+                .extend(address_for(query, virtual_address(name).into()).filter(|_| exists));
+            exists
         }
         Subject::Node(label) => {
             let node = catalog.nodes.get(label.as_str()).filter(|it| is_here(&it.datacenter));

@@ -21,7 +21,7 @@ use waggon_model::Namespace;
 use super::Directory;
 use super::answer::answer;
 use super::forward::{Transport, forward, read_message, write_message};
-use super::question::Question;
+use super::question::{Question, Subject};
 
 /// What crosses nearly every path without being split, and so the most that is sent by UDP.
 const UDP_BYTES: u16 = 1232;
@@ -163,7 +163,9 @@ impl Responder {
         let domain = query.name.iter().next_back();
         let is_consuls = domain.is_some_and(|it| it.eq_ignore_ascii_case(b"consul"))
             && matches!(&self.audience, Audience::Task { has_consul, .. } if *has_consul.borrow());
-        Question::of(&query.name).filter(|_| !is_consuls)
+        // Consul's virtual addresses mean nothing to our proxies.
+        Question::of(&query.name)
+            .filter(|it| !is_consuls || matches!(it.subject, Subject::Virtual(_)))
     }
 
     /// Gives the failure, if there is one.

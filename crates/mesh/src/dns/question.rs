@@ -19,6 +19,8 @@ pub(super) enum Subject {
         name: String,
         tag: Option<String>,
     },
+    /// A service in the mesh, as a transparent proxy's tasks call it.
+    Virtual(String),
     Node(String),
     /// An address in hexadecimal, which gives an SRV record a name to point at.
     Address(IpAddr),
@@ -35,7 +37,7 @@ impl Question {
         let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
         let (last, labels) = labels.split_last()?;
         let domain = DOMAINS.into_iter().find(|domain| domain == last)?;
-        let is_kind = |label: &str| ["service", "node", "addr"].contains(&label);
+        let is_kind = |label: &str| ["service", "virtual", "node", "addr"].contains(&label);
         let (front, kind, namespace, datacenter) = match *labels {
             [ref front @ .., kind] if is_kind(kind) => (front, kind, None, None),
             [ref front @ .., kind, dc] | [ref front @ .., kind, dc, "dc"] if is_kind(kind) => {
@@ -64,6 +66,7 @@ fn subject(kind: &str, front: &[&str]) -> Subject {
             service(&name[1..], (*tag != "_tcp").then(|| tag[1..].to_owned()))
         }
         ("service", [tags @ .., name]) => service(name, (!tags.is_empty()).then(|| tags.join("."))),
+        ("virtual", [name]) => Subject::Virtual((*name).to_owned()),
         ("node", [label]) => Subject::Node((*label).to_owned()),
         ("addr", [digits]) => {
             let bytes = hex::decode(digits).unwrap_or_default();

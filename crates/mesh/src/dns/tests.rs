@@ -36,6 +36,7 @@ fn catalog() -> CatalogNews {
         "default Web fd00::2 83 dc2 passing",
         "default Web 10.0.0.4 84 dc1 critical sick",
         "default db db.example.test 5432 dc1 passing",
+        "default db-sidecar-proxy 10.0.0.1 20000 dc1 critical",
         "prod web 10.0.9.1 80 dc1 passing",
     ];
     let many = (1..=200).map(|n| instance(&format!("default many 10.1.0.{n} 80 dc1 passing")));
@@ -70,6 +71,17 @@ async fn ask(server: SocketAddr, question: &str) -> String {
     let mut records: Vec<_> = reply.answers.iter().map(|it| it.data.to_string()).collect();
     records.sort();
     format!("{:?} {}", reply.metadata.response_code, records.join(", ")).trim_end().to_owned()
+}
+
+#[tokio::test]
+async fn only_a_service_with_a_proxy_has_a_virtual_address() {
+    let (server, _) = listen(Audience::Host);
+    let address = waggon_model::mesh::virtual_address("db");
+    assert_eq!(ask(server, "DB.virtual.consul. A").await, format!("NoError {address}"));
+    assert_eq!(ask(server, "db.virtual.consul. AAAA").await, "NoError");
+    for name in ["web.virtual.consul. A", "db.virtual.prod.ns.consul. A"] {
+        assert_eq!(ask(server, name).await, "NXDomain", "{name}");
+    }
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use super::Proxy;
 use super::relay::connect_to_app;
 
-type Reply = Response<Either<Incoming, Either<Full<Bytes>, Empty<Bytes>>>>;
+pub(super) type Reply = Response<Either<Incoming, Either<Full<Bytes>, Empty<Bytes>>>>;
 
 impl Proxy {
     pub(super) async fn serve_exposed(self: Arc<Self>, position: usize, caller: TcpStream) {
@@ -57,7 +57,7 @@ pub(super) async fn serve<F: Future<Output = Reply>>(
     let mut server = hyper::server::conn::http1::Builder::new();
     // With a timer, a caller that never finishes its head is dropped.
     server.timer(TokioTimer::new()).half_close(true);
-    let _ = server.serve_connection(TokioIo::new(caller), service).await;
+    let _ = server.serve_connection(TokioIo::new(caller), service).with_upgrades().await;
 }
 
 async fn forward(

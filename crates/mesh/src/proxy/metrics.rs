@@ -1,17 +1,16 @@
 //! What a proxy counts, in Prometheus's text format.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::Proxy;
 
-/// Of the inbound listener, or of one upstream.
+/// Of the inbound listener, or of one service that is called.
 #[derive(Default)]
 pub(super) struct Counters {
-    pub opened: AtomicU64,
-    pub open: AtomicU64,
-    pub broken: AtomicU64,
+    opened: AtomicU64,
+    open: AtomicU64,
+    broken: AtomicU64,
     pub failed: AtomicU64,
     refused: AtomicU64,
     /// Which peer is next.
@@ -19,6 +18,17 @@ pub(super) struct Counters {
 }
 
 impl Counters {
+    /// Counts a connection for as long as it is carried.
+    pub(super) async fn carrying<T, E>(&self, work: impl Future<Output = Result<T, E>>) {
+        self.opened.fetch_add(1, Relaxed);
+        self.open.fetch_add(1, Relaxed);
+        let carried = work.await;
+        self.open.fetch_sub(1, Relaxed);
+        if carried.is_err() {
+            self.broken.fetch_add(1, Relaxed);
+        }
+    }
+
     pub(super) fn count_refusal(&self) {
         self.refused.fetch_add(1, Relaxed);
     }
@@ -38,19 +48,19 @@ const FAMILIES: [Family; 5] = [
 
 impl Proxy {
     pub(super) fn metrics(&self) -> String {
-        let outbound = self.listeners.upstreams.iter().map(|it| ("outbound", &it.service));
-        let flows = std::iter::once(("inbound", &self.listeners.service)).chain(outbound);
+        let outbound = self.outbound.lock().clone();
+        let inbound = self
+            .listeners
+            .inbound_port
+            .map(|_| ("inbound", &self.listeners.service, &self.inbound));
+        let flows =
+            inbound.into_iter().chain(outbound.iter().map(|it| ("outbound", it.0, &**it.1)));
         let mut text = String::new();
         for (name, kind, help, value) in FAMILIES {
             text +=
                 &format!("# HELP waggon_proxy_{name} {help}\n# TYPE waggon_proxy_{name} {kind}\n");
-            // Two upstreams may have one destination, and a series may appear only once.
-            let mut sums = BTreeMap::<_, u64>::new();
-            let counters = std::iter::once(&self.inbound).chain(&self.outbound);
-            for (flow, counters) in flows.clone().zip(counters) {
-                *sums.entry(flow).or_default() += value(counters).load(Relaxed);
-            }
-            for ((direction, service), sum) in sums {
+            for (direction, service, counters) in flows.clone() {
+                let sum = value(counters).load(Relaxed);
                 let service = service
                     .to_string()
                     .replace('\\', r"\\")

@@ -1,4 +1,4 @@
-//! The sidecar: one process for each service in the mesh, in its allocation's network.
+//! The sidecar or gateway: one process for each service in the mesh, in its allocation's network.
 //!
 //! Promise: it depends on one file alone, which the agent replaces when something changes. So it
 //! serves on while the agent is down, and a change never touches a connection that is open.
@@ -6,11 +6,16 @@
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod http;
+mod ingress;
 mod metrics;
+mod pump;
 mod relay;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod trust;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
@@ -19,11 +24,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::fs::inotify;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use waggon_model::mesh::ServiceName;
 
 use self::metrics::Counters;
 pub use self::settings::*;
@@ -40,8 +48,7 @@ struct Proxy {
     listeners: Listeners,
     trust: watch::Sender<Arc<Trust>>,
     inbound: Counters,
-    /// By the position of the upstream.
-    outbound: Vec<Counters>,
+    outbound: Mutex<BTreeMap<ServiceName, Arc<Counters>>>,
 }
 
 /// Runs the proxy until it is told to stop, if that is what this process was started for.
@@ -63,6 +70,9 @@ async fn run(file: &'static Path) -> io::Result<()> {
     inotify::add_watch(&changes, file.parent().unwrap_or(file), inotify::WatchFlags::MOVED_TO)
         .map_err(|why| io::Error::other(format!("cannot watch {}: {why}", file.display())))?;
     let proxy = Proxy::start(Settings::read(std::fs::File::open(file)?)?).await?;
+    // It has its ports, and no other thread yet.
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
     std::thread::spawn(move || {
         while let Ok(_) | Err(rustix::io::Errno::INTR) =
             rustix::io::read(&changes, &mut [0; 4096][..])
@@ -85,7 +95,14 @@ impl Proxy {
         let proxy = Arc::new(Self {
             trust: watch::Sender::new(Arc::new(Trust::of(&settings)?)),
             inbound: Counters::default(),
-            outbound: settings.listeners.upstreams.iter().map(|_| Counters::default()).collect(),
+            outbound: Mutex::new(
+                settings
+                    .listeners
+                    .upstreams
+                    .iter()
+                    .map(|it| (it.service.clone(), Arc::default()))
+                    .collect(),
+            ),
             listeners: settings.listeners,
         });
         let wanted = &proxy.listeners;
@@ -106,9 +123,29 @@ impl Proxy {
             let serve = move |proxy: Arc<Self>, caller| proxy.serve_metrics(path.clone(), caller);
             proxy.listen(*address, serve).await?;
         }
+        for entrance in &wanted.entrances {
+            let gate = Arc::new(ingress::Gate::of(entrance).map_err(io::Error::other)?);
+            for address in &entrance.addresses {
+                let gate = gate.clone();
+                proxy
+                    .listen(*address, move |proxy, caller| gate.clone().admit(proxy, caller))
+                    .await?;
+            }
+        }
+        if let Some(port) = wanted.outbound_port {
+            proxy.listen(SocketAddr::from(([127, 0, 0, 1], port)), Self::call_virtual).await?;
+        }
         // Last, because this port is what says that the proxy is ready.
-        proxy.listen(everywhere(wanted.inbound_port), Self::take_call).await?;
+        if let Some(port) = wanted.inbound_port {
+            proxy.listen(everywhere(port), Self::take_call).await?;
+        }
         Ok(proxy)
+    }
+
+    fn log(&self, level: LogLevel, line: std::fmt::Arguments<'_>) {
+        if level <= self.listeners.log_level {
+            eprintln!("{line}");
+        }
     }
 
     async fn listen<F: Future<Output = ()> + Send + 'static>(

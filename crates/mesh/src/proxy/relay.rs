@@ -14,43 +14,67 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
+use waggon_model::mesh::ServiceName;
 use waggon_protocol::mesh::server_name;
 
+use super::LogLevel::{Connections, Failures};
 use super::Proxy;
 use super::metrics::Counters;
+use super::pump::{ReadAhead, both_ways};
 use super::trust::{Trust, holder};
 
 /// For a connection with its handshake, as in Consul.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 /// So that a caller hears of an outage within a quarter of a minute.
 const MOST_TRIES: usize = 3;
-/// One TLS record.
-const BUFFER_BYTES: usize = 16 * 1024;
 /// Finds a peer whose host has vanished, which sends nothing.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy)]
+pub(super) enum Callee<'a> {
+    /// By its position.
+    Upstream(usize),
+    /// A service of the proxy's own namespace.
+    Named(&'a str),
+}
+
+/// A connection to another proxy, which has shown that it is the callee's.
+pub(super) struct Link {
+    pub stream: TlsStream<ReadAhead>,
+    pub peer: SocketAddr,
+    pub counters: Arc<Counters>,
+}
 
 impl Proxy {
     pub(super) async fn take_call(self: Arc<Self>, caller: TcpStream) {
         keep_alive(&caller);
         let acceptor = self.trust.borrow().acceptor.clone();
-        let mut caller = match timeout(CONNECT_PATIENCE, acceptor.accept(caller)).await {
-            Ok(Ok(caller)) => caller,
-            // A TCP check connects and hangs up.
-            Ok(Err(error)) if error.kind() != io::ErrorKind::InvalidData => return,
-            _ => return self.inbound.count_refusal(),
-        };
+        let mut caller =
+            match timeout(CONNECT_PATIENCE, acceptor.accept(ReadAhead::from(caller))).await {
+                Ok(Ok(caller)) => caller,
+                // A TCP check connects and hangs up.
+                Ok(Err(error)) if error.kind() != io::ErrorKind::InvalidData => return,
+                _ => return self.inbound.count_refusal(),
+            };
         let name = caller.get_ref().1.peer_certificates().and_then(|it| holder(it.first()?));
         let Some(name) = name else { return self.inbound.count_refusal() };
         if !self.trust.borrow().view.admission.admits(&name) {
-            eprintln!("denied by intentions: {name} => {}", self.listeners.service);
+            self.log(
+                Failures,
+                format_args!("denied by intentions: {name} => {}", self.listeners.service),
+            );
             return self.inbound.count_refusal();
         }
+        self.log(Connections, format_args!("called by {name}"));
         let app = self.listeners.app.as_ref().ok_or(io::Error::other("it has no port"));
         match async { connect_to_app(app?).await }.await {
-            Ok(mut app) => carry(&mut caller, &mut app, &self.inbound).await,
+            Ok(mut app) => self.inbound.carrying(both_ways(&mut caller, &mut app)).await,
             Err(why) => {
                 self.inbound.failed.fetch_add(1, Relaxed);
-                eprintln!("cannot pass {name} on to {}: {why}", self.listeners.service);
+                self.log(
+                    Failures,
+                    format_args!("cannot pass {name} on to {}: {why}", self.listeners.service),
+                );
             }
         }
     }
@@ -60,29 +84,76 @@ impl Proxy {
         upstream: usize,
         mut app: impl AsyncRead + AsyncWrite + Unpin,
     ) {
-        if let Some(mut peer) = Box::pin(self.reach(upstream)).await {
-            carry(&mut peer, &mut app, &self.outbound[upstream]).await;
+        let callee = Callee::Upstream(upstream);
+        if let Some(mut link) = Box::pin(self.reach(callee, None)).await {
+            link.counters.carrying(both_ways(&mut link.stream, &mut app)).await;
+        }
+    }
+
+    /// Takes a connection that was made to a virtual address.
+    pub(super) async fn call_virtual(self: Arc<Self>, app: TcpStream) {
+        let Ok(meant) = rustix::net::sockopt::ip_original_dst(&app) else { return };
+        let names = self.trust.borrow().virtuals.get(meant.ip()).cloned().unwrap_or_default();
+        match &names[..] {
+            [name] => self.call_named(name, None, app).await,
+            [] => self.log(Failures, format_args!("no service has the address {}", meant.ip())),
+            _ => self.log(
+                Failures,
+                format_args!(
+                    "{} share a virtual address; rename one, or give it an upstream",
+                    names.join(" and ")
+                ),
+            ),
+        }
+    }
+
+    pub(super) async fn call_named(
+        &self,
+        name: &str,
+        patience: Option<Duration>,
+        mut caller: TcpStream,
+    ) {
+        if let Some(mut link) = Box::pin(self.reach(Callee::Named(name), patience)).await {
+            link.counters.carrying(both_ways(&mut link.stream, &mut caller)).await;
         }
     }
 
     /// Takes the peers in turn, and goes on to the next if one cannot be reached.
-    async fn reach(&self, upstream: usize) -> Option<TlsStream<TcpStream>> {
-        let (trust, counters) = (self.trust.borrow().clone(), &self.outbound[upstream]);
-        let service = &self.listeners.upstreams[upstream].service;
-        let peers = trust.view.peers.get(upstream).map_or(&[][..], Vec::as_slice);
+    pub(super) async fn reach(
+        &self,
+        callee: Callee<'_>,
+        patience: Option<Duration>,
+    ) -> Option<Link> {
+        let trust = self.trust.borrow().clone();
+        let (service, peers) = match callee {
+            Callee::Upstream(at) => {
+                (self.listeners.upstreams[at].service.clone(), trust.view.peers.get(at))
+            }
+            Callee::Named(name) => {
+                let namespace = self.listeners.service.namespace.clone();
+                (ServiceName { namespace, name: name.to_owned() }, trust.view.callees.get(name))
+            }
+        };
+        let counters = self.outbound.lock().entry(service.clone()).or_default().clone();
+        let peers = peers.map_or(&[][..], Vec::as_slice);
         if peers.is_empty() {
             counters.failed.fetch_add(1, Relaxed);
-            eprintln!("{service} has no healthy instance");
+            self.log(Failures, format_args!("{service} has no healthy instance"));
         }
-        let (first, name) = (counters.turn.fetch_add(1, Relaxed), server_name(service));
+        let (first, name) = (counters.turn.fetch_add(1, Relaxed), server_name(&service));
         for attempt in 0..peers.len().min(MOST_TRIES) {
             let peer = peers[first.wrapping_add(attempt) % peers.len()];
-            let dialled = timeout(CONNECT_PATIENCE, dial(&trust, peer, name.clone())).await;
+            let dialled =
+                timeout(patience.unwrap_or(CONNECT_PATIENCE), dial(&trust, peer, name.clone()))
+                    .await;
             match dialled.unwrap_or_else(|late| Err(late.into())) {
-                Ok(stream) => return Some(stream),
+                Ok(stream) => {
+                    self.log(Connections, format_args!("calling {service} at {peer}"));
+                    return Some(Link { stream, peer, counters });
+                }
                 Err(why) => {
                     counters.failed.fetch_add(1, Relaxed);
-                    eprintln!("cannot reach {service} at {peer}: {why}");
+                    self.log(Failures, format_args!("cannot reach {service} at {peer}: {why}"));
                 }
             }
         }
@@ -90,11 +161,14 @@ impl Proxy {
     }
 }
 
-async fn dial(trust: &Trust, peer: SocketAddr, name: String) -> io::Result<TlsStream<TcpStream>> {
+async fn dial(trust: &Trust, peer: SocketAddr, name: String) -> io::Result<TlsStream<ReadAhead>> {
     let stream = TcpStream::connect(peer).await?;
     stream.set_nodelay(true)?;
     keep_alive(&stream);
-    trust.connector.connect(ServerName::try_from(name).map_err(io::Error::other)?, stream).await
+    trust
+        .connector
+        .connect(ServerName::try_from(name).map_err(io::Error::other)?, stream.into())
+        .await
 }
 
 pub(super) async fn connect_to_app((host, port): &(String, u16)) -> io::Result<TcpStream> {
@@ -103,23 +177,7 @@ pub(super) async fn connect_to_app((host, port): &(String, u16)) -> io::Result<T
     Ok(stream)
 }
 
-fn keep_alive(stream: &TcpStream) {
+pub(super) fn keep_alive(stream: &TcpStream) {
     let _ = rustix::net::sockopt::set_socket_keepalive(stream, true);
     let _ = rustix::net::sockopt::set_tcp_keepidle(stream, KEEPALIVE_IDLE);
-}
-
-/// The end of one direction is passed on, and the other goes on until its own.
-async fn carry(
-    peer: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    app: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    counters: &Counters,
-) {
-    counters.opened.fetch_add(1, Relaxed);
-    counters.open.fetch_add(1, Relaxed);
-    let carried =
-        tokio::io::copy_bidirectional_with_sizes(peer, app, BUFFER_BYTES, BUFFER_BYTES).await;
-    counters.open.fetch_sub(1, Relaxed);
-    if carried.is_err() {
-        counters.broken.fetch_add(1, Relaxed);
-    }
 }

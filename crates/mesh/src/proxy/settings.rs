@@ -3,9 +3,11 @@
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::Secret;
+use waggon_model::job::IngressListener;
 use waggon_model::mesh::ServiceName;
 use waggon_protocol::mesh::{Leaf, MeshNews};
 
@@ -37,13 +39,52 @@ impl Settings {
 #[serde(default)]
 pub struct Listeners {
     pub service: ServiceName,
-    pub inbound_port: u16,
+    /// Where other proxies call. None for a gateway.
+    pub inbound_port: Option<u16>,
+    /// Where the firewall sends connections to virtual addresses, if the proxy is transparent.
+    pub outbound_port: Option<u16>,
+    pub entrances: Vec<Entrance>,
+    pub log_level: LogLevel,
     /// A host and a port. None for a service that only calls others.
     pub app: Option<(String, u16)>,
     pub upstreams: Vec<Outlet>,
     pub exposed: Vec<Exposed>,
     /// Each with the path that is served there.
     pub metrics: Vec<(SocketAddr, String)>,
+}
+
+/// A gateway's listener, at which anyone may call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Entrance {
+    pub addresses: Vec<SocketAddr>,
+    pub listener: IngressListener,
+    pub connect_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogLevel {
+    Off,
+    /// Denials, and connections that could not be made.
+    #[default]
+    Failures,
+    Connections,
+}
+
+impl std::str::FromStr for LogLevel {
+    type Err = String;
+
+    /// Takes Envoy's words.
+    fn from_str(word: &str) -> Result<Self, String> {
+        match word.to_ascii_lowercase().as_str() {
+            "trace" | "debug" => Ok(Self::Connections),
+            "info" | "warn" | "warning" => Ok(Self::Failures),
+            "error" | "critical" | "off" => Ok(Self::Off),
+            _ => Err(format!(
+                "the node's connect.log_level is {word:?}, which is none of trace, debug, info, warn, error, critical and off"
+            )),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

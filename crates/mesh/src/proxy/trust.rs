@@ -1,7 +1,9 @@
 //! What a proxy believes at one moment: its certificate, the authorities, its peers, the intentions.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::io;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode_str;
@@ -11,7 +13,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use waggon_model::Namespace;
-use waggon_model::mesh::ServiceName;
+use waggon_model::mesh::{ServiceName, virtual_address};
 use waggon_protocol::mesh::MeshView;
 use x509_parser::extensions::GeneralName;
 
@@ -21,6 +23,8 @@ pub(super) struct Trust {
     pub acceptor: TlsAcceptor,
     pub connector: TlsConnector,
     pub view: MeshView,
+    /// Whom each virtual address stands for. Two names share one very rarely.
+    pub virtuals: BTreeMap<Ipv4Addr, Vec<String>>,
 }
 
 impl Trust {
@@ -49,7 +53,16 @@ impl Trust {
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key)?;
-        Ok(Self { acceptor: Arc::new(server).into(), connector: Arc::new(client).into(), view })
+        let mut virtuals = BTreeMap::<_, Vec<_>>::new();
+        for name in view.callees.keys() {
+            virtuals.entry(virtual_address(name)).or_default().push(name.clone());
+        }
+        Ok(Self {
+            acceptor: Arc::new(server).into(),
+            connector: Arc::new(client).into(),
+            view,
+            virtuals,
+        })
     }
 }
 

@@ -89,14 +89,16 @@ const IN_SERVICE: &[Row<Service>] = &[
     (Service::CLUSTER, "Consul namespaces, partitions and clusters", Ignored, |service| !["", "default"].contains(&service.cluster.as_str())),
     (Service::IDENTITY, "identities for Consul", Ignored, |service| service.identity.is_some()),
     (Service::KIND, "Consul's kinds of service", Ignored, |service| !service.kind.is_empty()),
-    (Service::CONNECT, "transparent proxies", Blocks, |service| has_proxy(service, |proxy| proxy.transparent_proxy.is_some())),
     (Service::CONNECT, "upstreams in peers, partitions and prepared queries", Blocks, |service| has_proxy(service, |proxy| proxy.upstreams.iter().any(is_foreign))),
     (Service::CONNECT, "exposing HTTP/2, gRPC and HTTPS", Blocks, exposes_more_than_http),
     (Service::CONNECT, "Envoy's settings in a proxy's config", Ignored, |service| has_proxy(service, |proxy| proxy.config.keys().any(|key| key != METRICS_ADDRESS_KEY))),
     (Service::CONNECT, "an upstream's config and mesh_gateway", Ignored, |service| has_proxy(service, |proxy| proxy.upstreams.iter().any(|it| !it.config.is_empty() || it.mesh_gateway != UpstreamGateway::default()))),
     (Service::CONNECT, "a sidecar_task's driver, config, user, env, cores, volumes and identities", Ignored, |service| has_connect(service, |connect| connect.sidecar_task.as_ref().is_some_and(is_for_envoy))),
     (Service::CONNECT, "native Connect", Blocks, |service| has_connect(service, |connect| connect.native)),
-    (Service::CONNECT, "gateways", Blocks, |service| has_connect(service, |connect| connect.gateway.is_some())),
+    (Service::CONNECT, "terminating and mesh gateways", Blocks, |service| has_gateway(service, |gateway| gateway.ingress.is_none())),
+    (Service::CONNECT, "TLS, HTTP/2 and gRPC at an ingress gateway", Blocks, |service| has_gateway(service, |gateway| gateway.ingress.as_ref().is_some_and(is_more_than_plain))),
+    (Service::CONNECT, "Envoy's settings in a gateway's proxy", Ignored, |service| has_gateway(service, |gateway| gateway.proxy.as_ref().is_some_and(tunes_envoy))),
+    (Service::CONNECT, "limits on an ingress service's connections and requests", Ignored, |service| has_gateway(service, |gateway| gateway.ingress.as_ref().is_some_and(has_limits))),
 ];
 
 fn is_tuned<T: Default + PartialEq>(block: &Option<T>) -> bool {
@@ -114,6 +116,31 @@ fn has_connect(service: &Service, test: fn(&Connect) -> bool) -> bool {
 fn has_proxy(service: &Service, test: fn(&Proxy) -> bool) -> bool {
     let sidecar = service.connect.as_ref().and_then(|connect| connect.sidecar_service.as_ref());
     sidecar.and_then(|sidecar| sidecar.proxy.as_ref()).is_some_and(test)
+}
+
+fn has_gateway(service: &Service, test: fn(&Gateway) -> bool) -> bool {
+    service.connect.as_ref().and_then(|connect| connect.gateway.as_ref()).is_some_and(test)
+}
+
+fn is_more_than_plain(ingress: &Ingress) -> bool {
+    let services = ingress.listeners.iter().flat_map(|it| &it.services);
+    let mut tls = services.flat_map(|it| &it.tls).chain(&ingress.tls);
+    let protocols = [IngressProtocol::Tcp, IngressProtocol::Http];
+    tls.any(|it| it.enabled || it.sds.is_some())
+        || ingress.listeners.iter().any(|it| !protocols.contains(&it.protocol))
+}
+
+fn tunes_envoy(proxy: &GatewayProxy) -> bool {
+    proxy.envoy_gateway_bind_tagged_addresses
+        || !proxy.envoy_dns_discovery_type.is_empty()
+        || proxy.config.keys().any(|key| key != METRICS_ADDRESS_KEY)
+}
+
+fn has_limits(ingress: &Ingress) -> bool {
+    let mut services = ingress.listeners.iter().flat_map(|it| &it.services);
+    services.any(|it| {
+        it.max_connections.or(it.max_pending_requests).or(it.max_concurrent_requests).is_some()
+    })
 }
 
 fn is_foreign(upstream: &Upstream) -> bool {

@@ -1,14 +1,17 @@
-//! What a `sidecar_service` adds to its group: a task, ports and a service.
+//! What a `sidecar_service` adds to its group: a task, ports and a service. An ingress gateway adds
+//! only a task.
 //!
 //! Promise: a job is stored without them. They are derived for each allocation, after references
 //! are resolved with the values of its placement, so they stay the same for as long as it lives.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::references::cleaned;
 use super::*;
 use crate::duration::Duration;
 use crate::interpolation::{Interpolate, Phase, Scope, references, resolve};
+use crate::mesh::ANY;
 use crate::{Alloc, CpuMhz, MemoryMb, NodeInfo, TaskName};
 
 /// No node offers this driver, so a job cannot ask for it.
@@ -27,19 +30,67 @@ pub fn sidecar_service_name(service: &str) -> String {
     format!("{service}-sidecar-proxy")
 }
 
-/// A group's service that has a proxy.
+/// A group's service that has a proxy, beside it or as its gateway.
 #[derive(Clone, Copy)]
 pub struct Sidecar<'a> {
     pub service: &'a Service,
     /// Among the group's sidecars.
     pub position: usize,
-    block: &'a SidecarService,
+    role: Role<'a>,
     overrides: Option<&'a SidecarTask>,
 }
 
+#[derive(Clone, Copy)]
+enum Role<'a> {
+    Beside(&'a SidecarService),
+    Ingress(&'a Ingress, Option<&'a GatewayProxy>),
+}
+
+impl<'a> Role<'a> {
+    fn of(connect: &'a Connect) -> Option<Self> {
+        let gateway = connect.gateway.as_ref();
+        let ingress =
+            gateway.and_then(|it| Some(Self::Ingress(it.ingress.as_ref()?, it.proxy.as_ref())));
+        connect.sidecar_service.as_ref().map(Self::Beside).or(ingress)
+    }
+
+    /// How its task's name and kind begin.
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Beside(_) => "connect-proxy",
+            Self::Ingress(..) => "connect-ingress",
+        }
+    }
+}
+
 impl<'a> Sidecar<'a> {
+    fn block(&self) -> Option<&'a SidecarService> {
+        match self.role {
+            Role::Beside(block) => Some(block),
+            Role::Ingress(..) => None,
+        }
+    }
+
     pub fn proxy(&self) -> Option<&'a Proxy> {
-        self.block.proxy.as_ref()
+        self.block()?.proxy.as_ref()
+    }
+
+    pub fn transparent(&self) -> Option<&'a TransparentProxy> {
+        self.proxy()?.transparent_proxy.as_ref()
+    }
+
+    pub fn ingress(&self) -> Option<(&'a Ingress, Option<&'a GatewayProxy>)> {
+        match self.role {
+            Role::Beside(_) => None,
+            Role::Ingress(ingress, proxy) => Some((ingress, proxy)),
+        }
+    }
+
+    /// The services of its own namespace that it calls with no upstream, where `*` is all of them.
+    pub fn callees(&self) -> BTreeSet<&'a str> {
+        let listeners = self.ingress().into_iter().flat_map(|(ingress, _)| &ingress.listeners);
+        let named = listeners.flat_map(|it| &it.services).map(|it| it.name.as_str());
+        named.chain(self.transparent().map(|_| ANY)).collect()
     }
 
     pub fn upstreams(&self) -> &'a [Upstream] {
@@ -49,16 +100,16 @@ impl<'a> Sidecar<'a> {
     pub fn task_name(&self) -> TaskName {
         match self.overrides.filter(|it| !it.name.is_empty()) {
             Some(overrides) => TaskName::new(&overrides.name),
-            None => TaskName::new(format!("connect-proxy-{}", self.service.name)),
+            None => TaskName::new(format!("{}-{}", self.role.prefix(), self.service.name)),
         }
     }
 
-    /// Of the port at which other proxies call.
-    pub fn port_label(&self) -> String {
-        match self.block.port.as_str() {
+    /// Of the port at which other proxies call. None calls a gateway.
+    pub fn port_label(&self) -> Option<String> {
+        Some(match self.block()?.port.as_str() {
             "" => format!("connect-proxy-{}", self.service.name),
             label => label.to_owned(),
-        }
+        })
     }
 
     /// The checks with `expose`, by position, each with the label of the port that it is opened at.
@@ -86,8 +137,8 @@ impl<'a> Sidecar<'a> {
         written.iter().flat_map(|it| it.paths.clone()).chain(of_checks).collect()
     }
 
-    fn offer(&self) -> Service {
-        let (parent, block) = (self.service, self.block);
+    fn offer(&self) -> Option<Service> {
+        let (parent, block) = (self.service, self.block()?);
         let listening = Check {
             name: "Connect Sidecar Listening".into(),
             kind: CheckType::Tcp,
@@ -96,9 +147,9 @@ impl<'a> Sidecar<'a> {
             ..Check::default()
         };
         let inherits_tags = block.tags.is_empty();
-        Service {
+        Some(Service {
             name: sidecar_service_name(&parent.name),
-            port: self.port_label(),
+            port: self.port_label()?,
             // Consul's mesh must not take it for one of its own.
             provider: ServiceProvider::Nomad,
             tags: if inherits_tags { &parent.tags } else { &block.tags }.clone(),
@@ -107,7 +158,7 @@ impl<'a> Sidecar<'a> {
             checks: Vec::from_iter((!block.disable_default_tcp_check).then_some(listening)),
             task: self.task_name(),
             ..Service::default()
-        }
+        })
     }
 
     fn task(&self, group: &Group) -> Task {
@@ -116,9 +167,12 @@ impl<'a> Sidecar<'a> {
         Task {
             name: self.task_name(),
             driver: PROXY_DRIVER.into(),
-            kind: format!("{PROXY_DRIVER}:{}", self.service.name),
-            lifecycle: Some(Lifecycle { hook: LifecycleHook::Prestart, sidecar: true }),
-            services: vec![self.offer()],
+            kind: format!("{}:{}", self.role.prefix(), self.service.name),
+            // A gateway may be its group's only task.
+            lifecycle: self
+                .block()
+                .map(|_| Lifecycle { hook: LifecycleHook::Prestart, sidecar: true }),
+            services: Vec::from_iter(self.offer()),
             restart: group.restart.clone(),
             resources: own.resources.filter(|it| it.cores == 0).unwrap_or(small),
             logs: own.logs.unwrap_or(LogConfig { max_files: 2, max_file_size: 2, disabled: false }),
@@ -135,12 +189,12 @@ impl Group {
     pub fn sidecars(&self) -> impl Iterator<Item = Sidecar<'_>> {
         let found = self.services.iter().filter_map(|service| {
             let connect = service.connect.as_deref()?;
-            Some((service, connect.sidecar_service.as_ref()?, connect.sidecar_task.as_ref()))
+            Some((service, Role::of(connect)?, connect.sidecar_task.as_ref()))
         });
-        found.enumerate().map(|(position, (service, block, overrides))| Sidecar {
+        found.enumerate().map(|(position, (service, role, overrides))| Sidecar {
             service,
             position,
-            block,
+            role,
             overrides,
         })
     }
@@ -157,7 +211,7 @@ impl Group {
     pub fn sidecar_ports(&self) -> Vec<Port> {
         let labels = self.sidecars().flat_map(|sidecar| {
             let of_checks = sidecar.exposed_checks().into_iter().map(|(_, label)| label);
-            std::iter::once(sidecar.port_label()).chain(of_checks)
+            sidecar.port_label().into_iter().chain(of_checks)
         });
         let is_missing = |label: &String| {
             label.starts_with("connect-") && self.ports().all(|port| port.label != *label)
@@ -176,9 +230,8 @@ impl Group {
     fn add_sidecars(&mut self) {
         let (tasks, ports) = (self.sidecar_tasks(), self.sidecar_ports());
         let exposed = Vec::from_iter(self.sidecars().map(|it| it.exposed_checks()));
-        let has_sidecar = |service: &&mut Service| {
-            service.connect.as_ref().is_some_and(|it| it.sidecar_service.is_some())
-        };
+        let has_sidecar =
+            |service: &&mut Service| service.connect.as_deref().and_then(Role::of).is_some();
         for (service, exposed) in self.services.iter_mut().filter(has_sidecar).zip(exposed) {
             for (at, label) in exposed {
                 service.checks[at].port = label;

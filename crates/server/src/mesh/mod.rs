@@ -4,8 +4,9 @@
 //! allocation was placed with.
 
 mod authority;
+mod calls;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -13,24 +14,27 @@ use std::time::Duration;
 use futures::future::select_all;
 use futures::{FutureExt, StreamExt};
 use waggon_model::job::{Job, sidecar_service_name};
-use waggon_model::mesh::{Admission, IntentionAction, ServiceName};
-use waggon_model::{CheckStatus, Instance, RootKeyId};
+use waggon_model::mesh::{ANY, Admission, IntentionAction, ServiceName};
+use waggon_model::{Alloc, CheckStatus, IdPrefix, Instance, NodeStatus, RootKeyId, Timestamp};
 use waggon_protocol::Capability::ReadJob;
+use waggon_protocol::consul::API_ATTRIBUTE;
 use waggon_protocol::identity::OwnTask;
 use waggon_protocol::mesh::*;
 use waggon_protocol::{Allowed, Error, Router, Written};
 use waggon_state::{Command, State, Table};
 
 use self::authority::Authority;
-use crate::Server;
 use crate::assignments::stamp;
 use crate::guard::denied;
 use crate::reads::{ReadRoutes, Subject};
+use crate::{MeshConfig, Server};
 
 /// A new authority signs only when every proxy has had this long to learn to trust it.
 const SIGNER_DELAY: Duration = Duration::from_secs(5 * 60);
 /// That time passes without a change to the state, so each stream looks again this often.
 const LOOK_AGAIN: Duration = Duration::from_secs(60);
+/// A proxy that may call any service wakes for each change in the catalog, but no more often.
+const CATALOG_PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) fn route(router: &mut Router<Server>) {
     router.list(
@@ -62,6 +66,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             allowed: server.admission(&state, &it.destination).admits(&it.source),
         })
     });
+    router.on_answer(calls::list);
     router.on(sign_leaf);
     router.on_stream(|server: Arc<Server>, it: Allowed<WatchMesh>| async move {
         let proxy = Placed::find(&server.state(), &it.request.0)?;
@@ -79,36 +84,62 @@ struct Placed {
     service: ServiceName,
     /// Each with the datacenter that it is kept to, or an empty one.
     upstreams: Vec<(ServiceName, String)>,
+    /// Those of its namespace that it calls with no upstream, where `*` is all.
+    callees: Vec<String>,
 }
 
 impl Placed {
     fn find(state: &State, asked: &OwnTask) -> Result<Self, Error> {
-        let found = || {
-            let alloc =
-                state.alloc(asked.alloc).filter(|it| it.node == asked.node && it.is_holding())?;
-            let job = state.revision(alloc.revision)?.as_placed(alloc);
-            let sidecar = job.group(alloc.group.as_str())?.sidecar_run_by(&asked.task)?;
-            let home = &alloc.job.namespace;
-            let upstreams = sidecar.upstreams().iter();
-            Some(Self {
-                service: ServiceName {
-                    namespace: home.clone(),
-                    name: sidecar.service.name.clone(),
-                },
-                upstreams: upstreams
-                    .map(|it| (ServiceName::of_upstream(it, home), it.datacenter.clone()))
-                    .collect(),
-            })
-        };
-        found().ok_or_else(|| denied("the node runs no such proxy"))
+        let alloc = state.alloc(asked.alloc);
+        let found = alloc.and_then(|alloc| Self::of(alloc, state.revision(alloc.revision)?, asked));
+        found.ok_or_else(|| denied("the node runs no such proxy"))
+    }
+
+    fn of(alloc: &Alloc, job: &Arc<Job>, asked: &OwnTask) -> Option<Self> {
+        if alloc.node != asked.node || !alloc.is_holding() {
+            return None;
+        }
+        let (job, home) = (job.as_placed(alloc), &alloc.job.namespace);
+        let sidecar = job.group(alloc.group.as_str())?.sidecar_run_by(&asked.task)?;
+        let upstreams = sidecar.upstreams().iter();
+        Some(Self {
+            service: ServiceName { namespace: home.clone(), name: sidecar.service.name.clone() },
+            upstreams: upstreams
+                .map(|it| (ServiceName::of_upstream(it, home), it.datacenter.clone()))
+                .collect(),
+            callees: sidecar.callees().into_iter().map(String::from).collect(),
+        })
     }
 
     fn subjects(&self) -> Vec<Subject> {
-        let services = self.upstreams.iter().flat_map(|(it, _)| {
-            [it.name.clone(), sidecar_service_name(&it.name)]
-                .map(|name| Subject::Service(it.namespace.clone(), name.into()))
+        let upstreams = self.upstreams.iter().map(|(it, _)| (&it.namespace, &it.name));
+        let callees = self.callees.iter().map(|name| (&self.service.namespace, name));
+        let services = upstreams.chain(callees).flat_map(|(namespace, name)| {
+            [name.clone(), sidecar_service_name(name)]
+                .map(|name| Subject::Service(namespace.clone(), name.into()))
         });
-        services.chain([Table::Settings, Table::RootKeys].map(Subject::Table)).collect()
+        let tables = [Table::Settings, Table::RootKeys].into_iter();
+        let tables = tables.chain(self.calls_any().then_some(Table::Services));
+        services.chain(tables.map(Subject::Table)).collect()
+    }
+
+    fn calls_any(&self) -> bool {
+        self.callees.iter().any(|name| name == ANY)
+    }
+
+    fn callees(&self, state: &State) -> BTreeMap<String, Vec<SocketAddr>> {
+        let home = &self.service.namespace;
+        let mut names = BTreeSet::from_iter(self.callees.iter().map(String::as_str));
+        if names.remove(ANY) {
+            let (all, suffix) = (state.instances_in(home), sidecar_service_name(""));
+            names.extend(all.filter_map(|it| it.service.name.strip_suffix(&suffix)));
+        }
+        let found = names.into_iter().map(|name| {
+            let service = ServiceName { namespace: home.clone(), name: name.to_owned() };
+            let peers = peers(state, &service, "");
+            (service.name, peers)
+        });
+        found.collect()
     }
 }
 
@@ -128,12 +159,28 @@ fn peers(state: &State, service: &ServiceName, datacenter: &str) -> Vec<SocketAd
         .collect()
 }
 
+/// What is missing, if a stranger can join as a node or submit a job.
+fn open_door(config: MeshConfig, has_acls: bool) -> Option<&'static str> {
+    match (config.has_rpc_tls, has_acls || config.verifies_callers) {
+        (true, true) => None,
+        (true, false) => Some("ACLs"),
+        (false, true) => Some("tls.rpc"),
+        (false, false) => Some("tls.rpc and ACLs"),
+    }
+}
+
+/// The newest key that all proxies have had time to learn, or else the oldest. `keys` are oldest first.
+fn signer<K: Copy>(keys: &[(K, Timestamp)], now: Timestamp) -> Option<K> {
+    let known = keys.iter().rfind(|(_, created)| *created <= now - SIGNER_DELAY);
+    known.or(keys.first()).map(|(id, _)| *id)
+}
+
 async fn sign_leaf(server: Arc<Server>, it: Allowed<SignLeaf>) -> Result<Leaf, Error> {
     static WARNING: Once = Once::new();
-    if server.config.acl.is_none() {
+    if let Some(lack) = open_door(server.config.mesh, server.config.acl.is_some()) {
         WARNING.call_once(|| {
             tracing::warn!(
-                "without ACLs, whoever reaches a server can obtain any identity in the mesh"
+                "without {lack}, whoever reaches a server can obtain any identity in the mesh"
             );
         });
     }
@@ -148,13 +195,23 @@ async fn sign_leaf(server: Arc<Server>, it: Allowed<SignLeaf>) -> Result<Leaf, E
 impl Server {
     /// Consul's intentions do not hold in this mesh, so their owner must agree to it first.
     pub(crate) fn check_mesh(&self, job: &Job) -> Result<(), Error> {
-        if self.config.refuses_mesh && job.groups.iter().any(|it| it.sidecars().count() > 0) {
-            return Err(Error::invalid(
-                "the servers use Consul, whose intentions do not apply to waggon's mesh. To run \
-                 jobs with a sidecar_service, add `mesh { enabled = true }` to their config",
-            ));
+        if self.config.mesh.is_enabled || job.groups.iter().all(|it| it.sidecars().count() == 0) {
+            return Ok(());
         }
-        Ok(())
+        let (state, all) = (self.state(), IdPrefix::default());
+        let with_consul = state.nodes(&all).find(|node| {
+            let api = node.info.attributes.get(API_ATTRIBUTE);
+            node.status != NodeStatus::Down && api.is_some_and(|it| it == "consul")
+        });
+        let users = match with_consul {
+            _ if self.config.mesh.has_consul_block => "the servers use".to_owned(),
+            Some(node) => format!("the node {:?} uses", node.info.name),
+            None => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "{users} Consul, whose intentions do not apply to waggon's mesh. To run jobs with a \
+             sidecar_service or a gateway, add `mesh {{ enabled = true }}` to the servers' config",
+        )))
     }
 
     fn admission(&self, state: &State, service: &ServiceName) -> Admission {
@@ -164,11 +221,11 @@ impl Server {
     }
 
     fn signer(&self, state: &State) -> Result<RootKeyId, Error> {
-        let known_since = self.platform().now() - SIGNER_DELAY;
-        let known = state.root_keys().filter(|it| it.create_time <= known_since);
-        let oldest = state.root_keys().min_by_key(|it| it.create_index);
-        let signer = known.max_by_key(|it| it.create_index).or(oldest);
-        signer.map(|it| it.id).ok_or_else(|| Error::unavailable("there is no root key yet"))
+        let mut keys = Vec::from_iter(state.root_keys());
+        keys.sort_by_key(|it| it.create_index);
+        let keys = Vec::from_iter(keys.iter().map(|it| (it.id, it.create_time)));
+        signer(&keys, self.platform().now())
+            .ok_or_else(|| Error::unavailable("there is no root key yet"))
     }
 
     async fn mesh_authority(&self, state: &State, id: RootKeyId) -> Result<Authority, Error> {
@@ -196,6 +253,7 @@ impl Server {
                 signer: self.signer(&state)?,
                 admission: self.admission(&state, &proxy.service),
                 peers: proxy.upstreams.iter().map(|it| peers(&state, &it.0, &it.1)).collect(),
+                callees: proxy.callees(&state),
             };
             if sent.as_ref() != Some(&view) {
                 let stamp = stamp(&state).ok_or_else(|| Error::unavailable("No cluster leader"))?;
@@ -208,6 +266,73 @@ impl Server {
             }
             drop(state);
             select_all(changes).await;
+            if proxy.calls_any() {
+                tokio::time::sleep(CATALOG_PAUSE).await;
+            }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use waggon_model::job::JobDraft;
+    use waggon_model::{AllocId, ClientStatus, EvalId, NodeId, Report, Secret, TaskName};
+
+    use super::*;
+
+    #[test]
+    fn a_node_is_certified_only_for_a_proxy_that_it_runs() {
+        let group = |name| {
+            json!({
+                "Name": name, "Networks": [{"Mode": "bridge"}],
+                "Tasks": [{"Name": "app", "Driver": "raw_exec", "Config": {"command": "true"}}],
+                "Services": [{"Name": name, "Connect": {"SidecarService": {}}}],
+            })
+        };
+        let draft =
+            JobDraft::try_from(json!({"ID": "j", "TaskGroups": [group("web"), group("db")]}));
+        let job = Arc::new(draft.unwrap().complete().unwrap().job);
+        let mut alloc: Alloc = serde_json::from_value(json!({
+            "id": AllocId::MIN, "node": NodeId::MIN, "eval": EvalId::MIN, "held": waggon_model::Held::default(),
+            "job": job.key(), "revision": 1, "job_version": 0, "group": "web", "index": 0,
+            "create_index": 1, "modify_index": 1, "assign_index": 1, "create_time": 0, "modify_time": 0,
+        }))
+        .unwrap();
+        let certified = |alloc: &Alloc, node, task| {
+            let asked = OwnTask {
+                node,
+                secret: Secret::new("s"),
+                alloc: alloc.id,
+                task: TaskName::new(task),
+            };
+            Placed::of(alloc, &job, &asked).map(|it| it.service.to_string())
+        };
+        let stranger = "00000000-0000-0000-0000-000000000001".parse().unwrap();
+        assert_eq!(certified(&alloc, alloc.node, "connect-proxy-web").unwrap(), "default/web");
+        assert_eq!(certified(&alloc, stranger, "connect-proxy-web"), None);
+        assert_eq!(certified(&alloc, alloc.node, "connect-proxy-db"), None);
+        assert_eq!(certified(&alloc, alloc.node, "app"), None);
+        alloc.report = Some(Report { status: ClientStatus::Complete, ..Report::default() }.into());
+        assert_eq!(certified(&alloc, alloc.node, "connect-proxy-web"), None);
+    }
+
+    #[test]
+    fn a_new_authority_signs_only_after_proxies_have_had_time_to_learn_it() {
+        let at = |minutes: u64| Timestamp::default() + Duration::from_secs(3600 + 60 * minutes);
+        let keys = [('a', at(0)), ('b', at(1)), ('c', at(60))];
+        for (minutes, expected) in [(2, 'a'), (5, 'a'), (6, 'b'), (64, 'b'), (65, 'c')] {
+            assert_eq!(signer(&keys, at(minutes)), Some(expected), "after {minutes} minutes");
+        }
+        assert_eq!(signer(&keys[2..], at(61)), Some('c'), "the others were removed");
+    }
+
+    #[test]
+    fn identities_are_safe_only_if_both_nodes_and_callers_are_checked() {
+        let tls = MeshConfig { has_rpc_tls: true, ..MeshConfig::default() };
+        assert_eq!(open_door(MeshConfig::default(), true), Some("tls.rpc"));
+        assert_eq!(open_door(tls, false), Some("ACLs"));
+        assert_eq!(open_door(tls, true), None);
+        assert_eq!(open_door(MeshConfig { verifies_callers: true, ..tls }, false), None);
     }
 }

@@ -164,8 +164,16 @@ pub(super) fn server(
         }),
         oidc_issuer: unless_default(server.oidc_issuer.clone()),
         vault: super::vault::for_server(settings)?,
-        refuses_mesh: !settings.config.mesh.enabled
-            && settings.config.consul.as_ref().is_some_and(super::consul_api::is_switched_on),
+        mesh: waggon_server::MeshConfig {
+            is_enabled: settings.config.mesh.enabled,
+            has_consul_block: settings
+                .config
+                .consul
+                .as_ref()
+                .is_some_and(super::consul_api::is_switched_on),
+            has_rpc_tls: settings.config.tls.rpc,
+            verifies_callers: settings.config.tls.http && settings.config.tls.verify_https_client,
+        },
         serves_consul_api: !settings.addresses.consul_bind.is_empty(),
         authoritative_region: unless_default(server.authoritative_region.as_str())
             .map(waggon_model::Region::new),

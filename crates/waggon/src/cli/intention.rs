@@ -1,8 +1,9 @@
 //! `intention create|delete|list|check`, with the arguments of Consul's command.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
-use serde_json::json;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use waggon_model::job::TextMap;
 use waggon_model::mesh::{Intention, IntentionAction};
 use waggon_protocol::mesh::IntentionVerdict;
@@ -28,13 +29,19 @@ pub(super) enum IntentionCommand {
         /// A note to keep with it. May be repeated
         #[arg(long, value_name = "KEY=VALUE")]
         meta: Vec<String>,
-        #[command(flatten)]
-        pair: Pair,
+        /// Take the arguments as JSON files, each with one intention in Consul's form
+        #[arg(long, conflicts_with_all = ["allow", "deny", "meta"])]
+        file: bool,
+        /// The caller and the service that is called: NAME or NAMESPACE/NAME, where * is any
+        #[arg(required = true, value_name = "SOURCE DESTINATION")]
+        arguments: Vec<String>,
     },
     /// Delete an intention
     Delete {
-        #[command(flatten)]
-        pair: Pair,
+        /// The caller, or alone the intention's ID
+        source: String,
+        /// The service that is called
+        destination: Option<String>,
     },
     /// List the intentions
     List {
@@ -63,10 +70,81 @@ impl Pair {
     }
 }
 
+/// As Consul's API gives an intention. What Consul adds itself, such as its ID, is passed over.
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Filed {
+    #[serde(default, rename = "SourceNS")]
+    source_namespace: String,
+    source_name: String,
+    #[serde(default, rename = "DestinationNS")]
+    destination_namespace: String,
+    destination_name: String,
+    action: Option<String>,
+    description: Option<String>,
+    meta: Option<TextMap>,
+    permissions: Option<Vec<Value>>,
+    source_peer: Option<String>,
+}
+
+/// An intention whose names the agent is still to complete.
+type Wanted = (Pair, IntentionAction, TextMap);
+
+fn parse(text: &str) -> Result<Wanted> {
+    let filed: Filed = serde_json::from_str(text)?;
+    ensure!(
+        filed.permissions.unwrap_or_default().is_empty(),
+        "waggon does not support Permissions"
+    );
+    ensure!(filed.source_peer.unwrap_or_default().is_empty(), "waggon does not support SourcePeer");
+    let action = match filed.action.as_deref() {
+        Some("allow") => IntentionAction::Allow,
+        Some("deny") => IntentionAction::Deny,
+        _ => bail!("Action must be \"allow\" or \"deny\""),
+    };
+    let whole = |namespace: String, name| {
+        if namespace.is_empty() { name } else { format!("{namespace}/{name}") }
+    };
+    let source = whole(filed.source_namespace, filed.source_name);
+    let destination = whole(filed.destination_namespace, filed.destination_name);
+    let mut meta = filed.meta.unwrap_or_default();
+    meta.extend(filed.description.filter(|it| !it.is_empty()).map(|it| ("description".into(), it)));
+    Ok((Pair { source, destination }, action, meta))
+}
+
+fn read(path: &String) -> Result<Wanted> {
+    let text = std::fs::read_to_string(path).map_err(Into::into);
+    text.and_then(|text| parse(&text)).with_context(|| format!("cannot use {path}"))
+}
+
+fn create(agent: &Connection, (pair, action, meta): Wanted, replace: bool) -> Result<()> {
+    let body = json!({"Action": action, "Meta": meta});
+    pair.request(agent, Method::PUT, "exact").with("replace", replace).json(&body)?.send()?;
+    say!("Created: {} => {} ({action})", pair.source, pair.destination);
+    Ok(())
+}
+
+fn find(agent: &Connection, id: &str) -> Result<Pair> {
+    let all: Vec<Intention> =
+        agent.in_namespace(&waggon_model::Namespace::new("*")).get("connect/intentions")?;
+    let found = all.iter().find(|it| it.id() == id);
+    let found = found.with_context(|| format!("no intention has the ID {id:?}"))?;
+    Ok(Pair { source: found.source.to_string(), destination: found.destination.to_string() })
+}
+
 impl Command for IntentionCommand {
     fn run(self, agent: &Connection) -> Result<Exit> {
         match self {
-            Self::Create { allow, deny, replace, meta, pair } => {
+            Self::Create { file: true, replace, arguments, .. } => {
+                // A mistake in one file creates nothing.
+                for wanted in arguments.iter().map(read).collect::<Result<Vec<_>>>()? {
+                    create(agent, wanted, replace)?;
+                }
+            }
+            Self::Create { allow, deny, replace, meta, arguments, .. } => {
+                let Ok([source, destination]) = <[String; 2]>::try_from(arguments) else {
+                    bail!("give a source and a destination, or -file and files");
+                };
                 let action =
                     if allow || !deny { IntentionAction::Allow } else { IntentionAction::Deny };
                 let entries = meta.iter().map(|text| {
@@ -74,14 +152,14 @@ impl Command for IntentionCommand {
                         text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
                     entry.with_context(|| format!("-meta takes KEY=VALUE, not {text:?}"))
                 });
-                let body = json!({"Action": action, "Meta": entries.collect::<Result<TextMap>>()?});
-                pair.request(agent, Method::PUT, "exact")
-                    .with("replace", replace)
-                    .json(&body)?
-                    .send()?;
-                say!("Created: {} => {} ({action})", pair.source, pair.destination);
+                let meta = entries.collect::<Result<_>>()?;
+                create(agent, (Pair { source, destination }, action, meta), replace)?;
             }
-            Self::Delete { pair } => {
+            Self::Delete { source, destination } => {
+                let pair = match destination {
+                    Some(destination) => Pair { source, destination },
+                    None => find(agent, &source)?,
+                };
                 pair.request(agent, Method::DELETE, "exact").send()?;
                 say!("Intention deleted.");
             }
@@ -91,8 +169,8 @@ impl Command for IntentionCommand {
                     _ if format.is_data() => format.print(&listed)?,
                     [] => say!("No intentions found"),
                     _ => output::table(
-                        "Source|Action|Destination",
-                        listed.iter().map(|it| row![it.source, it.action, it.destination]),
+                        "ID|Source|Action|Destination",
+                        listed.iter().map(|it| row![it.id(), it.source, it.action, it.destination]),
                     ),
                 }
             }

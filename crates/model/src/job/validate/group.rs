@@ -49,7 +49,9 @@ pub(super) fn group(at: &mut At, group: &Group, kind: JobType) {
     ports(at, group);
     service::all(at, group);
 
-    at.refuse(group.tasks.is_empty(), "a group needs at least one task");
+    let has_gateway =
+        group.services.iter().flat_map(|it| &it.connect).any(|it| it.gateway.is_some());
+    at.refuse(group.tasks.is_empty() && !has_gateway, "a group needs at least one task");
     let (mut names, mut has_leader) = (BTreeSet::new(), false);
     at.each(Group::TASKS, &group.tasks, |at, task| {
         at.refuse(!names.insert(task.name.clone()), "another task in the group has this name");

@@ -3,6 +3,7 @@
 //! Text that holds a reference is not judged: its value is known only once it is placed.
 
 mod group;
+mod mesh;
 mod placement;
 mod policies;
 mod service;

@@ -160,6 +160,12 @@ fn connect(at: &mut At, connect: &Connect, service: &Service, scope: &Scope) {
             at.each(Proxy::UPSTREAMS, &proxy.upstreams, |at, upstream| {
                 at.require(Upstream::DESTINATION_NAME, &upstream.destination_name);
             });
+            at.some(Proxy::TRANSPARENT_PROXY, &proxy.transparent_proxy, |at, block| {
+                for label in &block.exclude_inbound_ports {
+                    scope.port(at, TransparentProxy::EXCLUDE_INBOUND_PORTS, label);
+                }
+                mesh::transparent(at, block, scope.group);
+            });
         });
     });
     at.some(Connect::GATEWAY, &connect.gateway, |at, gateway| {
@@ -169,5 +175,7 @@ fn connect(at: &mut At, connect: &Connect, service: &Service, scope: &Scope) {
             kinds.into_iter().filter(|&kind| kind).count() != 1,
             "needs exactly one of ingress, terminating and mesh",
         );
+        at.refuse(*scope.group.network_mode() == NetworkMode::None, "needs a network");
+        at.some(Gateway::INGRESS, &gateway.ingress, mesh::ingress);
     });
 }

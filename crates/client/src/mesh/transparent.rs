@@ -1,0 +1,53 @@
+//! Turns a `transparent_proxy` into the rules of its allocation's network.
+
+use waggon_model::job::TransparentProxy;
+use waggon_model::mesh::{VIRTUAL_RANGE, parse_range};
+use waggon_network::Redirect;
+
+use super::listeners::{self, Site};
+use crate::runner::Setting;
+
+/// As on Nomad.
+const DEFAULT_OUTBOUND_PORT: u16 = 15001;
+
+pub(super) fn outbound_port(block: &TransparentProxy) -> u16 {
+    Some(block.outbound_port).filter(|port| *port != 0).unwrap_or(DEFAULT_OUTBOUND_PORT)
+}
+
+/// `setting` is that of any task in the group.
+pub(crate) fn redirect(setting: &Setting) -> Result<Option<Redirect>, String> {
+    if setting.assigned.group().sidecars().all(|it| it.transparent().is_none()) {
+        return Ok(None);
+    }
+    let (env, mut group) = (setting.env(), setting.assigned.group().clone());
+    (group.services, group.networks) =
+        (env.resolved(&group.services), env.resolved(&group.networks));
+    let found = group.sidecars().find_map(|it| Some((it, it.transparent()?)));
+    let Some((sidecar, block)) = found else { return Ok(None) };
+    let (home, alloc_dir) = (&setting.assigned.alloc.job.namespace, setting.dir.path());
+    let site = Site { home, bindings: &env.bindings, alloc_dir, host_address: None };
+    let own = listeners::of(sidecar, &site)?;
+
+    let statics = group.ports().filter(|it| it.fixed().is_some()).map(|it| &it.label);
+    let labels = statics.chain(&block.exclude_inbound_ports);
+    let mut open_ports: Vec<_> = labels.map(|it| site.port(it)).collect::<Result<_, _>>()?;
+    open_ports.extend(own.exposed.iter().map(|it| it.port));
+    open_ports
+        .extend(own.metrics.iter().filter(|it| !it.0.ip().is_loopback()).map(|it| it.0.port()));
+    let users = block.exclude_uids.iter().chain(Some(&block.uid).filter(|it| !it.is_empty()));
+    let user =
+        |uid: &String| uid.parse().map_err(|_| format!("{uid:?} is not the number of a user"));
+    Ok(Some(Redirect {
+        inbound_port: own.inbound_port.ok_or("the proxy has no port")?,
+        open_ports,
+        outbound_port: outbound_port(block),
+        range: VIRTUAL_RANGE,
+        spared_ports: block.exclude_outbound_ports.clone(),
+        spared_ranges: block
+            .exclude_outbound_cidrs
+            .iter()
+            .map(|it| parse_range(it))
+            .collect::<Result<_, _>>()?,
+        spared_users: users.map(user).collect::<Result<_, _>>()?,
+    }))
+}
