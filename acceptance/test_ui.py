@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from jobs import block, deployment, group, job, port, task, update, web
+from jobs import IDLE, block, deployment, group, job, port, task, update, web
 from lab import IS_NOMAD, Lab, until
 from playwright.sync_api import expect, sync_playwright
 
@@ -67,6 +67,14 @@ def follow(page, name):
 def shoot(page, name):
     if folder := os.environ.get("SHOTS"):
         page.screenshot(path=f"{folder}/{name}.png", full_page=True)
+
+
+def on_any_screen(page, name):
+    for width, scheme in [(1280, "light"), (390, "dark")]:
+        page.set_viewport_size({"width": width, "height": 800})
+        page.emulate_media(color_scheme=scheme)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, name
+        shoot(page, f"{scheme}-{name}")
 
 
 def test_a_job_is_run_its_logs_are_followed_and_its_canary_is_promoted(dev, page):
@@ -140,11 +148,63 @@ def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
         assert page.goto(f"{dev.url}/ui/{path}").status == 200, path
         expect(page.get_by_role("main")).to_contain_text(text)
         assert page.locator("main img").count() == 0, path
-        for width, scheme in [(1280, "light"), (390, "dark")]:
-            page.set_viewport_size({"width": width, "height": 800})
-            page.emulate_media(color_scheme=scheme)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width, path
-            shoot(page, f"{scheme}-{name}")
+        on_any_screen(page, name)
+
+
+def meshed(name, *upstreams, proxy="", **job_keys):
+    """Each upstream is NAME or NAMESPACE/NAME."""
+    blocks = [
+        block("upstreams", destination_name=to, destination_namespace=space, local_bind_port=at)
+        for at, (space, _, to) in enumerate((it.rpartition("/") for it in upstreams), 5000)
+    ]
+    connect = block("connect", block("sidecar_service", block("proxy", *blocks, proxy)))
+    service = block("service", connect, name=name, port="80")
+    return job(name, group(block("network", mode="bridge"), service, task(IDLE)), **job_keys)
+
+
+def test_calls_are_drawn_with_their_intentions_as_far_as_the_token_may_see(dev, page):
+    dev.put("/v1/namespace/bank", {"Name": "bank"})
+    listener = block("listener", block("service", name="front"), port=8080)
+    door = block(
+        "service", block("connect", block("gateway", block("ingress", listener))), name="door"
+    )
+    dev.submit(job("door", group(block("network", mode="bridge"), door)))
+    dev.submit(meshed("front", "cart", "bank/ledger", "stock", MARKUP))
+    dev.submit(meshed("cart", "front", "stock", "cart", proxy=block("transparent_proxy")))
+    dev.submit(meshed("ledger", "hoard", "default/stock", namespace="bank"))
+    for pair in ["door front", "front cart", "-deny cart stock", "default/front bank/ledger"]:
+        dev.cli("intention", "create", *pair.split())
+
+    def arrow(told):
+        return page.get_by_role("img", name=told)
+
+    sign_in(page, dev, "/ui/services")
+    for told in [
+        "default/door calls default/front: allowed by an intention",
+        "default/front calls bank/ledger: allowed by an intention",
+        "default/cart calls default/stock: denied by an intention",
+        "default/cart calls default/*: up to the intentions",
+        f"default/front calls default/{MARKUP}: denied by default",
+        "bank/ledger calls bank/hoard: denied by default",
+    ]:
+        expect(arrow(told)).to_have_count(1)
+    assert page.locator("main img").count() == 0
+    dev.cli("intention", "create", "front", "stock")
+    expect(arrow("default/front calls default/stock: allowed")).to_have_count(1)
+    on_any_screen(page, "calls")
+    page.get_by_role("link", name="default/door").press("Enter")
+    expect(arrow(" calls ")).to_have_count(1)
+
+    dev.put("/v1/acl/policy/default", {"Rules": block('namespace "default"', policy="read")})
+    token = dev.put("/v1/acl/token", {"Type": "client", "Policies": ["default"]})
+    page.context.clear_cookies()
+    sign_in(page, dev, "/ui/services", token["SecretID"])
+    expect(arrow("default/front calls bank/ledger: up to the intentions")).to_have_count(1)
+    expect(arrow("bank/ledger calls")).to_have_count(0)
+    expect(page.get_by_role("table").last).not_to_contain_text("bank")
+    assert "hoard" not in page.content()
+    for name in ["door", "front", "cart", "ledger?namespace=bank"]:
+        dev.delete(f"/v1/job/{name}")
 
 
 def test_a_variable_is_edited_and_a_node_is_drained(dev, page):

@@ -9,6 +9,7 @@
 mod actions;
 mod charts;
 mod frame;
+mod graph;
 mod live;
 mod pages;
 mod parts;

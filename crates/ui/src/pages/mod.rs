@@ -1,6 +1,7 @@
 //! Every page, by its path. The paths of jobs, allocations, clients and variables are Nomad's.
 
 pub(crate) mod alloc;
+mod calls;
 mod capacity;
 mod deployments;
 pub(crate) mod editor;

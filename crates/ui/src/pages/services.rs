@@ -2,12 +2,13 @@
 
 use futures::future::try_join_all;
 use maud::{Markup, html};
+use waggon_model::mesh::ServiceName;
 use waggon_model::{CheckStatus, Namespace};
 use waggon_protocol::services::{GetService, InstanceView, ListServices};
 use waggon_protocol::{Error, Scope};
 
 use super::jobs::{shares_bar, told};
-use super::{Rendered, tenants};
+use super::{Rendered, calls, tenants};
 use crate::Visit;
 use crate::charts::Share;
 use crate::frame::Page;
@@ -52,13 +53,15 @@ pub(super) async fn list(visit: &Visit) -> Rendered {
     let table = table("Service|Namespace|Health||Tags", rows);
     Ok(Page::new(
         "Services",
-        html! { (tenants::chooser(visit).await) (table) (page_links(visit, all.len())) },
+        html! { (tenants::chooser(visit).await) (table) (page_links(visit, all.len())) (or_why(calls::all(visit).await)) },
     ))
 }
 
 pub(super) async fn show(visit: &Visit, name: &str) -> Rendered {
     let (name, namespace) = visit.in_namespace(name);
     let body = instances(visit, &instances_of(visit, &namespace, name).await?);
+    let service = ServiceName { namespace: namespace.clone(), name: name.to_owned() };
+    let body = html! { (body) (or_why(calls::around(visit, &service).await)) };
     let above = html! { (link(visit.to("/ui/services"), "Services")) span { (namespace) } };
     Ok(Page { above, ..Page::new(name, body) })
 }
