@@ -47,7 +47,7 @@ impl Proxy {
 }
 
 pub(super) async fn serve<F: Future<Output = Reply>>(
-    caller: impl AsyncRead + AsyncWrite + Unpin,
+    caller: impl AsyncRead + AsyncWrite + Unpin + Send,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
     let service = hyper::service::service_fn(move |request| {

@@ -171,7 +171,7 @@ impl Memory {
         for alloc in assignment.allocs {
             let task = self.tasks.entry(alloc.id).or_insert_with(|| Task {
                 alloc: alloc.clone(),
-                is_batch: assignment.jobs[&alloc.revision].kind.is_batch(),
+                is_batch: assignment.jobs[&alloc.revision].open().unwrap().kind.is_batch(),
                 is_wanted: true,
                 was_lost: false,
                 report: (alloc.report.as_deref().filter(|it| it.status.has_ended()).cloned())
