@@ -1,6 +1,7 @@
 //! Feeds bytes to the proxy's private decoders, and tells whether they were accepted.
 
 use std::cell::Cell;
+use std::io::Cursor;
 
 use hyper::StatusCode;
 use rustls::pki_types::CertificateDer;
@@ -19,7 +20,7 @@ pub fn certificate(der: &[u8]) -> bool {
 /// All that a caller sends to an exposed port.
 pub async fn requests(sent: &[u8]) -> bool {
     let was_asked = Cell::new(false);
-    http::serve(tokio::io::join(sent, tokio::io::sink()), |request| {
+    http::serve(tokio::io::join(Cursor::new(sent.to_vec()), tokio::io::sink()), |request| {
         was_asked.set(!request.uri().path().is_empty());
         std::future::ready(http::bare(StatusCode::NOT_FOUND))
     })

@@ -47,7 +47,7 @@ impl Proxy {
 }
 
 pub(super) async fn serve<F: Future<Output = Reply>>(
-    caller: impl AsyncRead + AsyncWrite + Unpin + Send,
+    caller: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl Fn(Request<Incoming>) -> F,
 ) {
     let service = hyper::service::service_fn(move |request| {
