@@ -7,9 +7,10 @@ import urllib.error
 import urllib.request
 
 import pytest
-from jobs import IDLE, block, deployment, group, job, port, task, update, web
+from jobs import IDLE, block, deployment, group, inside, job, port, task, update, wait_status, web
 from lab import IS_NOMAD, Lab, until
 from playwright.sync_api import expect, sync_playwright
+from regions import federate, two_regions
 
 pytestmark = pytest.mark.skipif(IS_NOMAD, reason="Nomad's pages are its own")
 expect.set_options(timeout=30_000)
@@ -114,7 +115,12 @@ def test_a_job_is_run_its_logs_are_followed_and_its_canary_is_promoted(dev, page
 
 
 def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
-    dev.submit(job("odd", group(port(), web("hi", block("meta", note=MARKUP)), name=MARKUP)))
+    links = [block("link", label=MARKUP, url=url) for url in ["http://a.test", "javascript:f()"]]
+    check = block("check", name=MARKUP, type="tcp", interval="1s", timeout="1s")
+    service = block("service", check, name="odd-web", port="http", tags=[MARKUP])
+    odd = group(port(), service, web("hi", block("meta", note=MARKUP)), name=MARKUP)
+    dev.submit(job("odd", odd, block("ui", *links, description=f"About {MARKUP}")))
+    dev.put("/v1/var/nomad/jobs/odd", {"Items": {"a": "b"}})
     dev.submit(job("huge", group(task(memory=10**6))))
     dev.put("/v1/var/odd/one", {"Items": {MARKUP: MARKUP}})
     [alloc] = dev.wait_allocs("odd")
@@ -122,12 +128,20 @@ def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
     sign_in(page, dev, "/ui/jobs")
     for path, text in {
         "jobs": "1 waiting",
-        "jobs/odd?namespace=default": MARKUP,
+        "jobs/odd?namespace=default": f"About {MARKUP}",
         "jobs/huge": "memory",
+        "jobs/run": "Its variables",
+        "jobs/odd@default/definition": "Its variables",
+        "jobs/odd@default/allocations": "running",
+        "jobs/odd@default/evaluations": "job-register",
+        "jobs/odd@default/services": "odd-web",
+        "jobs/odd@default/variables": "nomad/jobs/odd",
+        "jobs/huge@default/explain": "too little memory",
         "jobs/odd@default/versions": "Version 0",
         "jobs/odd@default/deployments": MARKUP,
         "evaluations": "1 of main",
-        own: "Memory:",
+        own: "of 64.0 MiB",
+        f"{own}/main/logs": "stderr",
         f"{own}/main/fs/local%2Findex.html": "hi",
         f"{own}/fs": "alloc/",
         f"{own}/explain": "eth0",
@@ -136,7 +150,9 @@ def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
         f"{node}/explain": "network_interface",
         "topology": "odd",
         "servers": f"{dev.host.ip}:4648",
-        "services": "Services",
+        "services": "odd-web",
+        "services/odd-web@default": "passing",
+        "variables/new": "Path",
         "variables": "odd/one",
         "variables/var/odd/one@default": MARKUP,
         "variables/var/odd/one@default/edit": "Namespace",
@@ -147,7 +163,7 @@ def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
         name = re.sub(r"[0-9a-f-]{36}|\W+", "-", path)
         assert page.goto(f"{dev.url}/ui/{path}").status == 200, path
         expect(page.get_by_role("main")).to_contain_text(text)
-        assert page.locator("main img").count() == 0, path
+        assert page.locator("main img, a[href^=javascript]").count() == 0, path
         on_any_screen(page, name)
 
 
@@ -223,23 +239,188 @@ def test_a_variable_is_edited_and_a_node_is_drained(dev, page):
     assert dev.node()["LastDrain"]["Status"] == "complete"
 
 
+def test_nomads_saved_links_keep_their_namespace_through_a_sign_in_and_an_action(dev, page):
+    dev.put("/v1/namespace/far", {"Name": "far"})
+    for namespace in ["default", "far"]:
+        dev.submit(job("twin", group(task(name="logs")), namespace=namespace))
+    dev.put("/v1/var/nomad/jobs/twin?namespace=far", {"Items": {"a": "b"}})
+    dev.put("/v1/var/nomad/jobs/twins?namespace=far", {"Items": {"a": "b"}})
+    dev.put("/v1/var/nomad/jobs/twin", {"Items": {"a": "b"}})
+    [alloc] = dev.wait_allocs("twin")
+    own = f"allocations/{alloc['ID']}"
+    sign_in(page, dev, "/ui/jobs/twin/variables?namespace=far")
+    expect(page.get_by_role("row")).to_have_text(["PathNamespaceChanged", re.compile("twinfar")])
+    press(page, "Stop")
+    press(page, "Start")
+    press(page, "Stop")
+    expect(page.get_by_role("button", name="Purge")).to_be_visible()
+    assert dev.get("/v1/job/twin?namespace=far")["Stop"] and not dev.get("/v1/job/twin")["Stop"]
+    for path, text in {
+        "jobs?namespace=far&page=2": "twin",
+        "jobs/twin@default/main": "Group main",
+        "jobs/twin%40default/clients": "twin.main[0]",
+        "exec/twin/main/logs": "twin.main[0]",
+        f"{own}/logs": "Its logs",
+        f"{own}/logs/logs": "logs · stderr",
+        f"{own}/logs/fs": "local/",
+        f"{own}/fs/logs": "local/",
+        f"{own[:20]}": "twin.main[0]",
+        f"clients/{alloc['NodeID']}/monitor": "Drivers",
+    }.items():
+        assert page.goto(f"{dev.url}/ui/{path}").status == 200, path
+        expect(page.get_by_role("main")).to_contain_text(text)
+    page.goto(dev.url + "/ui/jobs/twin@far")
+    press(page, "Purge")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Jobs")
+
+    page.goto(dev.url + "/ui/jobs?namespace=far")
+    follow(page, "Run a job")
+    page.get_by_label("The job").fill(job("new", group(task(), count=0)))
+    press(page, "Plan")
+    press(page, "Run")
+    expect(page).to_have_url(dev.url + "/ui/jobs/new@far")
+
+
+def test_a_job_is_dispatched_launched_and_edited_with_the_variables_that_it_had(dev, page):
+    takes = block("parameterized", meta_required=["who"], meta_optional=["why"])
+    dev.submit(job("greet", takes, group(task("true")), type="batch"))
+    dev.submit(job("nightly", block("periodic", cron="0 3 * * *"), group(task()), type="batch"))
+    sign_in(page, dev, "/ui/jobs/greet@default/dispatch")
+    page.get_by_label("who").fill("me")
+    on_any_screen(page, "dispatch")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", level=1)).to_contain_text("greet/dispatch-")
+    [child] = dev.get("/v1/jobs?prefix=greet/")
+    assert dev.get(f"/v1/job/{child['ID']}")["Meta"] == {"who": "me"}
+    page.goto(dev.url + "/ui/jobs/nightly")
+    press(page, "Launch now")
+    expect(page.get_by_role("table")).to_contain_text("nightly/periodic-")
+    on_any_screen(page, "periodic")
+
+    declared = 'variable "a" {}\nvariable "b" {}\n'
+    values = dev.host.write("values.json", '{"a": "file", "b": "file"}')
+    text = declared + job("set", group(task(), count=0), block("meta", both="${var.a} ${var.b}"))
+    dev.submit(text, f"-var-file={values}", "-var=b=flag")
+    page.goto(dev.url + "/ui/jobs/set/definition")
+    page.get_by_label("The job").fill(text.replace("both", "again"))
+    press(page, "Plan")
+    expect(page.get_by_role("article")).to_contain_text("Meta[again]: file flag")
+
+
+def test_an_update_keeps_the_keyboards_place_and_comes_again_after_a_refusal(dev, page):
+    dev.put("/v1/namespace/rows", {"Name": "rows"})
+    dev.submit(job("second", group(task(), count=0), namespace="rows"))
+    page.route("**stream=page", lambda route: route.fulfill(status=502), times=1)
+    sign_in(page, dev, "/ui/jobs?namespace=rows")
+    expect(page.get_by_role("status")).to_be_visible()
+    page.get_by_role("link", name="second").focus()
+    dev.submit(job("first", group(task(), count=0), namespace="rows"))
+    expect(page.get_by_role("row")).to_have_count(3)
+    expect(page.get_by_role("status")).to_be_hidden()
+    expect(page.get_by_role("link", name="second")).to_be_focused()
+
+    page.keyboard.type("/firs\n")
+    follow(page, "first")
+    expect(page).to_have_url(dev.url + "/ui/jobs/first@rows")
+
+    assert page.goto(dev.url + "/ui/jobs/third@rows/definition").status == 404
+    dev.submit(job("third", group(task(), count=0), namespace="rows"))
+    expect(page.get_by_label("The job")).to_have_value(re.compile("third"))
+    expect(page.locator("main[data-live]")).to_have_count(0)
+
+
+def test_capacity_is_what_the_scheduler_holds_and_a_silent_node_holds_up_no_page(lab, page):
+    [server], [client] = lab.cluster(servers=1, clients=1)
+    early = task("true", block("lifecycle", hook="prestart"), name="early", memory=4000)
+    server.submit(job("two", group(early, task(memory=4000))))
+    [alloc] = server.wait_allocs("two")
+    page.goto(client.url + "/ui/topology")
+    expect(page.get_by_role("main")).to_contain_text("Memory: 25% of")
+
+    client.host.unplug()
+    for path in [f"allocations/{alloc['ID']}", f"clients/{alloc['NodeID']}"]:
+        assert "waiting for the node" in server.get(f"/ui/{path}", timeout=2)
+
+
+def test_a_log_waits_for_its_task_and_a_rollout_is_failed_and_reverted(dev, page):
+    gate = "until [ -e $NOMAD_ALLOC_DIR/go ]; do sleep 0.1; done"
+    early = task(gate, block("lifecycle", hook="prestart"), name="early")
+
+    def version(word):
+        return job("late", group(update(canary=1), early, task(f"echo {word}; {IDLE}")))
+
+    dev.submit(version("one"))
+    [alloc] = until(lambda: dev.allocs("late"), "an allocation")
+    sign_in(page, dev, f"/ui/allocations/{alloc['ID']}/main/logs")
+    wait_status(dev, alloc, "running")
+    inside(dev, alloc, "touch $NOMAD_ALLOC_DIR/go", task="early", check=False)
+    expect(page.get_by_role("log")).to_have_text("one")
+    deployment(dev, "late", 0, "successful")
+
+    dev.submit(version("two"))
+    page.goto(dev.url + "/ui/jobs/late/deployments")
+    press(page, "Fail")
+    deployment(dev, "late", 1, "failed")
+    follow(page, "Versions")
+    expect(page.get_by_role("insertion")).to_contain_text("echo two")
+    press(page, "Revert")
+    expect(page.get_by_role("insertion").first).to_contain_text("echo one")
+    on_any_screen(page, "versions")
+
+
+def test_another_region_is_shown_and_changed_through_this_one(lab, page):
+    a, b = (region.start(servers=1) for region in two_regions(lab))
+    for agent in a.servers + b.servers + b.clients:
+        agent.wait_ready()
+    federate(a, b)
+    page.goto(a.servers[0].url + "/ui/servers")
+    expect(page.get_by_text("leader", exact=True)).to_have_count(2)
+    on_any_screen(page, "regions")
+    page.get_by_role("navigation", name="Regions").get_by_role("link", name="b").click()
+    follow(page, "Run a job")
+    page.get_by_label("The job").fill(job("afar", group(task(f"echo there; {IDLE}"))))
+    press(page, "Plan")
+    press(page, "Run")
+    follow(page, b.servers[0].wait_allocs("afar")[0]["ID"][:8])
+    expect(page.get_by_role("main")).to_contain_text("of 64.0 MiB")
+    follow(page, "Logs")
+    expect(page.get_by_role("log")).to_have_text("there")
+    follow(page, "afar")
+    press(page, "Stop")
+    expect(page.get_by_role("button", name="Start")).to_be_visible()
+    assert a.servers[0].get("/v1/jobs") == []
+
+    b.servers[0].host.unplug()
+    assert "Region b" in a.servers[0].get("/ui/servers", timeout=2)
+
+
 def test_a_page_shows_what_its_token_may_see_until_that_is_revoked(dev, page):
     dev.put("/v1/namespace/mine", {"Name": "mine"})
     for name, namespace in [("seen", "mine"), ("unseen", "default")]:
         dev.submit(job(name, group(task(), count=0), namespace=namespace))
-    dev.put("/v1/acl/policy/mine", {"Rules": block('namespace "mine"', policy="read")})
+    dev.submit(job("unseen-too", group(task())))
+    [alloc] = dev.wait_allocs("unseen-too")
+    rules = block('namespace "mine"', policy="read") + block("node", policy="read")
+    dev.put("/v1/acl/policy/mine", {"Rules": rules})
     token = dev.put("/v1/acl/token", {"Type": "client", "Policies": ["mine"]})
     link = dev.cli("ui", "-authenticate", env={"NOMAD_TOKEN": token["SecretID"]}).stdout.strip()
     page.goto(link)
+    # Any site could have led here, so the link alone signs nobody in.
+    assert page.context.cookies() == []
+    press(page, "Sign in")
     expect(page.get_by_role("row")).to_have_count(2)
-    assert page.goto(dev.url + "/ui/jobs/unseen@default").status == 403
+    for path in ["jobs/unseen@default", f"allocations/{alloc['ID']}", "variables/var/a@default"]:
+        assert page.goto(f"{dev.url}/ui/{path}").status in (403, 404), path
+    for path in ["topology", f"clients/{alloc['NodeID']}", "evaluations", "search?q=seen"]:
+        assert page.goto(f"{dev.url}/ui/{path}").status == 200, path
+        assert "unseen" not in page.content(), path
     page.goto(dev.url + "/ui/jobs/seen@mine")
     assert page.evaluate("document.cookie") == ""
     dev.delete(f"/v1/acl/token/{token['AccessorID']}")
     expect(page.get_by_role("heading", level=1)).to_have_text("Not allowed")
 
 
-def test_another_sites_page_can_change_nothing(lab):
+def test_another_sites_page_can_change_nothing(lab, page):
     agent = lab.host("open").agent(server=True).wait_ready()
     agent.submit(job("kept", group(task())))
 
@@ -252,6 +433,14 @@ def test_another_sites_page_can_change_nothing(lab):
 
     for path in ["/ui/jobs/kept?do=stop", "/v1/job/kept/evaluate"]:
         assert post(path, f"http://{agent.host.ip}:8080") == 403
+    other = f"http://{agent.host.ip}:8080/"
+    form = f'<form method=post action="{agent.url}/ui/jobs/kept?do=stop"><button>Go</button>'
+    page.route(other, lambda route: route.fulfill(body=form, content_type="text/html"))
+    page.goto(other)
+    press(page, "Go")
+    expect(page.locator("body")).to_contain_text("another site's page")
+    reply = page.goto(agent.url + "/ui/jobs/kept?do=stop")
+    assert "frame-ancestors 'none'" in reply.headers["content-security-policy"]
     assert not agent.get("/v1/job/kept")["Stop"]
     assert post("/ui/jobs/kept?do=stop", agent.url) == 200
     assert agent.get("/v1/job/kept")["Stop"]

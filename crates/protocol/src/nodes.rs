@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
-use waggon_model::{Duration, Eligibility, EvalId, IdPrefix, NodeId};
+use waggon_model::{Capacity, Duration, Eligibility, EvalId, IdPrefix, JobKey, NodeId};
 
 use crate::Access::{Read, Write};
 use crate::views::{AllocView, NodeStub, NodeView};
@@ -29,6 +29,19 @@ request!(GetNode -> NodeView, |_| Served::Reader, Need::Nodes(Read));
 pub struct ListNodeAllocs(pub NodeId);
 
 request!(ListNodeAllocs -> Vec<AllocView>, |_| Served::Reader, Need::Nodes(Read));
+
+/// What the scheduler has set aside for each job that the caller may read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListHoldings;
+
+request!(ListHoldings -> Vec<Holding>, |_| Served::Reader, Need::Nodes(Read));
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Holding {
+    pub job: JobKey,
+    /// One for each of its allocations that has not ended.
+    pub shares: Vec<(NodeId, Capacity)>,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UpdateNode {

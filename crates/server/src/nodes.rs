@@ -1,11 +1,12 @@
 //! Serves what people and tools ask about nodes.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::json;
-use waggon_model::{ALL_POOLS, Node};
+use waggon_model::{ALL_POOLS, IdPrefix, Node};
 use waggon_protocol::nodes::{
-    GetNode, ListNodeAllocs, ListNodes, NodeAction, NodeWritten, UpdateNode,
+    GetNode, Holding, ListHoldings, ListNodeAllocs, ListNodes, NodeAction, NodeWritten, UpdateNode,
 };
 use waggon_protocol::views::{NodeStub, NodeView};
 use waggon_protocol::{Allowed, Capability, Error, Grants, Router};
@@ -31,6 +32,16 @@ pub(crate) fn route(router: &mut Router<Server>) {
             Ok(shown.map(|alloc| alloc_view(state, alloc)).collect())
         },
     );
+    router.list(|_| Subject::Table(Table::Allocs), holdings);
+}
+
+fn holdings(state: &State, _: &ListHoldings, grants: &Grants) -> Result<Vec<Holding>, Error> {
+    let (mut by_job, all) = (BTreeMap::<_, Vec<_>>::new(), IdPrefix::default());
+    for alloc in state.allocs(&all).filter(|it| it.is_holding()) {
+        by_job.entry(&alloc.job).or_default().push((alloc.node, alloc.held.capacity));
+    }
+    by_job.retain(|job, _| grants.allows(&job.namespace, Capability::ReadJob));
+    Ok(by_job.into_iter().map(|(job, shares)| Holding { job: job.clone(), shares }).collect())
 }
 
 fn list(

@@ -7,12 +7,17 @@ const LONGEST_LOG = 1 << 20;
 
 // A browser has six connections for each agent, so a hidden tab gives its own up.
 function whileVisible(url, listeners) {
-  let source;
+  let source, retry;
   const reconsider = () => {
     source?.close();
+    clearTimeout(retry);
     if (document.hidden) return;
     source = new EventSource(url);
-    source.onerror = () => (offline.hidden = false);
+    source.onerror = () => {
+      offline.hidden = false;
+      // The browser gives up for good at a refusal, such as a proxy's while the agent restarts.
+      if (source.readyState === EventSource.CLOSED) retry = setTimeout(reconsider, 3000);
+    };
     source.addEventListener("open", () => (offline.hidden = true));
     for (const [name, listener] of Object.entries(listeners)) {
       source.addEventListener(name, (event) => listener(event.data && JSON.parse(event.data), source));
@@ -22,11 +27,12 @@ function whileVisible(url, listeners) {
   reconsider();
 }
 
+const isAlike = (a, b) =>
+  a.nodeName === b.nodeName && ["id", "href", "action", "name"].every(
+    (name) => a.getAttribute?.(name) === b.getAttribute?.(name));
+
 // Changes only what differs, so that the focus, a selection and what is typed or unfolded stay.
 function morph(old, wanted) {
-  const isAlike = (a, b) =>
-    a.nodeName === b.nodeName && ["id", "href", "action", "name"].every(
-      (name) => a.getAttribute?.(name) === b.getAttribute?.(name));
   const [olds, wanteds] = [[...old.childNodes], [...wanted.childNodes]];
   olds.slice(wanteds.length).forEach((node) => node.remove());
   wanteds.forEach((node, position) => {
@@ -54,8 +60,15 @@ if ("live" in main.dataset) {
     page(html) {
       const template = document.createElement("template");
       template.innerHTML = html;
+      const focused = document.activeElement;
       morph(main, template.content);
+      // A link whose row has moved is a new element, and a keyboard's user would lose their place.
+      if (!focused.isConnected && focused.matches("a")) {
+        [...main.querySelectorAll("a")].find((it) => isAlike(it, focused))?.focus({ preventScroll: true });
+      }
+      document.title = `${main.querySelector("h1").textContent} · waggon`;
     },
+    reload: () => location.reload(),
   });
 }
 

@@ -10,9 +10,9 @@ use waggon_protocol::allocs::StopAlloc;
 use waggon_protocol::deployments::ControlDeployment;
 use waggon_protocol::jobs::StopJob;
 use waggon_protocol::nodes::{NodeAction, UpdateNode};
-use waggon_protocol::versions::RevertJob;
+use waggon_protocol::versions::{ForceLaunch, RevertJob};
 
-use crate::pages::{self, editor, variables};
+use crate::pages::{self, editor, launches, variables};
 use crate::reply::{self, Response};
 use crate::{Visit, frame, session};
 
@@ -20,16 +20,22 @@ fn parsed<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<T, Error> {
     text.parse().map_err(|why| Error::invalid(format!("{text:?}: {why}")))
 }
 
+fn unknown() -> Error {
+    Error::not_found("action")
+}
+
 pub(crate) async fn perform(visit: &Visit) -> Result<Response, Error> {
-    let unknown = || Error::not_found("action");
     match (&visit.segments()[..], visit.query("do").unwrap_or_default()) {
         (_, "sign-in") => return session::sign_in(visit).await,
         (_, "sign-out") => return session::sign_out(visit),
+        (_, "exchange") => return session::exchange(visit, visit.field("ott")).await,
         (["jobs", ..], "plan") => return Ok(frame::whole(visit, editor::plan(visit).await).await),
         (["jobs", ..], "run") => return editor::run(visit).await,
         (["variables", ..], "save") => return variables::save(visit).await,
         (["variables", ..], "delete") => return variables::delete(visit).await,
-        (["jobs", job, ..], action) => on_job(visit, job, action).await?.ok_or_else(unknown)?,
+        (["jobs" | "exec", job, ..], action) => {
+            return Ok(reply::redirect(&on_job(visit, job, action).await?));
+        }
         (["allocations", id, ..], action @ ("restart" | "stop")) => {
             let alloc = pages::alloc::find(visit, id).await?.stub.id;
             match action {
@@ -40,17 +46,18 @@ pub(crate) async fn perform(visit: &Visit) -> Result<Response, Error> {
             }
         }
         (["clients", id, ..], action) => {
-            let action = on_node(visit, action)?.ok_or_else(unknown)?;
+            let action = on_node(visit, action)?;
             visit
                 .ask(UpdateNode { node: pages::node::find(visit, id).await?.stub.id, action })
                 .await?;
         }
         _ => return Err(unknown()),
     }
-    Ok(reply::redirect(&visit.to(&visit.path)))
+    Ok(reply::redirect(&visit.here()))
 }
 
-async fn on_job(visit: &Visit, job: &str, action: &str) -> Result<Option<()>, Error> {
+/// Gives the page to go on to.
+async fn on_job(visit: &Visit, job: &str, action: &str) -> Result<String, Error> {
     let job = pages::job::key(visit, job);
     let action = match action {
         "stop" | "purge" => {
@@ -58,25 +65,27 @@ async fn on_job(visit: &Visit, job: &str, action: &str) -> Result<Option<()>, Er
             visit
                 .ask(StopJob { job, purge, no_shutdown_delay: false, eval_priority: None })
                 .await?;
-            return Ok(Some(()));
+            return Ok(if purge { visit.to("/ui/jobs") } else { visit.here() });
         }
         "revert" => {
             let (to, from) = (parsed(visit.field("to"))?, Some(parsed(visit.field("from"))?));
             visit.ask(RevertJob { job, to, from, vault_token: None }).await?;
-            return Ok(Some(()));
+            return Ok(visit.here());
         }
-        "start" => return editor::start(visit, job).await.map(Some),
+        "start" => return editor::start(visit, job).await.map(|()| visit.here()),
+        "launch" => return visit.ask(ForceLaunch(job)).await.map(|_| visit.here()),
+        "dispatch" => return launches::dispatch(visit, job).await,
         "promote" => DeploymentAction::Promote(Vec::new()),
         "fail" => DeploymentAction::Fail,
-        _ => return Ok(None),
+        _ => return Err(unknown()),
     };
     visit.ask(ControlDeployment { deployment: parsed(visit.field("deployment"))?, action }).await?;
-    Ok(Some(()))
+    Ok(visit.here())
 }
 
-fn on_node(visit: &Visit, action: &str) -> Result<Option<NodeAction>, Error> {
+fn on_node(visit: &Visit, action: &str) -> Result<NodeAction, Error> {
     let meta = BTreeMap::new();
-    Ok(Some(match action {
+    Ok(match action {
         "eligible" => NodeAction::SetEligibility(Eligibility::Eligible),
         "ineligible" => NodeAction::SetEligibility(Eligibility::Ineligible),
         "cancel-drain" => NodeAction::CancelDrain { mark_eligible: true, meta },
@@ -88,6 +97,6 @@ fn on_node(visit: &Visit, action: &str) -> Result<Option<NodeAction>, Error> {
                 meta,
             }
         }
-        _ => return Ok(None),
-    }))
+        _ => return Err(unknown()),
+    })
 }

@@ -1,13 +1,15 @@
 //! Pictures, as SVG whose colours come from the style sheet.
 
+use std::time::Duration;
+
 use maud::{Markup, html};
+use tokio::time::Instant;
 
 use crate::Visit;
-use crate::live::POLL;
 use crate::parts::bytes;
 
-/// Two minutes of them.
-const READINGS: usize = 60;
+/// How far back a chart reaches.
+const SPAN: Duration = Duration::from_secs(120);
 
 /// One part of a bar.
 pub(crate) struct Share {
@@ -37,37 +39,45 @@ pub(crate) fn swatch(colour: &str) -> Markup {
 }
 
 /// Adds a reading in MHz and bytes to those of this visit, and draws them against the limits.
-pub(crate) fn usage(visit: &Visit, reading: [f64; 2], limits: [f64; 2]) -> Markup {
-    let mut readings = visit.readings.lock();
-    if readings.len() == READINGS {
-        readings.pop_front();
+/// There is none while the node has yet to answer.
+pub(crate) fn usage(visit: &Visit, reading: Option<[f64; 2]>, limits: [f64; 2]) -> Markup {
+    let (mut readings, now) = (visit.readings.lock(), Instant::now());
+    readings.retain(|(at, _)| now - *at < SPAN);
+    readings.extend(reading.map(|it| (now, it)));
+    let told = match reading {
+        Some([cpu, memory]) => [
+            format!("CPU: {cpu:.0} of {:.0} MHz", limits[0]),
+            format!("Memory: {} of {}", bytes(memory as u64), bytes(limits[1] as u64)),
+        ],
+        None => ["CPU", "Memory"].map(|it| format!("{it}: waiting for the node")),
+    };
+    html! {
+        div.columns { @for (which, told) in told.iter().enumerate() {
+            @let points = readings.iter().map(|(at, it)| ((now - *at).as_secs_f64(), it[which]));
+            (curve(told, &Vec::from_iter(points), limits[which]))
+        } }
+        small.quiet { "Up to " (SPAN.as_secs()) " seconds, since this page was opened. The dashed line is what it has." }
     }
-    readings.push_back(reading);
-    let told = [
-        format!("CPU: {:.0} of {:.0} MHz", reading[0], limits[0]),
-        format!("Memory: {} of {}", bytes(reading[1] as u64), bytes(limits[1] as u64)),
-    ];
-    html! { div.columns { @for (which, told) in told.iter().enumerate() {
-        (curve(told, &readings.iter().map(|it| it[which]).collect::<Vec<_>>(), limits[which]))
-    } } }
 }
 
-fn curve(told: &str, values: &[f64], limit: f64) -> Markup {
-    let top = values.iter().fold(limit.max(1.0), |top, value| top.max(*value)) * 1.05;
+/// Each point is an age in seconds and a value, the oldest first.
+fn curve(told: &str, points: &[(f64, f64)], limit: f64) -> Markup {
+    let top = points.iter().fold(limit.max(1.0), |top, it| top.max(it.1)) * 1.05;
     let height = |value: f64| format!("{:.1}", 100.0 - 100.0 * value / top);
-    let first = READINGS - values.len();
-    let steps = values
-        .iter()
-        .zip(first..)
-        .map(|(value, x)| format!("{x},{0} {1},{0} ", height(*value), x + 1));
-    let line: String = steps.collect();
+    // The newest gets a little room, so that a single one shows.
+    let (span, width) = (SPAN.as_secs_f64(), SPAN.as_secs() + 2);
+    let corners =
+        points.iter().map(|&(age, value)| format!("{:.1},{} ", span - age, height(value)));
+    let line: String =
+        corners.chain(points.last().map(|it| format!("{width},{} ", height(it.1)))).collect();
     html! { figure {
         figcaption { (told) }
-        svg.curve viewBox={ "0 0 " (READINGS) " 100" } preserveAspectRatio="none" role="img" aria-label=(told) {
-            polygon points={ (first) ",100 " (line) (READINGS) ",100" } {}
-            polyline points=(line) {}
-            line x2=(READINGS) y1=(height(limit)) y2=(height(limit)) {}
+        svg.curve viewBox={ "0 0 " (width) " 100" } preserveAspectRatio="none" role="img" aria-label=(told) {
+            @if let Some((age, _)) = points.first() {
+                polygon points=(format!("{:.1},100 {line}{width},100", span - age)) {}
+                polyline points=(line) {}
+            }
+            line x2=(width) y1=(height(limit)) y2=(height(limit)) {}
         }
-        small.quiet { "The last " (POLL.as_secs() * READINGS as u64) " seconds in which this page was open. The dashed line is what it has." }
     } }
 }

@@ -74,12 +74,12 @@ pub async fn answer(
 
 async fn show(visit: &Visit) -> Result<Response, Error> {
     if let Some(one_time) = visit.query("ott") {
-        return session::exchange(visit, one_time).await;
+        return session::follow_link(visit, one_time).await;
     }
     match visit.query("stream") {
         Some("page") => Ok(live::follow(visit.clone())),
         Some("log") => pages::logs::follow(visit).await,
-        _ if visit.segments().is_empty() => Ok(reply::redirect(&visit.to("/ui/jobs"))),
+        _ if visit.segments().is_empty() => Ok(reply::redirect(&visit.in_scope("/ui/jobs"))),
         _ => Ok(frame::whole(visit, pages::render(visit).await?).await),
     }
 }

@@ -53,6 +53,13 @@ pub(crate) fn age(time: Timestamp) -> Markup {
     html! { time datetime=(time) title=(time) { (text) } }
 }
 
+/// To the second, for events that are read beside logs.
+pub(crate) fn moment(time: Timestamp) -> Markup {
+    let whole = time.to_string();
+    let shown = whole.get(..19).unwrap_or(&whole).replace('T', " ");
+    html! { time datetime=(whole) { (shown) } }
+}
+
 pub(crate) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).display().iec().to_string()
 }
@@ -92,10 +99,10 @@ pub(crate) fn folded(id: impl Display, title: impl Render, body: impl Render) ->
     html! { details id=(id) { summary { (title) } (body) } }
 }
 
-/// The positions of the rows that the query asks for.
+/// The positions of the rows that the query asks for. Pages count from 1, as in Nomad's links.
 pub(crate) fn page_of(visit: &Visit, count: usize) -> std::ops::Range<usize> {
-    let first =
-        visit.query("page").and_then(|it| it.parse().ok()).filter(|it| *it < count).unwrap_or(0);
+    let asked = visit.query("page").and_then(|it| it.parse().ok()).unwrap_or(1_usize);
+    let first = (asked.clamp(1, count.div_ceil(ROWS).max(1)) - 1) * ROWS;
     first..count.min(first + ROWS)
 }
 
@@ -103,8 +110,8 @@ pub(crate) fn page_links(visit: &Visit, count: usize) -> Markup {
     let std::ops::Range { start, end } = page_of(visit, count);
     html! { @if count > ROWS { p.pager {
         span { (start + 1) " to " (end) " of " (count) }
-        @if start > 0 { (link(visit.with("page", start.saturating_sub(ROWS)), "Previous")) }
-        @if end < count { (link(visit.with("page", end), "Next")) }
+        @if start > 0 { (link(visit.with("page", start / ROWS), "Previous")) }
+        @if end < count { (link(visit.with("page", start / ROWS + 2), "Next")) }
     } } }
 }
 

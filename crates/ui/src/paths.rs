@@ -18,6 +18,10 @@ pub(crate) fn segments(path: &str) -> String {
     path.split('/').map(escaped).collect::<Vec<_>>().join("/")
 }
 
+pub(crate) fn jobs(namespace: impl Display) -> String {
+    format!("/ui/jobs?namespace={}", escaped(namespace))
+}
+
 pub(crate) fn job(namespace: &Namespace, id: &JobId) -> String {
     format!("/ui/jobs/{}@{}", escaped(id), escaped(namespace))
 }

@@ -4,10 +4,13 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use http::HeaderMap;
 use http::header::{COOKIE, HOST, SET_COOKIE};
+use maud::html;
 use waggon_model::Secret;
 use waggon_protocol::Error;
 use waggon_protocol::acl::{ExchangeOneTimeToken, GetToken};
 
+use crate::frame::{self, Page};
+use crate::parts::hidden;
 use crate::reply::{self, Response};
 use crate::visit::Visit;
 
@@ -39,7 +42,7 @@ fn remember(visit: &Visit, token: Option<&Secret>, then: &str) -> Result<Respons
         if visit.settings.is_https { "; Secure" } else { "" },
         if token.is_none() { "; Max-Age=0" } else { "" },
     );
-    let mut response = reply::redirect(&visit.to(then));
+    let mut response = reply::redirect(then);
     response.headers_mut().insert(SET_COOKIE, cookie.parse().map_err(Error::internal)?);
     Ok(response)
 }
@@ -49,17 +52,29 @@ pub(crate) async fn sign_in(visit: &Visit) -> Result<Response, Error> {
     trial.options.token = Some(token.clone());
     trial.ask(GetToken(None)).await?;
     let then = Some(visit.field("then")).filter(|path| path.starts_with("/ui/"));
-    remember(visit, Some(&token), then.unwrap_or("/ui/jobs"))
+    remember(visit, Some(&token), then.unwrap_or(&visit.to("/ui/jobs")))
 }
 
 pub(crate) fn sign_out(visit: &Visit) -> Result<Response, Error> {
-    remember(visit, None, crate::paths::SIGN_IN)
+    remember(visit, None, &visit.to(crate::paths::SIGN_IN))
 }
 
-/// For the link that `waggon ui -authenticate` prints.
+/// For the link that `waggon ui -authenticate` prints. Another site could send a visitor to such a
+/// link, to have them work under its own token, so they are asked unless the browser rules that out.
+pub(crate) async fn follow_link(visit: &Visit, one_time: &str) -> Result<Response, Error> {
+    if visit.is_direct {
+        return exchange(visit, one_time).await;
+    }
+    let body = html! { form method="post" action=(visit.with("do", "exchange")) {
+        p { "This link signs you in. Go on only if it is your own, from " code { "waggon ui -authenticate" } "." }
+        (hidden("ott", one_time)) button.primary autofocus { "Sign in" }
+    } };
+    Ok(frame::whole(visit, Page::new("Sign in", body).still()).await)
+}
+
 pub(crate) async fn exchange(visit: &Visit, one_time: &str) -> Result<Response, Error> {
     let exchanged = visit.ask(ExchangeOneTimeToken(Secret::new(one_time))).await?;
-    remember(visit, exchanged.token.secret.as_ref(), &visit.path)
+    remember(visit, exchanged.token.secret.as_ref(), &visit.here())
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
+use tokio::time::Instant;
 use url::form_urlencoded;
 use waggon_model::{Namespace, Region, Secret};
 use waggon_protocol::{
@@ -21,6 +22,9 @@ use crate::paths::escaped;
 /// A job file of the largest size, with every byte escaped.
 const LARGEST_FORM: usize = 8 << 20;
 const FORM_TIMEOUT: Duration = Duration::from_secs(50);
+/// How long a page waits for a node or another region, and how long its live updates do.
+const FIRST_PATIENCE: Duration = Duration::from_millis(25);
+const LATER_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What a page was made of.
 #[derive(Default)]
@@ -40,12 +44,14 @@ pub(crate) struct Visit {
     pub(crate) path: String,
     /// With its port.
     pub(crate) host: String,
+    /// The browser says that no site sent the visitor here: the address was typed, or opened by a program.
+    pub(crate) is_direct: bool,
     segments: Vec<String>,
     query: Vec<(String, String)>,
     form: Vec<(String, String)>,
     pub(crate) sources: Arc<Mutex<Sources>>,
     /// The figures that its charts have shown, oldest first, for as long as the page is open.
-    pub(crate) readings: Arc<Mutex<VecDeque<[f64; 2]>>>,
+    pub(crate) readings: Arc<Mutex<VecDeque<(Instant, [f64; 2])>>>,
 }
 
 fn find<'a>(pairs: &'a [(String, String)], name: &str) -> Option<&'a str> {
@@ -76,6 +82,7 @@ impl Visit {
             options,
             path: head.uri.path().to_owned(),
             host: header("host").unwrap_or_default().to_owned(),
+            is_direct: header("sec-fetch-site") == Some("none"),
             segments: segments
                 .map(|it| percent_decode_str(it).decode_utf8_lossy().into())
                 .collect(),
@@ -141,18 +148,38 @@ impl Visit {
         }
     }
 
+    /// A link that also stays in the namespace that the query names.
+    pub(crate) fn in_scope(&self, path: &str) -> String {
+        match self.scope().only() {
+            Some(namespace) => self.to(format!("{path}?namespace={}", escaped(namespace))),
+            None => self.to(path),
+        }
+    }
+
+    /// A link to this page, with its region and its namespace.
+    pub(crate) fn here(&self) -> String {
+        self.changed(None)
+    }
+
     /// A link to this page, with one parameter changed.
     pub(crate) fn with(&self, name: &str, value: impl ToString) -> String {
-        let others = self
-            .query
-            .iter()
-            .filter(|(key, _)| ![name, "stream", "do", "page"].contains(&key.as_str()));
+        self.changed(Some((name, &value.to_string())))
+    }
+
+    fn changed(&self, change: Option<(&str, &str)>) -> String {
+        let dropped = [change.unwrap_or_default().0, "stream", "do", "page", "ott"];
+        let others = self.query.iter().filter(|(key, _)| !dropped.contains(&key.as_str()));
         let mut query = form_urlencoded::Serializer::new(String::new());
-        format!(
-            "{}?{}",
-            self.path,
-            query.extend_pairs(others).append_pair(name, &value.to_string()).finish()
-        )
+        let query = query.extend_pairs(others).extend_pairs(change).finish();
+        format!("{}{}{query}", self.path, if query.is_empty() { "" } else { "?" })
+    }
+
+    /// For what a node or another region answers, which must not hold up the rest of the page.
+    /// None if it takes too long, and then a live update brings it.
+    pub(crate) async fn ask_afar<R: Request>(&self, request: R) -> Option<Result<R::Reply, Error>> {
+        let patience = if self.query("stream").is_some() { LATER_PATIENCE } else { FIRST_PATIENCE };
+        self.sources.lock().is_polled = true;
+        tokio::time::timeout(patience, self.ask(request)).await.ok()
     }
 
     pub(crate) async fn ask<R: Request>(&self, request: R) -> Result<R::Reply, Error> {

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use futures::future::join;
 use maud::{Markup, html};
 use waggon_model::{ClientStatus, IdPrefix, TaskName, TaskState};
 use waggon_protocol::allocs::{GetAlloc, ListAllocs};
@@ -68,18 +69,26 @@ pub(super) fn task_named(alloc: &AllocView, name: Option<&str>) -> Result<TaskNa
 pub(super) async fn show(visit: &Visit, id: &str, rest: &[&str]) -> Rendered {
     let alloc = find(visit, id).await?;
     let (stub, base) = (&alloc.stub, paths::alloc(alloc.stub.id));
+    // A task may have the name of a tab.
+    let is_task = |name: &str| task_named(&alloc, Some(name)).is_ok();
     let (tab, body) = match rest {
         [] => ("", overview(visit, &alloc, None).await),
         ["explain"] => ("explain", explain::whole(visit, &visit.ask(ExplainAlloc(stub.id)).await?)),
-        ["logs"] => ("logs", logs::show(visit, &alloc, task_named(&alloc, None)?)),
-        [task, "logs"] => ("logs", logs::show(visit, &alloc, task_named(&alloc, Some(task))?)),
+        ["logs"] if !is_task("logs") => {
+            ("logs", logs::show(visit, &alloc, task_named(&alloc, None)?))
+        }
+        [task, "logs"] if *task != "fs" || is_task("fs") => {
+            ("logs", logs::show(visit, &alloc, task_named(&alloc, Some(task))?))
+        }
         ["fs", path @ ..] => ("fs", or_why(files::show(visit, stub.id, path).await)),
         [task, "fs", path @ ..] => {
             ("fs", or_why(files::show(visit, stub.id, &[&[*task], path].concat()).await))
         }
         [task, ..] => ("", overview(visit, &alloc, Some(task_named(&alloc, Some(task))?)).await),
     };
-    let all = [("", "Overview"), ("logs", "Logs"), ("fs", "Files"), ("explain", "Explain")];
+    let task = task_named(&alloc, rest.first().copied().filter(|it| is_task(it)));
+    let logs = task.map_or("logs".to_owned(), |it| format!("{}/logs", paths::escaped(it)));
+    let all = [("", "Overview"), (&logs, "Logs"), ("fs", "Files"), ("explain", "Explain")];
     Ok(Page {
         status: status(stub),
         above: html! {
@@ -89,7 +98,7 @@ pub(super) async fn show(visit: &Visit, id: &str, rest: &[&str]) -> Rendered {
             (button(visit, "restart", "Restart", Some("Restart its running tasks?".into()), html! {}))
             (button(visit, "stop", "Replace", Some("Stop it, and place another?".into()), html! {}))
         } },
-        tabs: tabs(visit, &base, &all, tab),
+        tabs: tabs(visit, &base, &all, if tab == "logs" { &logs } else { tab }),
         is_still: ["logs", "fs"].contains(&tab),
         ..Page::new(&stub.name, body)
     })
@@ -113,7 +122,9 @@ async fn overview(visit: &Visit, alloc: &AllocView, only: Option<TaskName>) -> M
     }).collect();
     let running = match stub.client_status {
         ClientStatus::Running => {
-            html! { (section("Use", or_why(usage(visit, alloc, only.clone()).await))) (checks(visit, alloc).await) }
+            let (usage, checks) =
+                join(usage(visit, alloc, only.clone()), checks(visit, alloc)).await;
+            html! { (section("Use", or_why(usage))) (checks) }
         }
         _ => html! {},
     };
@@ -130,14 +141,16 @@ async fn overview(visit: &Visit, alloc: &AllocView, only: Option<TaskName>) -> M
 async fn usage(visit: &Visit, alloc: &AllocView, task: Option<TaskName>) -> Result<Markup, Error> {
     let limits =
         task.as_ref().and_then(|it| alloc.task_resources.get(it)).unwrap_or(&alloc.resources);
-    let used = visit.ask(GetAllocStats { alloc: alloc.stub.id, task }).await?.resource_usage;
-    let reading =
-        [used.cpu_stats.total_ticks, used.memory_stats.usage.max(used.memory_stats.rss) as f64];
+    let stats = visit.ask_afar(GetAllocStats { alloc: alloc.stub.id, task }).await.transpose()?;
+    let reading = stats.map(|it| it.resource_usage).map(|used| {
+        [used.cpu_stats.total_ticks, used.memory_stats.usage.max(used.memory_stats.rss) as f64]
+    });
     Ok(charts::usage(visit, reading, [limits.cpu.0 as f64, (limits.memory.0 << 20) as f64]))
 }
 
 async fn checks(visit: &Visit, alloc: &AllocView) -> Markup {
-    let results = visit.ask(GetAllocChecks { alloc: alloc.stub.id }).await.unwrap_or_default();
+    let results = visit.ask_afar(GetAllocChecks { alloc: alloc.stub.id }).await;
+    let results = results.and_then(Result::ok).unwrap_or_default();
     let rows = results.values().map(|it| row![it.service, it.check, badge(&it.status), it.output]);
     html! { @if !results.is_empty() { (section("Checks", table("Service|Check|Status|Output", rows))) } }
 }
@@ -145,13 +158,13 @@ async fn checks(visit: &Visit, alloc: &AllocView) -> Markup {
 fn task(visit: &Visit, base: &str, name: &TaskName, state: &TaskState) -> Markup {
     let own = format!("{base}/{}", paths::escaped(name));
     let events =
-        state.events.iter().rev().map(|it| row![age(it.time), it.kind, it.display_message]);
+        state.events.iter().rev().map(|it| row![moment(it.time), it.kind, it.display_message]);
     html! { article {
         div.heading {
             h3 { (link(visit.to(&own), name)) } (badge(if state.failed { "failed" } else { state.state.as_str() }))
             @if state.restarts > 0 { span.quiet { "Restarts: " (state.restarts) } }
             div.buttons { a.button href=(visit.to(format!("{own}/logs"))) { "Its logs" } }
         }
-        (table("When|Event|What happened", events))
+        (table("When, in UTC|Event|What happened", events))
     } }
 }

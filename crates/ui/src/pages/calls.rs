@@ -15,8 +15,8 @@ use crate::{Visit, paths};
 const MOST_CALLS: usize = 60;
 /// In pixels: a service's box, and the distances from one column or row to the next.
 const BOX: (i32, i32) = (164, 40);
-const STEP: (i32, i32) = (244, 58);
-const MARGIN: i32 = 18;
+const STEP: (i32, i32) = (244, 68);
+const MARGIN: i32 = 24;
 /// What fits a box.
 const LONGEST_LABEL: usize = 19;
 
@@ -134,7 +134,8 @@ fn edge(points: &[(i32, i32)], offset: i32, class: &str) -> Markup {
     let &[(x, y), .., last] = points else { return html! {} };
     if (x, y) == last {
         let (x, y) = (x + BOX.0 - 20, y - BOX.1 / 2);
-        return arrow(&format!("M{x} {y}q0 -9 -12 -9h-24"), (x - 36, y - 9), -1, class);
+        let line = format!("M{x} {y}c0 -26 -46 -26 -46 -14q0 7 12 7h8");
+        return arrow(&line, (x - 26, y - 7), 1, class);
     }
     let direction = if last.0 > x { 1 } else { -1 };
     // Where it enters and leaves a cell. One that goes left keeps clear of those that go right.

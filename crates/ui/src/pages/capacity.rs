@@ -4,10 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
-use waggon_model::{Capacity, DiskMb, IdPrefix, JobId, Namespace, NodeId, NodeStatus};
-use waggon_protocol::allocs::ListAllocs;
-use waggon_protocol::views::{AllocStub, NodeResources, NodeStub};
-use waggon_protocol::{ErrorKind, Scope};
+use waggon_model::{Capacity, IdPrefix, JobKey, NodeId, NodeStatus};
+use waggon_protocol::nodes::{Holding, ListHoldings};
+use waggon_protocol::views::{NodeResources, NodeStub};
 
 use super::{Rendered, node};
 use crate::Visit;
@@ -19,18 +18,19 @@ use crate::paths;
 /// As many as can be told apart. Smaller jobs share one more.
 const COLOURS: usize = 8;
 
-type Job<'a> = (&'a Namespace, &'a JobId);
-type Holdings<'a> = BTreeMap<Job<'a>, Capacity>;
+type Holdings<'a> = BTreeMap<&'a JobKey, Capacity>;
 type Measure = fn(&Capacity) -> u64;
 
 const CPU: Measure = |it| it.cpu.0;
 const MEMORY: Measure = |it| it.memory.0;
 
-fn held(alloc: &AllocStub) -> Capacity {
-    let tasks = alloc.allocated_resources.iter().flat_map(|it| it.tasks.values());
-    tasks
-        .map(|it| Capacity { cpu: it.cpu.cpu_shares, memory: it.memory.memory, disk: DiskMb(0) })
-        .sum()
+/// Of each job, on the nodes that are `chosen`.
+fn held(jobs: &[Holding], chosen: impl Fn(NodeId) -> bool) -> Holdings<'_> {
+    let on_chosen = jobs.iter().filter_map(|Holding { job, shares }| {
+        let mut shares = shares.iter().filter(|it| chosen(it.0)).map(|it| it.1).peekable();
+        shares.peek().is_some().then(|| (job, shares.sum()))
+    });
+    on_chosen.collect()
 }
 
 fn usable(node: &NodeStub) -> Capacity {
@@ -45,33 +45,18 @@ fn usable(node: &NodeStub) -> Capacity {
 pub(super) async fn show(visit: &Visit) -> Rendered {
     let mut nodes = visit.ask(node::listing(IdPrefix::default(), true)).await?;
     nodes.retain(|node| node.status != NodeStatus::Down);
-    let request = ListAllocs {
-        scope: Scope::All,
-        prefix: IdPrefix::default(),
-        with_resources: true,
-        with_task_states: false,
-    };
-    let allocs = match visit.ask(request).await {
-        Err(error) if error.kind == ErrorKind::Denied => Vec::new(),
-        other => other?,
-    };
-    let (mut all, mut by_node) = (Holdings::new(), BTreeMap::<NodeId, Holdings>::new());
-    for alloc in allocs.iter().filter(|it| !it.client_status.has_ended()) {
-        for holdings in [&mut all, by_node.entry(alloc.node).or_default()] {
-            let sum = holdings.entry((&alloc.namespace, &alloc.job_id)).or_default();
-            *sum = [*sum, held(alloc)].into_iter().sum();
-        }
-    }
+    let jobs = visit.ask(ListHoldings).await?;
+    let all = held(&jobs, |_| true);
     let mut largest: Vec<_> = all.keys().copied().collect();
     largest.sort_by_key(|job| Reverse(all[job].memory));
     largest.truncate(COLOURS);
 
-    let (whole, none): (Capacity, _) = (nodes.iter().map(usable).sum(), Holdings::new());
+    let whole: Capacity = nodes.iter().map(usable).sum();
     nodes.sort_by(|a, b| (&a.datacenter, &a.name).cmp(&(&b.datacenter, &b.name)));
     let of_node = |it: &NodeStub| {
-        let holdings = by_node.get(&it.id).unwrap_or(&none);
+        let holdings = held(&jobs, |node| node == it.id);
         let [cpu, memory] =
-            [CPU, MEMORY].map(|measure| filling(holdings, &largest, measure, usable(it)));
+            [CPU, MEMORY].map(|measure| filling(&holdings, &largest, measure, usable(it)));
         row![
             link(visit.to(paths::node(it.id)), &it.name),
             it.datacenter,
@@ -88,8 +73,11 @@ pub(super) async fn show(visit: &Visit) -> Rendered {
             figure { figcaption { (name) ": " (percent) " of " (total) " is set aside" } (picture) }
         } }
         ul.legend {
-            @for (position, (namespace, id)) in largest.iter().enumerate() {
-                li { (swatch(&format!("c{position}"))) (link(visit.to(paths::job(namespace, id)), id)) }
+            @for (position, job @ JobKey { namespace, id }) in largest.iter().enumerate() {
+                li {
+                    (swatch(&format!("c{position}"))) (link(visit.to(paths::job(namespace, id)), id))
+                    span.quiet { @if *namespace != Default::default() { " in " (namespace) } " · " (bytes(all[job].memory.0 << 20)) }
+                }
             }
             @if all.len() > COLOURS { li { (swatch("rest")) (all.len() - COLOURS) " smaller jobs" } }
         }
@@ -102,12 +90,12 @@ pub(super) async fn show(visit: &Visit) -> Rendered {
 /// A bar, and how full it is.
 fn filling(
     holdings: &Holdings,
-    largest: &[Job],
+    largest: &[&JobKey],
     measure: Measure,
     whole: Capacity,
 ) -> (Markup, String) {
-    let share = |(position, job): (usize, &Job)| Share {
-        name: job.1.to_string(),
+    let share = |(position, job): (usize, &&JobKey)| Share {
+        name: job.id.to_string(),
         colour: format!("c{position}"),
         amount: holdings.get(job).map_or(0, measure),
     };
@@ -115,5 +103,8 @@ fn filling(
     let used: u64 = holdings.values().map(measure).sum();
     let amount = used - shares.iter().map(|it| it.amount).sum::<u64>();
     shares.push(Share { name: "smaller jobs".into(), colour: "rest".into(), amount });
-    (bar(&shares, measure(&whole).max(used)), format!("{}%", 100 * used / measure(&whole).max(1)))
+    (
+        bar(&shares, measure(&whole).max(used)),
+        format!("{}%", (100 * used / measure(&whole).max(1)).max(used.min(1))),
+    )
 }

@@ -4,8 +4,9 @@
 
 use http::StatusCode;
 use maud::{Markup, html};
+use serde_json::{Map, Value};
 use waggon_model::job::{Job, JobDraft};
-use waggon_model::{JobKey, Submission};
+use waggon_model::{JobKey, Namespace, Submission};
 use waggon_protocol::jobs::{GetJob, GetJobSubmission, ParseJob, RegisterJob};
 use waggon_protocol::versions::{JobPlan, PlanJob};
 use waggon_protocol::views::JobView;
@@ -39,19 +40,28 @@ fn unplaced(error: impl ToString) -> Mistakes {
 }
 
 pub(super) fn blank(visit: &Visit) -> Page {
-    Page::new("Run a job", form(visit, EXAMPLE, "", &[], None)).still()
+    page(visit, form(visit, EXAMPLE, "", &[], None))
+}
+
+/// For a job that names none.
+fn namespace(visit: &Visit) -> Namespace {
+    match visit.segments()[..] {
+        ["jobs", name, _, ..] if name != "run" => visit.in_namespace(name).1,
+        _ => visit.scope().only().cloned().unwrap_or_default(),
+    }
+}
+
+fn page(visit: &Visit, form: Markup) -> Page {
+    let namespace = namespace(visit);
+    let above = link(visit.to(paths::jobs(&namespace)), &namespace);
+    Page { above, ..Page::new("Run a job", form).still() }
 }
 
 /// The file that was submitted, or else the job as JSON.
 pub(super) async fn of_job(visit: &Visit, key: &JobKey, job: &JobView) -> Markup {
     match visit.ask(GetJobSubmission { job: key.clone(), version: job.facts.version }).await {
         Ok(found) => {
-            let Submission { source, variables, variable_flags, .. } = &*found.submission;
-            // Flags outrank files, so they come last.
-            let flags = variable_flags
-                .iter()
-                .map(|(name, value)| format!("{name} = {}\n", flag_value(value)));
-            form(visit, source, &(variables.clone() + &flags.collect::<String>()), &[], None)
+            form(visit, &found.submission.source, &as_one_file(&found.submission), &[], None)
         }
         Err(_) => form(
             visit,
@@ -63,14 +73,22 @@ pub(super) async fn of_job(visit: &Visit, key: &JobKey, job: &JobView) -> Markup
     }
 }
 
-/// A flag's list or map is HCL already, and anything else is text.
-fn flag_value(value: &str) -> String {
-    match value.starts_with(['[', '{']) {
-        true => value.to_owned(),
-        false => {
-            serde_json::Value::from(value).to_string().replace("${", "$${").replace("%{", "%%{")
+/// Its var-files, and then its flags, which outrank them. Files in JSON become HCL, to go with those.
+fn as_one_file(Submission { variables, variable_flags, .. }: &Submission) -> String {
+    let literal = |value: &Value| value.to_string().replace("${", "$${").replace("%{", "%%{");
+    let files = serde_json::Deserializer::from_str(variables).into_iter::<Map<_, _>>();
+    let mut lines: Vec<_> = match files.collect::<Result<Vec<_>, _>>() {
+        Ok(files) => {
+            files.iter().flatten().map(|(name, it)| format!("{name} = {}", literal(it))).collect()
         }
-    }
+        Err(_) => variables.lines().map(str::to_owned).collect(),
+    };
+    // A flag's list or map is HCL already, and anything else is text.
+    lines.extend(variable_flags.iter().map(|(name, it)| match it.starts_with(['[', '{']) {
+        true => format!("{name} = {it}"),
+        false => format!("{name} = {}", literal(&it.as_str().into())),
+    }));
+    lines.join("\n")
 }
 
 /// `planned` is the job's modify index at the plan, and what the plan found.
@@ -121,10 +139,7 @@ fn text_box(name: &str, text: &str, notes: &[Diagnostic]) -> Markup {
 
 async fn read(visit: &Visit) -> Result<Read, Mistakes> {
     let (text, variables) = (visit.field(JOB).to_owned(), visit.field(VARIABLES).to_owned());
-    let namespace = match visit.segments()[..] {
-        ["jobs", name, _, ..] if name != "run" => visit.in_namespace(name).1,
-        _ => visit.scope().only().cloned().unwrap_or_default(),
-    };
+    let namespace = namespace(visit);
     // The server decides who may spend time on parsing, and how many at once. It gives no lines.
     let asked = ParseJob {
         namespace: namespace.clone(),
@@ -146,8 +161,7 @@ async fn read(visit: &Visit) -> Result<Read, Mistakes> {
         };
         let parsed = parse(&Source::new(JOB, &text), &options).map_err(|it| it.0)?;
         let valid = parsed.validate().map_err(|it| it.0)?;
-        let namespace =
-            parsed.draft.text(Job::NAMESPACE).map_or(namespace, waggon_model::Namespace::new);
+        let namespace = parsed.draft.text(Job::NAMESPACE).map_or(namespace, Namespace::new);
         let format = parsed.syntax.as_str().to_owned();
         Ok(Read {
             key: JobKey::new(namespace, valid.job.id),
@@ -169,7 +183,7 @@ fn aimed_at(visit: &Visit, job: &JobDraft) -> Visit {
 fn again(visit: &Visit, notes: &[Diagnostic], planned: Option<(u64, Markup)>) -> Page {
     let code = if planned.is_some() { StatusCode::OK } else { StatusCode::BAD_REQUEST };
     let form = form(visit, visit.field(JOB), visit.field(VARIABLES), notes, planned);
-    Page { code, ..Page::new("Run a job", form).still() }
+    Page { code, ..page(visit, form) }
 }
 
 pub(crate) async fn plan(visit: &Visit) -> Page {

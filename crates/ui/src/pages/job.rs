@@ -1,23 +1,24 @@
 //! One job, with its tabs.
 
-use std::cmp::Reverse;
-
 use maud::{Markup, html};
+use waggon_model::job::{Job, Ui};
 use waggon_model::{JobId, JobKey};
+use waggon_protocol::Error;
 use waggon_protocol::explain::ExplainJob;
 use waggon_protocol::jobs::*;
 use waggon_protocol::services::ListJobServices;
 use waggon_protocol::views::JobView;
-use waggon_protocol::{Error, Scope};
 
-use super::jobs::{EVAL_TITLES, JOB_TITLES, eval_row, job_row, shares, shares_bar, told};
-use super::{Rendered, alloc, deployments, editor, explain, services, variables, versions};
+use super::jobs::{EVAL_TITLES, eval_row, shares, shares_bar, told};
+use super::{
+    Rendered, alloc, deployments, editor, explain, launches, services, variables, versions,
+};
 use crate::Visit;
 use crate::frame::Page;
 use crate::parts::*;
 use crate::paths;
 
-const TABS: [(&str, &str); 8] = [
+const TABS: [(&str, &str); 9] = [
     ("", "Overview"),
     ("definition", "Definition"),
     ("versions", "Versions"),
@@ -25,6 +26,7 @@ const TABS: [(&str, &str); 8] = [
     ("allocations", "Allocations"),
     ("evaluations", "Evaluations"),
     ("services", "Services"),
+    ("variables", "Variables"),
     ("explain", "Explain"),
 ];
 
@@ -36,19 +38,25 @@ pub(crate) fn key(visit: &Visit, name: &str) -> JobKey {
 pub(super) async fn show(visit: &Visit, name: &str, rest: &[&str]) -> Rendered {
     let key = key(visit, name);
     let (job, tab) = (visit.ask(GetJob(key.clone())).await?, rest.first().copied().unwrap_or(""));
+    // Nomad has pages of their own for these.
+    let tab = match tab {
+        "dispatch" => "",
+        "clients" => "allocations",
+        other => other,
+    };
     let body = match tab {
-        "" | "dispatch" => overview(visit, &key, &job).await?,
+        "" => overview(visit, &key, &job).await?,
         "definition" => editor::of_job(visit, &key, &job).await,
         "versions" => versions::list(visit, key.clone()).await?,
         "deployments" => deployments::list(visit, key.clone()).await?,
-        "allocations" | "clients" => allocs(visit, &key, None).await?,
+        "allocations" => allocs(visit, &key, None).await?,
         "evaluations" => {
             let evals = visit.ask(ListJobEvals(key.clone())).await?;
             paged(visit, EVAL_TITLES, &evals, |eval| eval_row(visit, eval))
         }
         "services" => services::instances(visit, &visit.ask(ListJobServices(key.clone())).await?),
         "explain" => explain::whole(visit, &visit.ask(ExplainJob(key.clone())).await?),
-        "variables" => return variables::list(visit, &["nomad", "jobs", key.id.as_str()]).await,
+        "variables" => variables::of_job(visit, &key).await?,
         group if job.body.group(group).is_some() => {
             section(format!("Group {group}"), allocs(visit, &key, Some(group)).await?)
         }
@@ -58,44 +66,65 @@ pub(super) async fn show(visit: &Visit, name: &str, rest: &[&str]) -> Rendered {
     Ok(Page {
         status: badge(if job.facts.stop { "stopped" } else { job.facts.status.as_str() }),
         above: html! {
-            (link(visit.to(format!("/ui/jobs?namespace={}", paths::escaped(&key.namespace))), &key.namespace))
+            (link(visit.to(paths::jobs(&key.namespace)), &key.namespace))
             @if let Some(it) = parent { (link(visit.to(paths::job(&it.namespace, &it.id)), &it.id)) }
         },
-        buttons: buttons(visit, &key, job.facts.stop),
+        buttons: buttons(visit, &key, &job),
         tabs: tabs(visit, &paths::job(&key.namespace, &key.id), &TABS, tab),
         is_still: tab == "definition",
         ..Page::new(&key.id, body)
     })
 }
 
-fn buttons(visit: &Visit, key: &JobKey, is_stopped: bool) -> Markup {
-    html! { @if is_stopped {
+fn buttons(visit: &Visit, key: &JobKey, job: &JobView) -> Markup {
+    html! { @if job.facts.stop {
         (button(visit, "start", "Start", None, html! {}))
         (button(visit, "purge", "Purge", Some(format!("Forget {} and its history?", key.id)), html! {}))
     } @else {
+        @if job.body.periodic.is_some() && (job.body.parameterized.is_none() || job.body.dispatched) {
+            (button(visit, "launch", "Launch now", None, html! {}))
+        }
         (button(visit, "stop", "Stop", Some(format!("Stop every task of {}?", key.id)), html! {}))
+    } }
+}
+
+/// The job's `ui` block. A link of another kind could run a script, so it stays text.
+fn introduction(job: &Job) -> Markup {
+    html! { @if let Some(Ui { description, links }) = &job.ui {
+        @if !description.is_empty() { p.prose { (description) } }
+        @if !links.is_empty() { p.choices { @for it in links {
+            @let label = if it.label.is_empty() { &it.url } else { &it.label };
+            @if it.url.starts_with("https://") || it.url.starts_with("http://") { a href=(it.url) { (label) } }
+            @else { span { (it.label) " " code { (it.url) } } }
+        } } }
     } }
 }
 
 async fn overview(visit: &Visit, key: &JobKey, view: &JobView) -> Result<Markup, Error> {
     let (job, base) = (&view.body, paths::job(&key.namespace, &key.id));
+    let schedule = job.periodic.as_ref().map(|it| {
+        let all = it.crons.iter().chain([&it.cron]).map(|it| it.0.as_str());
+        let all = Vec::from_iter(all.filter(|it| !it.is_empty()));
+        html! { code { (all.join("; ")) } " " (it.time_zone.0) @if !it.enabled { ", switched off" } }
+    });
     let about = facts([
         row!["Type", job.kind],
+        row!["Schedule", schedule.unwrap_or_default()],
         row!["Version", view.facts.version],
         row!["Priority", job.priority],
         row!["Datacenters", joined(&job.datacenters)],
         row!["Node pool", job.node_pool],
         row!["Submitted", age(view.facts.submit_time)],
     ]);
+    let about = html! { (introduction(job)) (about) };
     if job.is_launcher() {
-        let (scope, prefix) = (Scope::One(key.namespace.clone()), format!("{}/", key.id));
-        let launched =
-            visit.ask(ListJobs { scope, prefix, with_meta: false }).await.map(|mut jobs| {
-                jobs.retain(|it| it.parent_id == key.id);
-                jobs.sort_by_key(|it| Reverse(it.create_index));
-                paged(visit, JOB_TITLES, &jobs, |it| job_row(visit, it))
-            });
-        return Ok(html! { (about) (section("Launched jobs", or_why(launched))) });
+        let launched = or_why(launches::list(visit, key).await);
+        let takes = job.parameterized.as_ref().filter(|_| !view.facts.stop && !job.dispatched);
+        return Ok(html! {
+            (about)
+            @if let Some(takes) = takes { (section("Dispatch", launches::form(visit, job, takes))) }
+            (section("Launched jobs", launched))
+        });
     }
     let summary = visit.ask(GetJobSummary(key.clone())).await?;
     let groups = job.groups.iter().map(|group| {
@@ -117,6 +146,7 @@ async fn overview(visit: &Visit, key: &JobKey, view: &JobView) -> Result<Markup,
         @if let Some(latest) = latest { (section("Latest deployment", deployments::card(visit, &latest))) }
         (section("Groups", groups))
         (section("Allocations", allocs))
+        @if !job.meta.is_empty() { (folded("meta", "Metadata", pairs(&job.meta))) }
     })
 }
 

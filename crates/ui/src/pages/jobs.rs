@@ -25,8 +25,8 @@ pub(super) async fn list(visit: &Visit) -> Rendered {
         (paged(visit, JOB_TITLES, &jobs, |job| job_row(visit, job)))
     };
     let buttons = html! {
-        a.button href=(visit.to("/ui/evaluations")) { "Evaluations" }
-        a.button.primary href=(visit.to("/ui/jobs/run")) { "Run a job" }
+        a.button href=(visit.in_scope("/ui/evaluations")) { "Evaluations" }
+        a.button.primary href=(visit.in_scope("/ui/jobs/run")) { "Run a job" }
     };
     Ok(Page { buttons, ..Page::new("Jobs", body) })
 }
@@ -83,8 +83,11 @@ pub(super) async fn evaluations(visit: &Visit) -> Rendered {
         ListEvals { scope: visit.scope(), prefix: Default::default(), job: None, status: None };
     let (evals, next) =
         visit.list(request, waggon_protocol::Page { reverse: true, ..<_>::default() }).await?;
-    let rows = evals.iter().map(|eval| eval_row(visit, eval));
-    Ok(Page::new("Evaluations", html! { (table(EVAL_TITLES, rows)) (pager(visit, next)) }))
+    let table = table(EVAL_TITLES, evals.iter().map(|eval| eval_row(visit, eval)));
+    Ok(Page::new(
+        "Evaluations",
+        html! { (tenants::chooser(visit).await) (table) (pager(visit, next)) },
+    ))
 }
 
 pub(super) fn eval_row(visit: &Visit, eval: &EvalView) -> Row {

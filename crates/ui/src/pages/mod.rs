@@ -9,6 +9,7 @@ mod explain;
 mod files;
 pub(crate) mod job;
 mod jobs;
+pub(crate) mod launches;
 pub(crate) mod logs;
 pub(crate) mod node;
 mod search;
@@ -35,6 +36,8 @@ pub(crate) async fn render(visit: &Visit) -> Rendered {
         ["jobs"] => jobs::list(visit).boxed(),
         ["jobs", "run", ..] => return Ok(editor::blank(visit)),
         ["jobs", name, rest @ ..] => job::show(visit, name, rest).boxed(),
+        // Nomad's terminal, which is absent.
+        ["exec", name, ..] => job::show(visit, name, &["allocations"]).boxed(),
         ["evaluations"] => jobs::evaluations(visit).boxed(),
         ["allocations", id, rest @ ..] => alloc::show(visit, id, rest).boxed(),
         ["clients"] => node::list(visit).boxed(),
@@ -67,6 +70,7 @@ pub(crate) fn failure(visit: &Visit, error: &Error) -> Page {
     let body = html! {
         p.problem role="alert" { (error) }
         @if error.kind == ErrorKind::Denied { (tenants::sign_in_form(visit)) }
+        @if visit.query("do").is_some() { p { a href=(visit.here()) { "Back to the page" } } }
     };
     Page {
         code,

@@ -133,7 +133,7 @@ async fn overview(visit: &Visit, node: &NodeView) -> Result<Markup, Error> {
         .events
         .iter()
         .rev()
-        .map(|it| row![it.timestamp.map(age).unwrap_or_default(), it.subsystem, it.message]);
+        .map(|it| row![it.timestamp.map(moment).unwrap_or_default(), it.subsystem, it.message]);
     Ok(html! {
         (about) (used)
         (section("Networks", networks(visit, node)))
@@ -141,16 +141,17 @@ async fn overview(visit: &Visit, node: &NodeView) -> Result<Markup, Error> {
         (section("Allocations", super::alloc::list(visit, allocs.iter().map(|it| &it.stub).collect())))
         (section("Drivers", table("Driver|Status|Description", drivers)))
         @if !stub.host_volumes.is_empty() { (section("Host volumes", table("Name|Path|Access", volumes))) }
-        (section("Events", table("When|Subsystem|What happened", events)))
+        (section("Events", table("When, in UTC|Subsystem|What happened", events)))
         (folded("meta", "Metadata", pairs(&node.meta)))
         (folded("attributes", "Attributes", pairs(&stub.attributes)))
     })
 }
 
 async fn usage(visit: &Visit, node: &NodeView) -> Result<Markup, Error> {
-    let stats = visit.ask(GetHostStats { node: Some(node.stub.id) }).await?;
-    let reading = [stats.cpu_ticks_consumed, stats.memory.used as f64];
-    Ok(charts::usage(visit, reading, [node.resources.cpu.0 as f64, stats.memory.total as f64]))
+    let stats = visit.ask_afar(GetHostStats { node: Some(node.stub.id) }).await.transpose()?;
+    let memory = stats.as_ref().map_or(node.resources.memory.0 << 20, |it| it.memory.total);
+    let reading = stats.map(|it| [it.cpu_ticks_consumed, it.memory.used as f64]);
+    Ok(charts::usage(visit, reading, [node.resources.cpu.0 as f64, memory as f64]))
 }
 
 fn networks(visit: &Visit, node: &NodeView) -> Markup {

@@ -2,8 +2,8 @@
 
 use maud::html;
 use waggon_model::{JobId, Namespace};
-use waggon_protocol::Scope;
 use waggon_protocol::search::{FuzzyMatch, FuzzySearch, Search, SearchContext};
+use waggon_protocol::{ErrorKind, Scope};
 
 use super::Rendered;
 use crate::Visit;
@@ -31,14 +31,18 @@ fn page_of_match(kind: &str, FuzzyMatch { name, scope }: &FuzzyMatch) -> String 
         ("allocs", [.., id]) => format!("/ui/allocations/{id}"),
         ("vars", [namespace, path]) => paths::variable(&Namespace::new(namespace), path),
         (_, [namespace, job, ..]) => paths::job(&Namespace::new(namespace), &JobId::new(job)),
-        _ => format!("/ui/jobs?namespace={}", paths::escaped(name)),
+        _ => paths::jobs(name),
     }
 }
 
 pub(super) async fn results(visit: &Visit) -> Rendered {
     let text = visit.query("q").unwrap_or_default().trim();
     let search = Search { scope: Scope::All, text: text.to_owned(), context: None };
-    let mut found = visit.ask(FuzzySearch(search.clone())).await?.matches;
+    // The text may be too short for it, or the servers may have it switched off.
+    let (mut found, problem) = match visit.ask(FuzzySearch(search.clone())).await {
+        Err(error) if error.kind == ErrorKind::Invalid => (Default::default(), Some(error)),
+        other => (other?.matches, None),
+    };
     let mut by_id = visit.ask(search).await?.matches;
     for context in [SearchContext::Nodes, SearchContext::Allocs] {
         let ids = by_id.remove(&context).into_iter().flatten();
@@ -54,7 +58,8 @@ pub(super) async fn results(visit: &Visit) -> Rendered {
         })
         .collect();
     let body = html! {
-        @if kinds.is_empty() { p.quiet { "Nothing has that in its name." } }
+        @if let Some(problem) = problem { p.caution { "Only IDs were searched: " (problem) } }
+        @else if kinds.is_empty() { p.quiet { "Nothing has that in its name." } }
         @for (kind, title, matches) in kinds {
             @let row = |it: &FuzzyMatch| row![link(visit.to(page_of_match(kind, it)), &it.name), it.scope.join(" / ")];
             (section(title, table("Name|Where", matches.iter().map(row))))

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use futures::future::join_all;
 use maud::html;
-use waggon_model::Region;
-use waggon_protocol::members::{ListMembers, Member};
+use waggon_model::{Region, RpcAddr};
+use waggon_protocol::members::{ListMembers, Member, Members};
 use waggon_protocol::status::GetLeader;
 
 use super::Rendered;
@@ -21,14 +22,27 @@ fn rpc_address(member: &Member) -> Option<SocketAddr> {
     Some(SocketAddr::new(tag(member, "rpc_addr").parse().ok()?, tag(member, "port").parse().ok()?))
 }
 
+/// None while that region has yet to answer.
+async fn leader(visit: &Visit, all: &Members, region: &str) -> Option<Option<RpcAddr>> {
+    if !all.members.iter().any(|it| tag(it, "region") == region && it.status == "alive") {
+        return Some(None);
+    }
+    let mut there = visit.clone();
+    there.options.region = Some(Region::new(region));
+    let answer = match all.server_region.as_str() == region {
+        true => there.ask(GetLeader).await,
+        false => there.ask_afar(GetLeader).await?,
+    };
+    Some(answer.ok().and_then(|it| it.0))
+}
+
 pub(super) async fn list(visit: &Visit) -> Rendered {
-    let (members, mut regions) = (visit.ask(ListMembers).await?.members, Vec::new());
-    for region in members.iter().map(|it| tag(it, "region")).collect::<BTreeSet<_>>() {
-        let mut there = visit.clone();
-        there.options.region = Some(Region::new(region));
-        let is_alive = members.iter().any(|it| tag(it, "region") == region && it.status == "alive");
-        let leader =
-            if is_alive { there.ask(GetLeader).await.ok().and_then(|it| it.0) } else { None };
+    let (all, mut regions) = (visit.ask(ListMembers).await?, Vec::new());
+    let (members, names) = (&all.members, all.members.iter().map(|it| tag(it, "region")));
+    let names = BTreeSet::from_iter(names);
+    let leaders = join_all(names.iter().map(|region| leader(visit, &all, region))).await;
+    for (region, answer) in names.into_iter().zip(leaders) {
+        let leader = answer.flatten();
         let rows = members.iter().filter(|it| tag(it, "region") == region).map(|it| {
             let leads = leader.is_some_and(|leader| rpc_address(it) == Some(leader.socket()));
             let status = html! { (badge(&it.status)) @if leads { " " (badge("leader")) } };
@@ -46,9 +60,16 @@ pub(super) async fn list(visit: &Visit) -> Rendered {
         });
         let titles =
             "Server|Status|Datacenter|HTTP, for people|RPC, for clients|Serf, for servers|Version";
-        let warning = html! { @if leader.is_none() { p.problem { "This region has no leader." } } };
+        let warning =
+            html! { @if answer == Some(None) { p.problem { "This region has no leader." } } };
         regions
             .push(section(format!("Region {region}"), html! { (warning) (table(titles, rows)) }));
     }
-    Ok(Page::new("Servers", html! { @for region in regions { (region) } }))
+    Ok(Page::new(
+        "Servers",
+        html! {
+            @for region in regions { (region) }
+            p.quiet { "Each address is that server's " code { "advertise.http" } ", " code { ".rpc" } " or " code { ".serf" } ", or else where it listens." }
+        },
+    ))
 }

@@ -50,7 +50,7 @@ pub(super) async fn chooser(visit: &Visit) -> Markup {
 pub(super) fn sign_in_form(visit: &Visit) -> Markup {
     html! { form.choices method="post" action=(visit.to(format!("{}?do=sign-in", paths::SIGN_IN))) {
         label { "A token's secret " input #token type="password" name="token" size="38" required autocomplete="off"; }
-        @if visit.path != paths::SIGN_IN { (hidden("then", &visit.path)) }
+        @if visit.path != paths::SIGN_IN { (hidden("then", visit.here())) }
         button.primary { "Sign in" }
     } }
 }

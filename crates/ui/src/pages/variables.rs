@@ -2,9 +2,9 @@
 
 use http::StatusCode;
 use maud::{Markup, html};
-use waggon_model::{Namespace, VariableItems, VariableKey};
+use waggon_model::{JobKey, Namespace, VariableItems, VariableKey};
 use waggon_protocol::variables::*;
-use waggon_protocol::{Error, ErrorKind};
+use waggon_protocol::{Error, ErrorKind, Scope};
 
 use super::{Rendered, tenants};
 use crate::Visit;
@@ -20,7 +20,24 @@ const SPARE_ROWS: usize = 3;
 pub(super) async fn list(visit: &Visit, prefix: &[&str]) -> Rendered {
     let request = ListVariables { scope: visit.scope(), prefix: prefix.join("/") };
     let (found, next) = visit.list(request, <_>::default()).await?;
-    let rows = found.iter().map(|it| {
+    let buttons =
+        html! { a.button.primary href=(visit.in_scope("/ui/variables/new")) { "New variable" } };
+    let body =
+        html! { (tenants::chooser(visit).await) (listing(visit, &found)) (pager(visit, next)) };
+    Ok(Page { buttons, ..Page::new("Variables", body) })
+}
+
+/// Those that its tasks may read without a policy.
+pub(super) async fn of_job(visit: &Visit, job: &JobKey) -> Result<Markup, Error> {
+    let (scope, own) = (Scope::One(job.namespace.clone()), format!("nomad/jobs/{}", job.id));
+    let mut found = visit.ask(ListVariables { scope, prefix: "nomad/jobs".into() }).await?;
+    let below = format!("{own}/");
+    found.retain(|it| ["nomad/jobs", &own].contains(&&*it.path) || it.path.starts_with(&below));
+    Ok(listing(visit, &found))
+}
+
+fn listing(visit: &Visit, variables: &[VariableView]) -> Markup {
+    let rows = variables.iter().map(|it| {
         let path = link(visit.to(paths::variable(&it.namespace, &it.path)), &it.path);
         row![
             path,
@@ -29,16 +46,7 @@ pub(super) async fn list(visit: &Visit, prefix: &[&str]) -> Rendered {
             it.lock.as_ref().map(|_| badge("locked")).unwrap_or_default()
         ]
     });
-    let table = table("Path|Namespace|Changed|", rows);
-    let buttons =
-        html! { a.button.primary href=(visit.to("/ui/variables/new")) { "New variable" } };
-    Ok(Page {
-        buttons,
-        ..Page::new(
-            "Variables",
-            html! { (tenants::chooser(visit).await) (table) (pager(visit, next)) },
-        )
-    })
+    table("Path|Namespace|Changed|", rows)
 }
 
 /// The variable that the path names, and whether it asks for the form.

@@ -1,0 +1,47 @@
+//! What a periodic or a parameterized job has launched, and the form that dispatches one more.
+
+use std::cmp::Reverse;
+
+use maud::{Markup, html};
+use waggon_model::JobKey;
+use waggon_model::job::{Job, Parameterized, PayloadRule};
+use waggon_protocol::jobs::ListJobs;
+use waggon_protocol::versions::DispatchJob;
+use waggon_protocol::{Error, Scope};
+
+use super::jobs::{JOB_TITLES, job_row};
+use crate::parts::*;
+use crate::{Visit, paths};
+
+pub(super) async fn list(visit: &Visit, key: &JobKey) -> Result<Markup, Error> {
+    let (scope, prefix) = (Scope::One(key.namespace.clone()), format!("{}/", key.id));
+    let mut jobs = visit.ask(ListJobs { scope, prefix, with_meta: false }).await?;
+    jobs.retain(|it| it.parent_id == key.id);
+    jobs.sort_by_key(|it| Reverse(it.create_index));
+    Ok(paged(visit, JOB_TITLES, &jobs, |it| job_row(visit, it)))
+}
+
+pub(super) fn form(visit: &Visit, job: &Job, takes: &Parameterized) -> Markup {
+    let required = takes.meta_required.iter().map(|name| (name, true));
+    let all = required.chain(takes.meta_optional.iter().map(|name| (name, false)));
+    html! { form.fields method="post" action=(visit.with("do", "dispatch")) {
+        @for (name, is_required) in all { label {
+            (name) @if !is_required { span.quiet { " (optional)" } }
+            (hidden("name", name)) input name="value" required[is_required] placeholder=[job.meta.get(name)];
+        } }
+        @if takes.payload != PayloadRule::Forbidden { label {
+            "Payload" textarea name="payload" rows="4" spellcheck="false" required[takes.payload == PayloadRule::Required] {}
+        } }
+        button.primary { "Dispatch" }
+    } }
+}
+
+/// Gives the page of the new job.
+pub(crate) async fn dispatch(visit: &Visit, job: JobKey) -> Result<String, Error> {
+    let typed = visit.fields("name").zip(visit.fields("value")).filter(|it| !it.1.is_empty());
+    let meta = typed.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+    let (namespace, payload) = (job.namespace.clone(), visit.field("payload").to_owned().into());
+    let request = DispatchJob { job, meta, payload, token: None, label: None, priority: None };
+    let made = visit.ask(request).await?;
+    Ok(visit.to(paths::job(&namespace, &made.job)))
+}
