@@ -171,7 +171,7 @@ impl TaskEnv {
     fn add_upstreams(&mut self, group: &Group) {
         for upstream in group.sidecars().flat_map(|sidecar| sidecar.upstreams()) {
             let upstream = self.resolved(upstream);
-            let Ok(address) = crate::mesh::upstream_address(&upstream) else { continue };
+            let Ok(address) = upstream.local_address() else { continue };
             let name = &upstream.destination_name;
             self.set(&format!("NOMAD_UPSTREAM_IP_{name}"), address.ip());
             self.set(&format!("NOMAD_UPSTREAM_PORT_{name}"), address.port());

@@ -78,10 +78,98 @@ fn what_a_sidecar_cannot_do_is_reported() {
     assert!(blocking(json!({"Config": {"envoy_prometheus_bind_addr": "0.0.0.0:1"}})).is_empty());
     assert_eq!(blocking(json!({"Config": {"protocol": "http"}})), [false]);
     assert_eq!(
-        blocking(json!({"Upstreams": [{"DestinationName": "a", "DestinationPeer": "b"}]})),
+        blocking(
+            json!({"Upstreams": [{"DestinationName": "a", "DestinationPeer": "b", "LocalBindPort": 1}]})
+        ),
         [true]
     );
     assert!(blocking(json!({"TransparentProxy": {}})).is_empty());
+    let exposing = |protocol| json!({"Expose": {"Paths": [{"Path": "/", "ListenerPort": "81", "Protocol": protocol}]}});
+    assert_eq!(blocking(exposing("grpc")), [true]);
+    assert!(blocking(exposing("${NOMAD_META_where}")).is_empty(), "the node judges it");
+}
+
+#[test]
+fn a_name_can_use_either_side_of_a_port() {
+    let name = "a-${NOMAD_PORT_connect_proxy_b}";
+    let sidecar = json!({"Port": "connect-proxy-b", "Tags": ["${NOMAD_ADDR_connect_proxy_b}"]});
+    let job = job(json!({"Name": name, "Connect": {"SidecarService": sidecar}}));
+    let offered = &job.as_placed(&place(&job)).groups[0].tasks[1].services[0];
+    assert_eq!(offered.name, "a-25000-sidecar-proxy");
+    assert_eq!(offered.tags, ["10.0.0.1:25000"]);
+}
+
+/// The errors, or else the warnings, of a group with this `connect` block and one task.
+fn problems(connect: Value, argument: &str) -> String {
+    let task = json!({
+        "Name": "app", "Driver": "raw_exec", "Config": {"command": argument}, "Meta": {"own": "1"},
+        "Templates": [{"EmbeddedTmpl": "A=1", "DestPath": "local/env", "Envvars": argument.is_empty()}],
+    });
+    let services = json!([{"Name": "api", "Connect": connect}]);
+    let group = json!({"Name": "web", "Networks": [{"Mode": "bridge"}], "Services": services, "Tasks": [task]});
+    let draft = JobDraft::try_from(json!({"ID": "shop", "TaskGroups": [group]})).unwrap();
+    draft.complete().map_or_else(
+        |why| why.to_string(),
+        |it| it.warnings.iter().map(ToString::to_string).collect(),
+    )
+}
+
+fn calling(upstreams: Value) -> Value {
+    json!({"SidecarService": {"Proxy": {"Upstreams": upstreams}}})
+}
+
+#[test]
+fn a_sidecar_that_could_never_start_is_refused() {
+    let proxy = |proxy| json!({"SidecarService": {"Proxy": proxy}});
+    let named = |name| json!({"SidecarService": {}, "SidecarTask": {"Name": name}});
+    let with = |key: &str, value: &str| {
+        calling(json!([{"DestinationName": "a", "LocalBindPort": 1, key: value}]))
+    };
+    let twice = json!([{"DestinationName": "a", "LocalBindPort": 1}, {"DestinationName": "b", "LocalBindPort": 1}]);
+    for (connect, expected) in [
+        (calling(json!([{"DestinationName": "a"}])), "needs a local_bind_port"),
+        (calling(twice), "at 127.0.0.1:1 twice"),
+        (with("LocalBindAddress", "here"), "is not an IP"),
+        (with("LocalBindSocketPath", "/run/a"), "must be in ${NOMAD_ALLOC_DIR}"),
+        (proxy(json!({"Config": {"envoy_prometheus_bind_addr": "9102"}})), "must be IP:PORT"),
+        (
+            proxy(json!({"Expose": {"Paths": [{"Path": "/", "ListenerPort": "x"}]}})),
+            "no port has the label",
+        ),
+        (json!({"SidecarService": {"Port": "x"}}), "no port has the label"),
+        (named("app"), "another task has that name"),
+        (named("../app"), "cannot be named"),
+        (
+            gateway("http", json!([{"Name": "a", "RequestHeaders": {"Remove": ["a b"]}}])),
+            "cannot name a header",
+        ),
+    ] {
+        let found = problems(connect, "true");
+        assert!(found.contains(expected), "{expected} is not in {found:?}");
+    }
+    assert_eq!(problems(with("LocalBindAddress", "${attr.unique.network.ip-address}"), "true"), "");
+    assert_eq!(
+        problems(proxy(json!({"Config": {"envoy_prometheus_bind_addr": "${meta.at}"}})), "true"),
+        ""
+    );
+}
+
+#[test]
+fn a_reference_that_a_proxy_or_its_tasks_will_lack_is_reported() {
+    let to = |name| calling(json!([{"DestinationName": name, "LocalBindPort": 1}]));
+    let tagged = |tag| json!({"SidecarService": {"Tags": [tag]}});
+    for (connect, argument, expected) in [
+        (tagged("${NOMAD_META_own}"), "true", "${NOMAD_META_own} can never resolve"),
+        // The task has a template that may set anything, and the proxy does not see it.
+        (tagged("${NOMAD_META_typo}"), "", "${NOMAD_META_typo} can never resolve"),
+        (to("${NOMAD_TASK_NAME}"), "true", "${NOMAD_TASK_NAME} has no value when"),
+        (to("my-db"), "${NOMAD_UPSTREAM_ADDR_mydb}", "NOMAD_UPSTREAM_ADDR_my_db"),
+    ] {
+        let found = problems(connect, argument);
+        assert!(found.contains(expected), "{expected} is not in {found:?}");
+    }
+    assert_eq!(problems(to("my-db"), "${NOMAD_UPSTREAM_ADDR_my-db} ${NOMAD_META_own}"), "");
+    assert_eq!(problems(to("${NOMAD_JOB_NAME}"), "${NOMAD_UPSTREAM_ADDR_shop}"), "");
 }
 
 /// A group with nothing but this `connect` block.

@@ -141,6 +141,6 @@ impl Server {
             || state.nodes(&all).any(|node| {
                 node.status != NodeStatus::Down && node.info.attributes.contains_key(API_ATTRIBUTE)
             });
-        if is_served { Vec::new() } else { warnings }
+        [if is_served { Vec::new() } else { warnings }, self.mesh_warnings(job)].concat()
     }
 }

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waggon_model::job::{Group, Job, LifecycleHook, Task as TaskBlock};
+use waggon_model::job::{Group, Job, LifecycleHook, PROXY_DRIVER, Task as TaskBlock};
 use waggon_model::{
     Alloc, ClientStatus, Report, ServiceRegistration, TaskEvent, TaskName, Timestamp,
 };
@@ -287,7 +287,10 @@ impl Lifecycle {
         let Some(signals_begin) = self.signals_begin(context) else {
             return match self.rewinding {
                 true => Some(Event::Restart("User requested all tasks to restart".to_owned())),
-                false => (may_begin && self.is_turn_of(role, context)).then_some(Event::Begin),
+                false => {
+                    (may_begin && self.has_mesh(block, context) && self.is_turn_of(role, context))
+                        .then_some(Event::Begin)
+                }
             };
         };
         let is_cut_short = context.wanted == Wanted::Gone
@@ -298,11 +301,19 @@ impl Lifecycle {
             return (may_begin && others_are_dead).then_some(Event::Begin);
         }
         // The leader goes first and sidecars go last, so that they serve the others to the end.
-        let rank = |block: &TaskBlock| (!block.leader, Role::of(block).is_sidecar());
+        let rank = |block: &TaskBlock| {
+            (!block.leader, Role::of(block).is_sidecar(), is_sidecar_proxy(block))
+        };
         let is_ahead =
             |(other, task): (&TaskBlock, &Task)| rank(other) < rank(block) && task.run().is_some();
         let is_due = context.now >= signals_begin && !self.each(context).any(is_ahead);
         (task.run().is_none() || is_due).then_some(Event::Stop)
+    }
+
+    /// Prestart tasks call upstreams too, so proxies come before them.
+    fn has_mesh(&self, block: &TaskBlock, context: &Context<'_>) -> bool {
+        is_sidecar_proxy(block)
+            || self.each(context).all(|(other, task)| !is_sidecar_proxy(other) || task.is_running())
     }
 
     fn is_turn_of(&self, role: Role, context: &Context<'_>) -> bool {
@@ -347,4 +358,8 @@ impl Lifecycle {
             ..Report::default()
         }
     }
+}
+
+fn is_sidecar_proxy(block: &TaskBlock) -> bool {
+    block.driver == PROXY_DRIVER && Role::of(block).is_sidecar()
 }

@@ -172,6 +172,24 @@ fn the_leader_stops_first_and_sidecars_last() {
 }
 
 #[test]
+fn a_mesh_proxy_starts_first_and_stops_last() {
+    let mut mesh = hook("mesh", "prestart", true);
+    mesh["Driver"] = PROXY_DRIVER.into();
+    let tasks = [
+        hook("init", "prestart", false),
+        hook("logs", "prestart", true),
+        json!({"Name": "a"}),
+        mesh,
+    ];
+    let (story, _) =
+        play("service", json!({"Tasks": tasks}), "init exits 0, stop, a exits 0, logs exits 0");
+    assert_eq!(
+        story,
+        "start:mesh start:init start:logs, start:a, signal:a, signal:logs, signal:mesh"
+    );
+}
+
+#[test]
 fn a_group_that_runs_out_of_time_completes_without_its_poststop() {
     let tasks = [json!({"Name": "a"}), hook("clean", "poststop", false)];
     let group = json!({"MaxRunDuration": 5 * SECOND, "Tasks": tasks});

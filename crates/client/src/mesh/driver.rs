@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use serde_json::json;
@@ -9,8 +10,12 @@ use waggon_drivers::{
     Driver, DriverStatus, Found, Handle, Isolation, RawExec, RawExecOptions, RunId, StartError,
     Supervisors, TaskSpec,
 };
-use waggon_mesh::proxy::PROXY_ARGUMENT;
+use waggon_mesh::proxy::{PROXY_ARGUMENT, READY_FILE};
 use waggon_model::job::PROXY_DRIVER;
+
+/// A proxy listens within milliseconds. If one is stuck, its check fails and its tasks go on.
+const READY_PATIENCE: Duration = Duration::from_secs(10);
+const READY_LOOK: Duration = Duration::from_millis(5);
 
 pub(crate) struct ProxyDriver(RawExec);
 
@@ -39,13 +44,29 @@ impl Driver for ProxyDriver {
         Some("nobody")
     }
 
-    /// Nothing of the job decides what runs, or with which environment.
+    /// Nothing of the job decides what runs, or with which environment. It has started once it
+    /// listens, so that the first call of a task does not come too early.
     fn start(&self, mut task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>> {
         task.config =
             [("command".into(), json!("/proc/self/exe")), ("args".into(), json!([PROXY_ARGUMENT]))]
                 .into();
         task.env.clear();
-        Box::pin(self.0.start_listener(task))
+        let mark = task.task_dir.join(READY_FILE);
+        Box::pin(async move {
+            // It is in memory, so neither this nor looking for it blocks.
+            let _ = std::fs::remove_file(&mark);
+            let proxy = self.0.start_listener(task).await?;
+            let ready = async {
+                while mark.symlink_metadata().is_err() {
+                    tokio::time::sleep(READY_LOOK).await;
+                }
+            };
+            tokio::select! {
+                _ = tokio::time::timeout(READY_PATIENCE, ready) => {}
+                _ = proxy.wait() => {}
+            }
+            Ok(proxy)
+        })
     }
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {

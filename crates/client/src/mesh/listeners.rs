@@ -1,21 +1,18 @@
 //! Turns a `connect` block into what its proxy listens on.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::{Component, Path};
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
 use waggon_mesh::proxy::{Door, Exposed, Listeners, Outlet};
-use waggon_model::job::{METRICS_ADDRESS_KEY, Sidecar, Upstream};
+use waggon_model::job::{Sidecar, Upstream};
 use waggon_model::mesh::ServiceName;
 use waggon_model::{Binding, Namespace};
 
 use super::{gateway, transparent};
-use crate::alloc_dir::SHARED;
 
 /// Of a group's first proxy. Each further one takes the next, as Envoy's do on Nomad.
 const ADMIN_PORT: u16 = 19001;
 const LOOPBACK: &str = "127.0.0.1";
-/// Tasks of one allocation may run as different users.
-const DEFAULT_SOCKET_MODE: u32 = 0o666;
 
 /// Where a proxy runs.
 pub(super) struct Site<'a> {
@@ -41,6 +38,9 @@ impl Site<'_> {
 
 /// `sidecar` has its references resolved.
 pub(super) fn of(sidecar: Sidecar<'_>, site: &Site<'_>) -> Result<Listeners, String> {
+    if let Some(feature) = sidecar.service.blocking_feature() {
+        return Err(format!("waggon does not support {feature}"));
+    }
     let (Site { home, alloc_dir, .. }, port) = (site, |label: &str| site.port(label));
     let proxy = sidecar.proxy().cloned().unwrap_or_default();
     let host = Some(&*proxy.local_service_address).filter(|it| !it.is_empty()).unwrap_or(LOOPBACK);
@@ -67,12 +67,7 @@ pub(super) fn of(sidecar: Sidecar<'_>, site: &Site<'_>) -> Result<Listeners, Str
     let mut metrics = vec![admin(1), admin(2)];
     // On the host's network, those ports would be every allocation's.
     metrics.retain(|_| site.host_address.is_none());
-    let config = sidecar.ingress().and_then(|(_, own)| own).map_or(&proxy.config, |it| &it.config);
-    if let Some(value) = config.get(METRICS_ADDRESS_KEY) {
-        let address = value.as_str().and_then(|text| text.parse().ok());
-        let why = || format!("{METRICS_ADDRESS_KEY} must be IP:PORT, not {value}");
-        metrics.push((address.ok_or_else(why)?, "/metrics".into()));
-    }
+    metrics.extend(sidecar.metrics_address()?.map(|address| (address, "/metrics".into())));
     let outlet = |it: &Upstream| {
         let door =
             door(it, alloc_dir).map_err(|why| format!("upstream {:?}: {why}", it.destination_name));
@@ -94,34 +89,12 @@ pub(super) fn of(sidecar: Sidecar<'_>, site: &Site<'_>) -> Result<Listeners, Str
     })
 }
 
-/// Where the application reaches an upstream, unless that is at a Unix socket.
-pub(crate) fn upstream_address(upstream: &Upstream) -> Result<SocketAddr, String> {
-    let ip = match upstream.local_bind_address.as_str() {
-        "" => Ipv4Addr::LOCALHOST.into(),
-        text => text.parse().map_err(|_| format!("local_bind_address {text:?} is not an IP"))?,
-    };
-    match upstream.local_bind_port {
-        0 => Err("it needs a local_bind_port or a local_bind_socket_path".into()),
-        port => Ok(SocketAddr::new(ip, port)),
-    }
-}
-
 fn door(upstream: &Upstream, alloc_dir: &Path) -> Result<Door, String> {
-    let path = Path::new(&upstream.local_bind_socket_path);
-    if path.as_os_str().is_empty() {
-        return upstream_address(upstream).map(Door::Tcp);
+    match upstream.local_socket(alloc_dir)? {
+        // From the task's directory, because a socket's whole path may have only 107 bytes.
+        Some((inside, mode)) => Ok(Door::Unix { path: Path::new("..").join(inside), mode }),
+        None => upstream.local_address().map(Door::Tcp),
     }
-    let inside = path.strip_prefix(alloc_dir).or(path.strip_prefix("/")).unwrap_or(path);
-    if !inside.starts_with(SHARED) || inside.components().any(|it| it == Component::ParentDir) {
-        return Err(format!("local_bind_socket_path {path:?} must be in ${{NOMAD_ALLOC_DIR}}"));
-    }
-    let mode = match upstream.local_bind_socket_mode.as_str() {
-        "" => DEFAULT_SOCKET_MODE,
-        text => u32::from_str_radix(text, 8)
-            .map_err(|_| format!("local_bind_socket_mode {text:?} is not octal"))?,
-    };
-    // From the task's directory, because a socket's whole path may have only 107 bytes.
-    Ok(Door::Unix { path: Path::new("..").join(inside), mode })
 }
 
 #[cfg(test)]

@@ -14,14 +14,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use waggon_mesh::proxy::{Listeners, SETTINGS_FILE, SETTINGS_FORMAT, Settings};
-use waggon_model::job::{NetworkMode, PROXY_DRIVER};
+use waggon_model::interpolation::references;
+use waggon_model::job::{NetworkMode, PROXY_DRIVER, Sidecar};
 use waggon_model::{RootKeyId, Secret, Timestamp};
 use waggon_protocol::Options;
 use waggon_protocol::identity::OwnTask;
 use waggon_protocol::mesh::{Leaf, MeshNews, SignLeaf, WatchMesh};
 
 pub(crate) use self::driver::ProxyDriver;
-pub(crate) use self::listeners::upstream_address;
 pub(crate) use self::transparent::redirect;
 use crate::allocs::Resident;
 use crate::blocking;
@@ -88,6 +88,23 @@ fn is_fresh(leaf: &Leaf, signer: RootKeyId, now: Timestamp) -> bool {
     leaf.signer == signer && now < leaf.renew_time
 }
 
+/// The servers know a name as it was placed, so one that was left open would match nothing.
+fn check_names(as_placed: Sidecar<'_>) -> Result<(), String> {
+    let open = as_placed.shared_names().find_map(|name| Some((name, references(name).next()?.1)));
+    if let Some((name, reference)) = open {
+        return Err(format!(
+            "the name {name:?} needs ${{{reference}}}, which had no value when the allocation was placed"
+        ));
+    }
+    // In an intention these mean something else.
+    match &as_placed.service.name {
+        name if name.is_empty() || name.contains(['*', '/']) => {
+            Err(format!("a service in the mesh cannot be named {name:?}"))
+        }
+        _ => Ok(()),
+    }
+}
+
 struct Feed {
     setting: Arc<Setting>,
     listeners: Listeners,
@@ -100,7 +117,9 @@ impl Feed {
     async fn open(setting: Arc<Setting>) -> Result<Self, Failure> {
         let (env, assigned) = (setting.env(), &setting.assigned);
         let mut group = assigned.group().clone();
-        let position = group.sidecar_run_by(&setting.task().name).map(|it| it.position);
+        let as_placed = assigned.group().sidecar_run_by(&setting.task().name);
+        as_placed.map(check_names).transpose().map_err(refused)?;
+        let position = as_placed.map(|it| it.position);
         group.services = env.resolved(&group.services);
         let sidecar = position.and_then(|position| group.sidecars().nth(position));
         let sidecar = sidecar.ok_or_else(|| refused("the task is no service's proxy"))?;

@@ -124,12 +124,19 @@ impl Launcher<'_> {
         if binds_low_ports {
             thread::set_keep_capabilities(true)?;
         }
+        let dir = &launch.work_dir;
+        let enter = || step(format!("enter {}", dir.display()), std::env::set_current_dir(dir));
+        // The agent's own programs use relative paths, so the data directory may be root's alone.
+        if launch.binds_low_ports {
+            enter()?;
+        }
         drop_privileges(launch.user.as_ref(), launch.jail.as_ref())?;
         if binds_low_ports {
             keep_capabilities(low_ports, low_ports)?;
         }
-        let dir = &launch.work_dir;
-        step(format!("enter {}", dir.display()), std::env::set_current_dir(dir))?;
+        if !launch.binds_low_ports {
+            enter()?;
+        }
         // A change of user clears this, so it comes after.
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         sys::reset_signals();

@@ -61,7 +61,8 @@ pub(crate) struct Launch {
     pub foreign_cgroups: Vec<PathBuf>,
     pub jail: Option<Jail>,
     pub network: Option<OwnNetwork>,
-    /// Outside a jail, its user may listen on ports below 1024.
+    /// A program of the agent's own, outside a jail. Its user may listen on ports below 1024, and
+    /// needs no right to reach `work_dir`.
     #[serde(default)]
     pub binds_low_ports: bool,
 }

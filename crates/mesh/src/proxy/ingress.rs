@@ -20,7 +20,7 @@ use waggon_model::job::{HeaderChanges, IngressProtocol, IngressService, TextMap}
 use waggon_model::mesh::ANY;
 
 use super::http::{Reply, bare, serve};
-use super::relay::{Callee, Link, keep_alive};
+use super::relay::{Callee, Link, Unreached, keep_alive};
 use super::{Entrance, Proxy};
 
 pub(super) struct Gate {
@@ -66,6 +66,7 @@ impl Gate {
     pub(super) async fn admit(self: Arc<Self>, proxy: Arc<Proxy>, caller: TcpStream) {
         keep_alive(&caller);
         if self.is_http {
+            let _busy = proxy.busy.subscribe();
             let Ok(from) = caller.peer_addr().map(|it| it.ip().to_canonical()) else { return };
             let (gate, proxy, kept) = (&*self, &*proxy, &Mutex::new(None));
             let answer = move |request| async move {
@@ -175,7 +176,10 @@ impl Gate {
             }
         }
         let link = proxy.reach(Callee::Named(&service), self.patience).await;
-        let Link { stream, peer, counters } = link.ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
+        let Link { stream, peer, counters } = link.map_err(|why| match why {
+            Unreached::Denied => StatusCode::FORBIDDEN,
+            Unreached::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        })?;
         let shaken = http1::handshake(TokioIo::new(stream)).await;
         let (mut sender, connection) = shaken.map_err(|_| StatusCode::BAD_GATEWAY)?;
         tokio::spawn(async move { counters.carrying(connection.with_upgrades()).await });

@@ -1,9 +1,12 @@
 //! What a proxy counts, in Prometheus's text format.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use parking_lot::Mutex;
 
 use super::Proxy;
+use super::balance::Turns;
 
 /// Of the inbound listener, or of one service that is called.
 #[derive(Default)]
@@ -13,8 +16,7 @@ pub(super) struct Counters {
     broken: AtomicU64,
     pub failed: AtomicU64,
     refused: AtomicU64,
-    /// Which peer is next.
-    pub turn: AtomicUsize,
+    pub turns: Mutex<Turns>,
 }
 
 impl Counters {
@@ -43,7 +45,7 @@ const FAMILIES: [Family; 5] = [
     ("connections_open", "gauge", "Connections that are being carried.", |it| &it.open),
     ("connections_broken_total", "counter", "Connections that ended in an error.", |it| &it.broken),
     ("connect_failures_total", "counter", "Failures to reach a peer or the application.", |it| &it.failed),
-    ("refusals_total", "counter", "Callers refused for their certificate or by intentions.", |it| &it.refused),
+    ("refusals_total", "counter", "Calls refused for their certificate or by intentions.", |it| &it.refused),
 ];
 
 impl Proxy {

@@ -3,6 +3,7 @@
 //! Promise: it depends on one file alone, which the agent replaces when something changes. So it
 //! serves on while the agent is down, and a change never touches a connection that is open.
 
+mod balance;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;
 mod http;
@@ -41,6 +42,10 @@ use self::trust::Trust;
 pub const PROXY_ARGUMENT: &str = "connect-proxy";
 /// From the task's directory.
 pub const SETTINGS_FILE: &str = "secrets/proxy.json";
+/// The proxy makes it once it listens.
+pub const READY_FILE: &str = "secrets/listening";
+/// A task that has just ended may have left data, or a whole connection, in the proxy's sockets.
+const DRAIN: std::ops::Range<Duration> = Duration::from_millis(10)..Duration::from_secs(2);
 /// Accepting fails while there are no descriptors, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -49,6 +54,8 @@ struct Proxy {
     trust: watch::Sender<Arc<Trust>>,
     inbound: Counters,
     outbound: Mutex<BTreeMap<ServiceName, Arc<Counters>>>,
+    /// Each connection that is being carried holds a receiver.
+    busy: watch::Sender<()>,
 }
 
 /// Runs the proxy until it is told to stop, if that is what this process was started for.
@@ -63,6 +70,12 @@ pub fn run_if_asked() -> Option<ExitCode> {
 async fn run(file: &'static Path) -> io::Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // Envoy survives these too, and `alloc signal` sends them to every task.
+    let _ignored = (
+        signal(SignalKind::hangup())?,
+        signal(SignalKind::user_defined1())?,
+        signal(SignalKind::user_defined2())?,
+    );
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     // The watch comes before the first reading, so that no change falls between them.
@@ -73,6 +86,8 @@ async fn run(file: &'static Path) -> io::Result<()> {
     // It has its ports, and no other thread yet.
     let none = CapabilitySet::empty();
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    std::fs::File::create(READY_FILE)?;
+    let busy = proxy.busy.clone();
     std::thread::spawn(move || {
         while let Ok(_) | Err(rustix::io::Errno::INTR) =
             rustix::io::read(&changes, &mut [0; 4096][..])
@@ -85,9 +100,12 @@ async fn run(file: &'static Path) -> io::Result<()> {
         }
     });
     tokio::select! {
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
     }
+    tokio::time::sleep(DRAIN.start).await;
+    let _ = tokio::time::timeout(DRAIN.end, busy.closed()).await;
+    Ok(())
 }
 
 impl Proxy {
@@ -95,6 +113,7 @@ impl Proxy {
         let proxy = Arc::new(Self {
             trust: watch::Sender::new(Arc::new(Trust::of(&settings)?)),
             inbound: Counters::default(),
+            busy: watch::Sender::new(()),
             outbound: Mutex::new(
                 settings
                     .listeners
@@ -178,6 +197,7 @@ impl Proxy {
     }
 
     fn listen_at_path(self: &Arc<Self>, path: &Path, mode: u32, upstream: usize) -> io::Result<()> {
+        path.parent().map(std::fs::create_dir_all).transpose()?;
         // An earlier run of this proxy leaves its socket behind.
         if path.symlink_metadata().is_ok_and(|it| it.file_type().is_socket()) {
             std::fs::remove_file(path)?;

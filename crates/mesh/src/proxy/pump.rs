@@ -6,12 +6,15 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 
 /// Four TLS records, which is what rustls takes at once.
 const STEP_BYTES: usize = 64 * 1024;
+/// For the answer of a peer that has gone. Its reader may itself be stuck in writing to that peer.
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// The end of one direction is passed on, and the other goes on until its own.
 pub(super) async fn both_ways(
@@ -19,20 +22,34 @@ pub(super) async fn both_ways(
     other: impl AsyncRead + AsyncWrite,
 ) -> io::Result<()> {
     let (one, other) = (tokio::io::split(one), tokio::io::split(other));
-    tokio::try_join!(one_way(one.0, other.1), one_way(other.0, one.1)).map(drop)
+    let (there, back) = (pin!(one_way(one.0, other.1)), pin!(one_way(other.0, one.1)));
+    let (first, second) = futures::future::select(there, back).await.factor_first();
+    match first? {
+        Ok(()) => second.await?,
+        Err(error) => {
+            let _ = Box::pin(tokio::time::timeout(LAST_WORDS, second)).await;
+            Err(error)
+        }
+    }
 }
 
+/// The inner error is a failure to write. It ends this direction alone, because a peer that has
+/// stopped listening may have answered first, and that answer is still to be passed on.
 async fn one_way(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
-) -> io::Result<()> {
+) -> io::Result<io::Result<()>> {
     loop {
         let (bytes, end) = poll_fn(|context| take_ready(&mut from, context)).await;
-        to.write_all(&bytes).await?;
-        to.flush().await?;
-        if let Some(end) = end {
-            end?;
-            return to.shutdown().await;
+        let written = async {
+            to.write_all(&bytes).await?;
+            to.flush().await
+        };
+        match (written.await, end) {
+            (Ok(()), None) => {}
+            (_, Some(Err(error))) => return Err(error),
+            (Err(error), _) => return Ok(Err(error)),
+            (Ok(()), Some(Ok(()))) => return Ok(to.shutdown().await),
         }
     }
 }
@@ -117,5 +134,32 @@ impl AsyncWrite for ReadAhead {
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_shutdown(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_answer_is_passed_on_though_its_sender_has_stopped_listening() {
+        // The caller's pipe is too narrow for the answer, so that is under way when a write fails.
+        let ((mut caller, near), (far, mut app)) = (tokio::io::duplex(1), tokio::io::duplex(64));
+        app.write_all(b"too large").await.unwrap();
+        drop(app);
+        caller.write_u8(1).await.unwrap();
+        let mut answer = String::new();
+        let (carried, _) = tokio::join!(both_ways(near, far), caller.read_to_string(&mut answer));
+        assert_eq!((answer.as_str(), carried.is_err()), ("too large", true));
+    }
+
+    #[tokio::test]
+    async fn a_caller_that_only_writes_learns_that_its_peer_has_gone() {
+        let ((mut caller, near), (far, mut app)) = (tokio::io::duplex(1), tokio::io::duplex(64));
+        app.write_all(b"never read").await.unwrap();
+        drop(app);
+        let both = async { tokio::join!(both_ways(near, far), caller.write_all(&[0; 64])) };
+        let (carried, written) = tokio::time::timeout(20 * LAST_WORDS, both).await.unwrap();
+        assert!(carried.is_err() && written.is_err());
     }
 }

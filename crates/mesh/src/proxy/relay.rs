@@ -1,16 +1,17 @@
 //! Carries connections between the application and other proxies.
 //!
 //! Promise: no byte of a caller reaches the application before its certificate and the intentions
-//! have admitted it.
+//! have admitted it. None is sent before an application has taken the connection, so a call that
+//! fails can always be made again elsewhere.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustls::pki_types::ServerName;
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::client::TlsStream;
@@ -21,14 +22,26 @@ use super::LogLevel::{Connections, Failures};
 use super::Proxy;
 use super::metrics::Counters;
 use super::pump::{ReadAhead, both_ways};
-use super::trust::{Trust, holder};
+use super::trust::{ANSWERED_CALLS, Trust, holder};
 
 /// For a connection with its handshake, as in Consul.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-/// So that a caller hears of an outage within a quarter of a minute.
-const MOST_TRIES: usize = 3;
+/// No try begins later, so that a caller hears of an outage within a quarter of a minute.
+const LAST_TRY: Duration = Duration::from_secs(10);
+/// A refusal takes no time, and an outage must not cost every instance a handshake for each call.
+const MOST_TRIES: usize = 8;
 /// Finds a peer whose host has vanished, which sends nothing.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+
+/// The answers of a called proxy.
+const CONNECTED: u8 = 0;
+const DENIED: u8 = 1;
+const APP_IS_DOWN: u8 = 2;
+
+pub(super) enum Unreached {
+    Denied,
+    Unavailable,
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Callee<'a> {
@@ -58,23 +71,29 @@ impl Proxy {
             };
         let name = caller.get_ref().1.peer_certificates().and_then(|it| holder(it.first()?));
         let Some(name) = name else { return self.inbound.count_refusal() };
+        let _busy = self.busy.subscribe();
         if !self.trust.borrow().view.admission.admits(&name) {
             self.log(
                 Failures,
                 format_args!("denied by intentions: {name} => {}", self.listeners.service),
             );
-            return self.inbound.count_refusal();
+            self.inbound.count_refusal();
+            return answer(&mut caller, DENIED).await;
         }
         self.log(Connections, format_args!("called by {name}"));
         let app = self.listeners.app.as_ref().ok_or(io::Error::other("it has no port"));
         match async { connect_to_app(app?).await }.await {
-            Ok(mut app) => self.inbound.carrying(both_ways(&mut caller, &mut app)).await,
+            Ok(mut app) => {
+                answer(&mut caller, CONNECTED).await;
+                self.inbound.carrying(both_ways(&mut caller, &mut app)).await;
+            }
             Err(why) => {
                 self.inbound.failed.fetch_add(1, Relaxed);
                 self.log(
                     Failures,
                     format_args!("cannot pass {name} on to {}: {why}", self.listeners.service),
                 );
+                answer(&mut caller, APP_IS_DOWN).await;
             }
         }
     }
@@ -84,8 +103,8 @@ impl Proxy {
         upstream: usize,
         mut app: impl AsyncRead + AsyncWrite + Unpin,
     ) {
-        let callee = Callee::Upstream(upstream);
-        if let Some(mut link) = Box::pin(self.reach(callee, None)).await {
+        let (callee, _busy) = (Callee::Upstream(upstream), self.busy.subscribe());
+        if let Ok(mut link) = Box::pin(self.reach(callee, None)).await {
             link.counters.carrying(both_ways(&mut link.stream, &mut app)).await;
         }
     }
@@ -113,7 +132,8 @@ impl Proxy {
         patience: Option<Duration>,
         mut caller: TcpStream,
     ) {
-        if let Some(mut link) = Box::pin(self.reach(Callee::Named(name), patience)).await {
+        let _busy = self.busy.subscribe();
+        if let Ok(mut link) = Box::pin(self.reach(Callee::Named(name), patience)).await {
             link.counters.carrying(both_ways(&mut link.stream, &mut caller)).await;
         }
     }
@@ -123,7 +143,7 @@ impl Proxy {
         &self,
         callee: Callee<'_>,
         patience: Option<Duration>,
-    ) -> Option<Link> {
+    ) -> Result<Link, Unreached> {
         let trust = self.trust.borrow().clone();
         let (service, peers) = match callee {
             Callee::Upstream(at) => {
@@ -140,35 +160,57 @@ impl Proxy {
             counters.failed.fetch_add(1, Relaxed);
             self.log(Failures, format_args!("{service} has no healthy instance"));
         }
-        let (first, name) = (counters.turn.fetch_add(1, Relaxed), server_name(&service));
-        for attempt in 0..peers.len().min(MOST_TRIES) {
-            let peer = peers[first.wrapping_add(attempt) % peers.len()];
+        let (began, name) = (Instant::now(), server_name(&service));
+        let order = counters.turns.lock().order(peers, began);
+        for peer in order.into_iter().take(MOST_TRIES).take_while(|_| began.elapsed() < LAST_TRY) {
+            let tried = Instant::now();
             let dialled =
                 timeout(patience.unwrap_or(CONNECT_PATIENCE), dial(&trust, peer, name.clone()))
                     .await;
-            match dialled.unwrap_or_else(|late| Err(late.into())) {
-                Ok(stream) => {
+            let why = match dialled.unwrap_or_else(|late| Err(late.into())) {
+                Ok((stream, CONNECTED)) => {
                     self.log(Connections, format_args!("calling {service} at {peer}"));
-                    return Some(Link { stream, peer, counters });
+                    return Ok(Link { stream, peer, counters });
                 }
-                Err(why) => {
-                    counters.failed.fetch_add(1, Relaxed);
-                    self.log(Failures, format_args!("cannot reach {service} at {peer}: {why}"));
+                Ok((_, DENIED)) => {
+                    counters.count_refusal();
+                    let own = &self.listeners.service;
+                    self.log(Failures, format_args!("denied by intentions: {own} => {service}"));
+                    return Err(Unreached::Denied);
                 }
-            }
+                Ok(_) => io::Error::other("its proxy cannot reach the application"),
+                Err(why) => why,
+            };
+            counters.failed.fetch_add(1, Relaxed);
+            counters.turns.lock().shun(peer, tried.elapsed(), Instant::now());
+            self.log(Failures, format_args!("cannot reach {service} at {peer}: {why}"));
         }
-        None
+        Err(Unreached::Unavailable)
     }
 }
 
-async fn dial(trust: &Trust, peer: SocketAddr, name: String) -> io::Result<TlsStream<ReadAhead>> {
+/// A failure here shows again at the next use of the connection.
+async fn answer(caller: &mut tokio_rustls::server::TlsStream<ReadAhead>, byte: u8) {
+    if caller.get_ref().1.alpn_protocol() == Some(ANSWERED_CALLS) {
+        let _ = caller.write_u8(byte).await;
+        let _ = caller.flush().await;
+    }
+}
+
+/// The connection, and the called proxy's answer.
+async fn dial(
+    trust: &Trust,
+    peer: SocketAddr,
+    name: String,
+) -> io::Result<(TlsStream<ReadAhead>, u8)> {
     let stream = TcpStream::connect(peer).await?;
     stream.set_nodelay(true)?;
     keep_alive(&stream);
-    trust
-        .connector
-        .connect(ServerName::try_from(name).map_err(io::Error::other)?, stream.into())
-        .await
+    let name = ServerName::try_from(name).map_err(io::Error::other)?;
+    let mut stream = trust.connector.connect(name, stream.into()).await?;
+    let answers = stream.get_ref().1.alpn_protocol() == Some(ANSWERED_CALLS);
+    let answer = if answers { stream.read_u8().await? } else { CONNECTED };
+    Ok((stream, answer))
 }
 
 pub(super) async fn connect_to_app((host, port): &(String, u16)) -> io::Result<TcpStream> {

@@ -102,21 +102,51 @@ async fn megabytes_pass_whole_both_ways_at_once_and_so_does_their_end() {
 }
 
 #[tokio::test]
-async fn a_connection_goes_on_past_a_dead_instance_and_an_impostor() {
+async fn a_connection_goes_on_past_a_dead_proxy_a_dead_application_and_an_impostor() {
     let (ca, app) = (authority("a"), serve(echo).await);
     // Bound, so that nothing else takes its port, and not listening.
     let dead = TcpSocket::new_v4().unwrap();
     dead.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let impostor = callee(settings("other", &[&ca], &[]), app).await.1;
     let real = callee(settings("db", &[&ca], &[]), app).await.1;
-    let peers = [dead.local_addr().unwrap(), impostor, real];
+    let hollow = callee(settings("db", &[&ca], &[]), dead.local_addr().unwrap()).await.1;
+    let peers = [dead.local_addr().unwrap(), impostor, hollow, real];
     let (web, door) = gateway(settings("web", &[&ca], &peers), by_tcp()).await;
-    for _ in 0..3 {
-        assert!(echoes(&mut TcpStream::connect(door).await.unwrap()).await);
-    }
-    // Two failures from the first in turn, and one from the second.
+    assert!(echoes(&mut TcpStream::connect(door).await.unwrap()).await);
     let failures = r#"connect_failures_total{direction="outbound",service="default/db"} 3"#;
     assert!(web.metrics().contains(failures), "{}", web.metrics());
+}
+
+#[tokio::test]
+async fn a_denied_caller_is_told_so_and_tries_no_other_instance() {
+    let (ca, app) = (authority("a"), serve(echo).await);
+    let mut closed = settings("db", &[&ca], &[]);
+    closed.news.view.admission = Admission::default();
+    let peers = [callee(closed, app).await.1, callee(settings("db", &[&ca], &[]), app).await.1];
+    let (web, door) = gateway(settings("web", &[&ca], &peers), by_tcp()).await;
+    assert!(!echoes(&mut TcpStream::connect(door).await.unwrap()).await);
+    let refusals = r#"refusals_total{direction="outbound",service="default/db"} 1"#;
+    assert!(web.metrics().contains(refusals), "{}", web.metrics());
+}
+
+#[tokio::test]
+async fn a_proxy_that_knows_of_no_answer_calls_and_is_called() {
+    let (ca, app) = (authority("a"), serve(echo).await);
+    let (db, address) = callee(settings("db", &[&ca], &[]), app).await;
+    let (web, door) = gateway(settings("web", &[&ca], &[address]), by_tcp()).await;
+    for (older, newer) in [(&db, &web), (&web, &db)] {
+        let trust = |proxy: &Proxy| {
+            Trust::of(&settings(&proxy.listeners.service.name, &[&ca], &[address])).unwrap()
+        };
+        let mut old = trust(older);
+        let (mut server, mut client) =
+            ((**old.acceptor.config()).clone(), (**old.connector.config()).clone());
+        (server.alpn_protocols, client.alpn_protocols) = (Vec::new(), Vec::new());
+        (old.acceptor, old.connector) = (Arc::new(server).into(), Arc::new(client).into());
+        older.trust.send_replace(Arc::new(old));
+        newer.trust.send_replace(Arc::new(trust(newer)));
+        assert!(echoes(&mut TcpStream::connect(door).await.unwrap()).await);
+    }
 }
 
 #[tokio::test]

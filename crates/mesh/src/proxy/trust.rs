@@ -19,6 +19,9 @@ use x509_parser::extensions::GeneralName;
 
 use super::Settings;
 
+/// Agreed in the handshake. The called proxy then begins with one byte: its answer.
+pub(super) const ANSWERED_CALLS: &[u8] = b"waggon-mesh/1";
+
 pub(super) struct Trust {
     pub acceptor: TlsAcceptor,
     pub connector: TlsConnector,
@@ -49,10 +52,12 @@ impl Trust {
             .with_single_cert(chain.clone(), key.clone_key())?;
         // A resumed session would outlive the certificate that began it.
         server.send_tls13_tickets = 0;
-        let client = ClientConfig::builder_with_provider(ring)
+        let mut client = ClientConfig::builder_with_provider(ring)
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key)?;
+        server.alpn_protocols = vec![ANSWERED_CALLS.to_vec()];
+        client.alpn_protocols = vec![ANSWERED_CALLS.to_vec()];
         let mut virtuals = BTreeMap::<_, Vec<_>>::new();
         for name in view.callees.keys() {
             virtuals.entry(virtual_address(name)).or_default().push(name.clone());

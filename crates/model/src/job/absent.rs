@@ -144,14 +144,19 @@ fn has_limits(ingress: &Ingress) -> bool {
 }
 
 fn is_foreign(upstream: &Upstream) -> bool {
-    !upstream.destination_peer.is_empty()
-        || !["", "default"].contains(&upstream.destination_partition.as_str())
-        || !["", "service"].contains(&upstream.destination_type.as_str())
+    !may_be(&upstream.destination_peer, "")
+        || !may_be(&upstream.destination_partition, "default")
+        || !may_be(&upstream.destination_type, "service")
+}
+
+/// Unset means the `usual` value. A reference is judged by the node that resolves it.
+fn may_be(text: &str, usual: &str) -> bool {
+    text.is_empty() || text.eq_ignore_ascii_case(usual) || text.contains("${")
 }
 
 fn exposes_more_than_http(service: &Service) -> bool {
     fn is_plain(protocol: &str) -> bool {
-        protocol.is_empty() || protocol.eq_ignore_ascii_case("http")
+        may_be(protocol, "http")
     }
     let mut exposed = service.checks.iter().filter(|check| check.expose);
     exposed.any(|check| check.kind != CheckType::Http || !is_plain(&check.protocol))
@@ -185,6 +190,16 @@ pub fn all_absent_features() -> Vec<(String, &'static str, bool)> {
         listed("service", IN_SERVICE),
     ]
     .concat()
+}
+
+impl Service {
+    /// The first absent feature that it must not run without.
+    pub fn blocking_feature(&self) -> Option<&'static str> {
+        IN_SERVICE
+            .iter()
+            .find(|(_, _, effect, is_used)| *effect == Blocks && is_used(self))
+            .map(|row| row.1)
+    }
 }
 
 impl Job {

@@ -2,9 +2,9 @@
 //!
 //! Any other unknown name may be meant for the task's shell, and is left alone.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Group, Job, Problems, suggestion};
+use super::{Check, Connect, Group, Job, Problem, Problems, suggestion};
 use crate::interpolation::{Interpolate, references};
 use crate::schema::{Path, Step};
 
@@ -58,17 +58,18 @@ const PORT_PREFIXES: &[&str] = &[
 ];
 
 /// What follows these is known only once the allocation runs.
-const OPEN_PREFIXES: &[&str] = &["NOMAD_UPSTREAM_", "NOMAD_ENVOY_", "NOMAD_TOKEN_"];
+const OPEN_PREFIXES: &[&str] = &["NOMAD_ENVOY_", "NOMAD_TOKEN_"];
 
 pub(super) fn warn_of_hopeless(job: &Job, problems: &mut Problems) {
-    let mut names: Vec<Option<Names>> = job.groups.iter().map(|_| None).collect();
+    let mut names = BTreeMap::new();
     job.clone().each_text(&mut |path, text| {
         for (_, name) in references(text) {
             let known = match group_index(path) {
                 _ if problems.has_most_warnings() => return,
                 _ if name.starts_with("node.") => is_among(&name, NODE_NAMES.iter().copied()),
-                Some(index) if name.starts_with("NOMAD_") => names[index]
-                    .get_or_insert_with(|| Names::of(job, &job.groups[index]))
+                Some(index) if name.starts_with("NOMAD_") => names
+                    .entry((index, is_for_a_task(path)))
+                    .or_insert_with(|| Names::of(job, &job.groups[index], is_for_a_task(path)))
                     .find(&name),
                 _ => Ok(()),
             };
@@ -78,6 +79,38 @@ pub(super) fn warn_of_hopeless(job: &Job, problems: &mut Problems) {
             }
         }
     });
+}
+
+impl Job {
+    /// Each `${attr...}` and `${meta...}` of a service in the mesh, with the warning that is due if no
+    /// node has it. Only the servers know that, and only the job's file has the line.
+    pub fn mesh_node_references(&self) -> Vec<(String, Problem)> {
+        let mut found = Vec::new();
+        for (at, group) in Path::default().each(Job::GROUPS, &self.groups) {
+            let services = at.each(Group::SERVICES, &group.services);
+            for (at, service) in services.filter(|it| it.1.connect.is_some()) {
+                service.clone().each_text(&mut |inner, text| {
+                    let names = references(text).map(|(_, name)| name);
+                    for name in
+                        names.filter(|it| it.starts_with("attr.") || it.starts_with("meta."))
+                    {
+                        let mut path = at.clone();
+                        inner.steps().iter().for_each(|step| path.push(step.clone()));
+                        let message = format!("no node has ${{{name}}}, so it will stay as text");
+                        found.push((name.into_owned(), Problem { path, message }));
+                    }
+                });
+            }
+        }
+        found
+    }
+}
+
+/// A group's service sees no task's meta, `env` or templates, but for the command of its script.
+fn is_for_a_task(path: &Path) -> bool {
+    let has = |wanted| path.steps().iter().any(|it| matches!(it, Step::Key(key) if *key == wanted));
+    !matches!(path.steps(), [_, _, Step::Key(key), ..] if *key == Group::SERVICES)
+        || [Check::COMMAND, Check::ARGS, Connect::SIDECAR_TASK].into_iter().any(has)
 }
 
 fn group_index(path: &Path) -> Option<usize> {
@@ -102,25 +135,35 @@ struct Names {
     known: BTreeSet<String>,
     /// A template with `env = true` can set any variable.
     open: bool,
+    /// A sidecar's port or an upstream has a name that only its placement settles.
+    has_late_names: bool,
 }
 
 impl Names {
-    fn of(job: &Job, group: &Group) -> Self {
+    fn of(job: &Job, group: &Group, in_task: bool) -> Self {
         let mut labels: Vec<_> = group.ports().map(|port| port.label.clone()).collect();
         let mut meta: Vec<_> = job.meta.keys().chain(group.meta.keys()).collect();
         let mut known: BTreeSet<_> = TASK_VARIABLES.iter().map(|&name| name.to_owned()).collect();
         if let Some(parameters) = &job.parameterized {
             meta.extend(parameters.meta_required.iter().chain(&parameters.meta_optional));
         }
-        for service in group.services.iter().filter(|service| service.connect.is_some()) {
-            labels.push(format!("connect-proxy-{}", service.name));
+        labels.extend(group.sidecar_ports().into_iter().map(|port| port.label));
+        let connects = group.services.iter().flat_map(|service| &service.connect);
+        meta.extend(connects.flat_map(|it| &it.sidecar_task).flat_map(|it| it.meta.keys()));
+        for upstream in group.sidecars().flat_map(|it| it.upstreams()) {
+            let name = &upstream.destination_name;
+            let sides =
+                ["IP", "PORT", "ADDR"].into_iter().filter(|_| upstream.local_bind_port != 0);
+            known.extend(sides.map(|side| cleaned(&format!("NOMAD_UPSTREAM_{side}_{name}"))));
         }
         for task in &group.tasks {
             for port in task.resources.networks.iter().flat_map(|network| network.ports()) {
                 labels.extend([port.label.clone(), format!("{}_{}", task.name, port.label)]);
             }
-            meta.extend(task.meta.keys());
-            known.extend(task.env.keys().cloned());
+            if in_task {
+                meta.extend(task.meta.keys());
+                known.extend(task.env.keys().cloned());
+            }
         }
         for label in labels {
             known.extend(PORT_PREFIXES.iter().map(|prefix| cleaned(&format!("{prefix}{label}"))));
@@ -130,13 +173,21 @@ impl Names {
             known.extend(spellings.map(|name| cleaned(&format!("NOMAD_META_{name}"))));
         }
         let mut templates = group.tasks.iter().flat_map(|task| &task.templates);
-        Self { known, open: templates.any(|template| template.env) }
+        let has_late_names =
+            group.sidecars().flat_map(|it| it.shared_names()).any(|it| it.contains("${"));
+        Self { known, open: in_task && templates.any(|template| template.env), has_late_names }
     }
 
     fn find(&self, name: &str) -> Result<(), String> {
         let is_ours = PORT_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
         let is_open = OPEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-        if is_open || (self.open && !is_ours) || self.known.contains(&cleaned(name)) {
+        let is_of_mesh =
+            name.starts_with("NOMAD_UPSTREAM_") || cleaned(name).contains("_connect_proxy_");
+        if is_open
+            || (self.has_late_names && is_of_mesh)
+            || (self.open && !is_ours)
+            || self.known.contains(&cleaned(name))
+        {
             return Ok(());
         }
         is_among(name, self.known.iter().map(String::as_str))

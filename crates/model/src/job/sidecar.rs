@@ -5,6 +5,8 @@
 //! are resolved with the values of its placement, so they stay the same for as long as it lives.
 
 use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use super::references::cleaned;
@@ -24,6 +26,8 @@ const PROXY_CPU: CpuMhz = CpuMhz(50);
 const PROXY_MEMORY: MemoryMb = MemoryMb(128);
 /// A new proxy gets no traffic until this check has passed.
 const LISTENING_INTERVAL: Duration = Duration::from_secs(2);
+/// Tasks of one allocation may run as different users.
+const DEFAULT_SOCKET_MODE: u32 = 0o666;
 
 /// The name under which a service's proxies are in the catalog.
 pub fn sidecar_service_name(service: &str) -> String {
@@ -95,6 +99,31 @@ impl<'a> Sidecar<'a> {
 
     pub fn upstreams(&self) -> &'a [Upstream] {
         self.proxy().map_or(&[], |proxy| &proxy.upstreams)
+    }
+
+    /// The names by which the servers and other proxies know it and those that it calls.
+    pub fn shared_names(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let of_upstreams = self
+            .upstreams()
+            .iter()
+            .flat_map(|it| [&it.destination_name, &it.destination_namespace, &it.datacenter]);
+        let own = [&self.service.name].into_iter().chain(self.overrides.map(|it| &it.name));
+        own.chain(of_upstreams).map(String::as_str).chain(self.callees())
+    }
+
+    /// What `envoy_prometheus_bind_addr` says.
+    pub fn metrics_address(&self) -> Result<Option<SocketAddr>, String> {
+        let config = match self.role {
+            Role::Beside(block) => block.proxy.as_ref().map(|it| &it.config),
+            Role::Ingress(_, proxy) => proxy.map(|it| &it.config),
+        };
+        let Some(value) = config.and_then(|it| it.get(METRICS_ADDRESS_KEY)) else {
+            return Ok(None);
+        };
+        let address = value.as_str().and_then(|text| text.parse().ok());
+        address
+            .map(Some)
+            .ok_or_else(|| format!("{METRICS_ADDRESS_KEY} must be IP:PORT, not {value}"))
     }
 
     pub fn task_name(&self) -> TaskName {
@@ -185,6 +214,41 @@ impl<'a> Sidecar<'a> {
     }
 }
 
+impl Upstream {
+    /// Where the application reaches it, unless that is at a Unix socket.
+    pub fn local_address(&self) -> Result<SocketAddr, String> {
+        let ip = match self.local_bind_address.as_str() {
+            "" => Ipv4Addr::LOCALHOST.into(),
+            text => {
+                text.parse().map_err(|_| format!("local_bind_address {text:?} is not an IP"))?
+            }
+        };
+        match self.local_bind_port {
+            0 => Err("it needs a local_bind_port or a local_bind_socket_path".into()),
+            port => Ok(SocketAddr::new(ip, port)),
+        }
+    }
+
+    /// Its socket's path from `alloc_dir`, which is the allocation's on the host, and its mode.
+    pub fn local_socket(&self, alloc_dir: &Path) -> Result<Option<(&Path, u32)>, String> {
+        let path = Path::new(&self.local_bind_socket_path);
+        if path.as_os_str().is_empty() {
+            return Ok(None);
+        }
+        let inside = path.strip_prefix(alloc_dir).or(path.strip_prefix("/")).unwrap_or(path);
+        if !inside.starts_with("alloc") || inside.components().any(|it| it == Component::ParentDir)
+        {
+            return Err(format!("local_bind_socket_path {path:?} must be in ${{NOMAD_ALLOC_DIR}}"));
+        }
+        let mode = match self.local_bind_socket_mode.as_str() {
+            "" => DEFAULT_SOCKET_MODE,
+            text => u32::from_str_radix(text, 8)
+                .map_err(|_| format!("local_bind_socket_mode {text:?} is not octal"))?,
+        };
+        Ok(Some((inside, mode)))
+    }
+}
+
 impl Group {
     pub fn sidecars(&self) -> impl Iterator<Item = Sidecar<'_>> {
         let found = self.services.iter().filter_map(|service| {
@@ -264,7 +328,9 @@ impl Alloc {
     pub fn settle_references(&mut self, job: &Job, node: &NodeInfo) {
         let group = job.group(self.group.as_str()).filter(|it| it.sidecars().count() > 0);
         let Some(group) = group else { return };
-        let plain = |name: &str| self.placement_fact(job, node, name);
+        let plain = |name: &str| {
+            self.placement_fact(job, node, name).or_else(|| self.port_fact(group, name))
+        };
         let scope = |name: &str| match name.strip_prefix("NOMAD_META_") {
             Some(key) => meta_value(job, group, key, &plain),
             None => plain(name),
@@ -295,19 +361,36 @@ impl Alloc {
             "NOMAD_NAMESPACE" => self.job.namespace.to_string(),
             "NOMAD_DC" => node.datacenter.to_string(),
             "NOMAD_REGION" | "node.region" => job.region.to_string(),
-            _ => return node.lookup(name).map(String::from).or_else(|| self.port_fact(name)),
+            _ => return node.lookup(name).map(String::from),
         })
     }
 
-    fn port_fact(&self, name: &str) -> Option<String> {
+    fn port_fact(&self, group: &Group, name: &str) -> Option<String> {
+        // Only a driver can read that.
+        let has_port_map = || group.tasks.iter().any(|task| task.config.contains_key("port_map"));
         self.held.ports.iter().filter(|it| it.task.is_none()).find_map(|binding| {
             match cleaned(name).strip_suffix(&cleaned(&binding.label))? {
                 "NOMAD_HOST_PORT_" => Some(binding.host_port.to_string()),
                 "NOMAD_IP_" | "NOMAD_HOST_IP_" => Some(binding.host_ip.to_string()),
+                "NOMAD_ADDR_" | "NOMAD_HOST_ADDR_" => Some(binding.host().to_string()),
+                "NOMAD_PORT_" | "NOMAD_ALLOC_PORT_" if !has_port_map() => {
+                    Some(binding.task_port().to_string())
+                }
                 _ => None,
             }
         })
     }
+}
+
+/// Whether `settle_references` can give this name a value.
+pub(super) fn is_known_at_placement(name: &str) -> bool {
+    #[rustfmt::skip]
+    const STARTS: &[&str] = &[
+        "attr.", "meta.", "node.", "NOMAD_META_", "NOMAD_JOB_", "NOMAD_GROUP_NAME", "NOMAD_NAMESPACE",
+        "NOMAD_DC", "NOMAD_REGION", "NOMAD_ALLOC_ID", "NOMAD_SHORT_ALLOC_ID", "NOMAD_ALLOC_NAME",
+        "NOMAD_ALLOC_INDEX", "NOMAD_ALLOC_PORT_", "NOMAD_PORT_", "NOMAD_HOST_", "NOMAD_IP_", "NOMAD_ADDR_",
+    ];
+    STARTS.iter().any(|start| name.starts_with(start))
 }
 
 /// None too for a value that holds a reference which only the start can resolve.

@@ -214,6 +214,20 @@ impl Server {
         )))
     }
 
+    /// For the references that no node could resolve. A cluster with no node yet proves nothing.
+    pub(crate) fn mesh_warnings(&self, job: &Job) -> Vec<String> {
+        // Each miss looks at every node.
+        const MOST_WARNINGS: usize = 20;
+        let (state, all, mut verdicts) = (self.state(), IdPrefix::default(), BTreeMap::new());
+        let is_unknown = |name: &String| {
+            let mut nodes = state.nodes(&all).peekable();
+            nodes.peek().is_some() && nodes.all(|node| node.info.lookup(name).is_none())
+        };
+        let found = job.mesh_node_references().into_iter();
+        let found = found.filter(|it| *verdicts.entry(it.0.clone()).or_insert_with_key(is_unknown));
+        found.take(MOST_WARNINGS).map(|(_, warning)| warning.to_string()).collect()
+    }
+
     fn admission(&self, state: &State, service: &ServiceName) -> Admission {
         let otherwise =
             if self.config.acl.is_some() { IntentionAction::Deny } else { IntentionAction::Allow };

@@ -10,7 +10,7 @@ use waggon_protocol::mesh::IntentionVerdict;
 
 use super::connection::{Connection, Request};
 use super::format::Format;
-use super::{Command, Exit};
+use super::{Command, Exit, report};
 use crate::output;
 
 #[derive(clap::Subcommand)]
@@ -48,7 +48,7 @@ pub(super) enum IntentionCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Say whether a connection would be allowed, and exit with 1 if not
+    /// Say whether a connection would be allowed, and exit with 1 if not, or 2 on an error
     Check {
         #[command(flatten)]
         pair: Pair,
@@ -175,7 +175,12 @@ impl Command for IntentionCommand {
                 }
             }
             Self::Check { pair } => {
-                let verdict: IntentionVerdict = pair.request(agent, Method::GET, "check").read()?;
+                let verdict: IntentionVerdict =
+                    match pair.request(agent, Method::GET, "check").read() {
+                        Ok(verdict) => verdict,
+                        // As Consul does, so that a script can tell it from a denial.
+                        Err(error) => return Ok(report(&error, Exit(2))),
+                    };
                 say!("{}", if verdict.allowed { "Allowed" } else { "Denied" });
                 return Ok(if verdict.allowed { Exit::OK } else { Exit::FAILED });
             }

@@ -1,7 +1,62 @@
-//! Rules for transparent proxies and ingress gateways.
+//! Rules for sidecars, transparent proxies and ingress gateways.
 
+use super::super::sidecar::is_known_at_placement;
 use super::*;
+use crate::interpolation::references;
 use crate::mesh::{ANY, parse_range};
+
+/// The rules that span a group: no two of its proxies may take one name or one address.
+pub(super) fn proxies(at: &mut At, group: &Group) {
+    // A job that was read back from Nomad has Envoy's tasks in it, which ours replace.
+    let own = group.tasks.iter().filter(|task| !task.kind.starts_with("connect-"));
+    let mut tasks: BTreeSet<_> = own.map(|task| task.name.clone()).collect();
+    let (mut sidecars, mut addresses) = (group.sidecars().peekable(), BTreeSet::new());
+    at.each(Group::SERVICES, &group.services, |at, service| {
+        let Some(sidecar) = sidecars.next_if(|it| std::ptr::eq(it.service, service)) else { return };
+        let (at, task) = (&mut at.key(Service::CONNECT), sidecar.task_name());
+        at.refuse(
+            task.as_str().contains(['/', '\\', '\0']) || [".", "..", "alloc"].contains(&task.as_str()),
+            format_args!("its proxy's task has a directory, which cannot be named {:?}", task.as_str()),
+        );
+        at.refuse(
+            !tasks.insert(task.clone()),
+            format_args!("its proxy is the task {:?}, and another task has that name", task.as_str()),
+        );
+        for (_, name) in sidecar.shared_names().flat_map(references) {
+            if !is_known_at_placement(&name) {
+                let why = "has no value when an allocation is placed, so a name in the mesh cannot use it";
+                at.problems.warn(at.path.clone(), format!("${{{name}}} {why}"));
+            }
+        }
+        let metrics = sidecar.metrics_address().unwrap_or_else(|why| {
+            at.refuse(!has_reference(&why), why);
+            None
+        });
+        let by_tcp = sidecar.upstreams().iter().filter(|it| it.local_bind_socket_path.is_empty());
+        for address in by_tcp.filter_map(|it| it.local_address().ok()).chain(metrics) {
+            at.refuse(!addresses.insert(address), format_args!("the group's proxies listen at {address} twice"));
+        }
+    });
+}
+
+pub(super) fn upstream(at: &mut At, upstream: &Upstream) {
+    at.require(Upstream::DESTINATION_NAME, &upstream.destination_name);
+    let Upstream { local_bind_address, local_bind_socket_path, local_bind_socket_mode, .. } =
+        upstream;
+    if [local_bind_address, local_bind_socket_path, local_bind_socket_mode]
+        .iter()
+        .any(|it| has_reference(it))
+    {
+        return;
+    }
+    let judged = match upstream.local_socket("/".as_ref()) {
+        Ok(None) => upstream.local_address().map(drop),
+        other => other.map(drop),
+    };
+    if let Err(why) = judged {
+        at.refuse(true, why);
+    }
+}
 
 pub(super) fn transparent(at: &mut At, block: &TransparentProxy, group: &Group) {
     let connects = group.services.iter().filter(|it| it.connect.is_some()).count();
@@ -50,6 +105,8 @@ fn listener(at: &mut At, listener: &IngressListener) {
             is_tcp && (service.name == ANY || !service.hosts.is_empty() || has_headers),
             "the name *, hosts and headers need the protocol http",
         );
+        at.some(IngressService::REQUEST_HEADERS, &service.request_headers, headers);
+        at.some(IngressService::RESPONSE_HEADERS, &service.response_headers, headers);
         let key = IngressService::HOSTS;
         at.refuse_key(
             key,
@@ -67,4 +124,12 @@ fn listener(at: &mut At, listener: &IngressListener) {
             at.refuse_key(key, !is_new, format_args!("{host:?} is in this listener twice"));
         }
     });
+}
+
+fn headers(at: &mut At, changes: &HeaderChanges) {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "!#$%&'*+-.^_`|~".contains(c);
+    for name in changes.add.keys().chain(changes.set.keys()).chain(&changes.remove) {
+        let is_name = has_reference(name) || (!name.is_empty() && name.chars().all(is_allowed));
+        at.refuse(!is_name, format_args!("{name:?} cannot name a header"));
+    }
 }

@@ -60,6 +60,7 @@ pub(super) fn all(at: &mut At, group: &Group) {
         });
     };
     check_list(at, Group::SERVICES, &group.services, None);
+    mesh::proxies(at, group);
     at.each(Group::TASKS, &group.tasks, |at, task| {
         check_list(at, Task::SERVICES, &task.services, Some(task))
     });
@@ -156,9 +157,15 @@ fn connect(at: &mut At, connect: &Connect, service: &Service, scope: &Scope) {
         let is_isolated =
             matches!(scope.group.network_mode(), NetworkMode::Bridge | NetworkMode::Cni(_));
         at.refuse(!is_isolated, "needs a group network with mode = \"bridge\"");
+        scope.port(at, SidecarService::PORT, &sidecar.port);
         at.some(SidecarService::PROXY, &sidecar.proxy, |at, proxy| {
-            at.each(Proxy::UPSTREAMS, &proxy.upstreams, |at, upstream| {
-                at.require(Upstream::DESTINATION_NAME, &upstream.destination_name);
+            at.each(Proxy::UPSTREAMS, &proxy.upstreams, mesh::upstream);
+            at.some(Proxy::EXPOSE, &proxy.expose, |at, expose| {
+                at.each(Expose::PATHS, &expose.paths, |at, path| {
+                    at.require(ExposePath::PATH, &path.path);
+                    at.require(ExposePath::LISTENER_PORT, &path.listener_port);
+                    scope.port(at, ExposePath::LISTENER_PORT, &path.listener_port);
+                });
             });
             at.some(Proxy::TRANSPARENT_PROXY, &proxy.transparent_proxy, |at, block| {
                 for label in &block.exclude_inbound_ports {

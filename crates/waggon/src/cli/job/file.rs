@@ -101,12 +101,18 @@ impl JobFile {
         warn(&valid.warnings);
         Ok((valid.job, valid.warnings.into_iter().map(|warning| warning.message).collect()))
     }
-}
 
-/// Prints those of a server's warnings that were not already shown with their lines.
-pub(super) fn warn_of_the_rest(from_server: &str, shown: &[String]) {
-    let warnings = from_server.lines().filter_map(|line| line.strip_prefix("* "));
-    warnings
-        .filter(|warning| !shown.iter().any(|it| it == warning))
-        .for_each(|warning| complain!("warning: {warning}"));
+    /// Prints those of a server's warnings that were not already shown, with a line where they have one.
+    pub(super) fn warn_of_the_rest(&self, job: &Job, from_server: &str, shown: &[String]) {
+        let warnings = from_server.lines().filter_map(|line| line.strip_prefix("* "));
+        let possible = job.mesh_node_references();
+        for warning in warnings.filter(|warning| !shown.iter().any(|it| it == warning)) {
+            match possible.iter().find(|it| it.1.to_string() == warning) {
+                Some((_, problem)) => {
+                    warn(&self.parsed.place(Severity::Warning, std::slice::from_ref(problem)))
+                }
+                None => complain!("warning: {warning}"),
+            }
+        }
+    }
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use waggon_protocol::versions::JobPlan;
 
-use super::file::{JobFile, Variables, warn_of_the_rest};
+use super::file::{JobFile, Variables};
 use super::run::{aimed_at, report_unused};
 use crate::cli::connection::{Connection, segment};
 use crate::cli::monitor::describe_failures;
@@ -54,7 +54,7 @@ impl Plan {
         let body = json!({"Job": file.parsed.draft, "Diff": self.diff});
         let plan: JobPlan = aimed_at(agent, &file.parsed.draft)
             .put(format!("job/{}/plan", segment(job.id.as_str())), &body)?;
-        warn_of_the_rest(&plan.warnings, &shown);
+        file.warn_of_the_rest(&job, &plan.warnings, &shown);
         if let Some(template) = &self.template {
             crate::cli::format::print_template(template, &plan)?
         } else if self.json_output {

@@ -5,7 +5,7 @@ use serde_json::json;
 use waggon_model::job::{Job, JobDraft};
 use waggon_protocol::jobs::JobWritten;
 
-use super::file::{JobFile, Variables, warn_of_the_rest};
+use super::file::{JobFile, Variables};
 use crate::cli::connection::Connection;
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit};
@@ -93,7 +93,7 @@ impl Command for Run {
             "EvalPriority": self.eval_priority,
         });
         let written: JobWritten = agent.put("jobs", &body)?;
-        warn_of_the_rest(&written.warnings, &shown);
+        file.warn_of_the_rest(&job, &written.warnings, &shown);
         if self.follow.detach || written.eval.is_none() {
             say!("Job registration successful");
         }

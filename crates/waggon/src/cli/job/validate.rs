@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 use waggon_protocol::jobs::JobValidated;
 
-use super::file::{JobFile, Variables, warn_of_the_rest};
+use super::file::{JobFile, Variables};
 use super::run::{aimed_at, report_unused};
 use crate::cli::connection::{Connection, Refused};
 use crate::cli::{Command, Exit};
@@ -25,12 +25,12 @@ impl Command for Validate {
     fn run(self, agent: &Connection) -> Result<Exit> {
         report_unused(&[("vault-token", self.vault_token.is_some())]);
         let file = JobFile::read(&self.file, &self.variables)?;
-        let (_, shown) = file.validate()?;
+        let (job, shown) = file.validate()?;
         let draft = &file.parsed.draft;
         match aimed_at(agent, draft).put::<JobValidated>("validate/job", &json!({"Job": draft})) {
             Ok(validated) => {
                 ensure!(validated.error.is_empty(), validated.error);
-                warn_of_the_rest(&validated.warnings, &shown);
+                file.warn_of_the_rest(&job, &validated.warnings, &shown);
             }
             Err(error) if error.is::<Refused>() => return Err(error),
             Err(_) => complain!("No agent answered, so the servers' own limits were not checked."),
