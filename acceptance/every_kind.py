@@ -8,12 +8,11 @@ import base64
 import json
 import signal
 import tarfile
-from pathlib import Path
 
 from jobs import IDLE, batch, block, deployment, failures, group, job, start, task, template, update
 from lab import until
+from stored import FIXTURES
 
-FIXTURES = Path(__file__).with_name("fixtures")
 GOSSIP_KEY, SECOND_GOSSIP_KEY = (base64.b64encode(it * 32).decode() for it in (b"1", b"2"))
 # A snapshot is taken, and the log is kept whole beside it.
 SERVER = {"encrypt": GOSSIP_KEY, "raft_snapshot_threshold": 40, "raft_trailing_logs": 10000}
@@ -26,7 +25,7 @@ READS = """
 """
 
 
-def stored():
+def recorded():
     return sorted(FIXTURES.glob("every-kind-*.tar.gz"))
 
 
@@ -154,6 +153,6 @@ def test_record(lab):
     agent.host.run("sh", "-c", f"cd {agent.host.folder}; {copy}")
     agent.stop(signal.SIGKILL)
     agent.host.power_off()
-    with tarfile.open(FIXTURES / f"every-kind-{len(stored()) + 1}.tar.gz", "x:gz") as archive:
+    with tarfile.open(FIXTURES / f"every-kind-{len(recorded()) + 1}.tar.gz", "x:gz") as archive:
         for name in ("data", "secrets", "saved.snap", "saved.snap.keys", "answers.json"):
             archive.add(agent.host.folder / name, name)

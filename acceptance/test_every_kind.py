@@ -4,40 +4,32 @@
 kind of record and command, and a case here that they hold every kind of file.
 """
 
-import json
 import re
 import tarfile
 from pathlib import PurePath
 
 import pytest
-from every_kind import SECOND_GOSSIP_KEY, fill, start_agent, start_server, stored
+from every_kind import SECOND_GOSSIP_KEY, fill, recorded, start_agent, start_server
 from jobs import events
 from lab import until
-from test_formats import as_in
+from stored import assert_says, unpack
 
 pytestmark = pytest.mark.beyond("the files are waggon's own")
-each_fixture = pytest.mark.parametrize("fixture", stored(), ids=lambda path: path.name)
+each_fixture = pytest.mark.parametrize("fixture", recorded(), ids=lambda path: path.name)
 # Finished things are collected by their age, and a fixture only gets older.
 AGES = "job_gc eval_gc batch_eval_gc deployment_gc node_gc root_key_gc root_key_rotation"
 KEEP_ALL = {f"{age}_threshold": "876000h" for age in AGES.split()}
 
 
-def unpack(host, fixture):
-    with tarfile.open(fixture) as archive:
-        archive.extractall(host.folder)
-    answers = json.loads((host.folder / "answers.json").read_text())
-    return answers["token"], answers["said"]
-
-
-def assert_says(server, said):
-    for path, old in said.items():
-        assert as_in(old, server.get(f"/v1/{path}")) == old, path
+def token_and_answers(host, fixture):
+    noted = unpack(host, fixture)
+    return noted["token"], noted["said"]
 
 
 @each_fixture
 @pytest.mark.parametrize("source", ["snapshot and log", "log alone"])
 def test_a_server_gives_the_same_answers(lab, fixture, source):
-    token, said = unpack(host := lab.host("new"), fixture)
+    token, said = token_and_answers(host := lab.host("new"), fixture)
     if source == "log alone":
         (host.folder / "data/server/raft/snapshot").unlink()
     server = start_server(host, **KEEP_ALL)
@@ -49,7 +41,7 @@ def test_a_server_gives_the_same_answers(lab, fixture, source):
 
 @each_fixture
 def test_a_saved_snapshot_and_its_keys_restore_into_a_new_cluster(lab, fixture):
-    token, said = unpack(backup := lab.host("backup"), fixture)
+    token, said = token_and_answers(backup := lab.host("backup"), fixture)
     server = start_server(lab.host("new"), **KEEP_ALL)
     server.token = server.put("/v1/acl/bootstrap")["SecretID"]
     server.cli("operator", "snapshot", "restore", backup.folder / "saved.snap")
@@ -59,7 +51,7 @@ def test_a_saved_snapshot_and_its_keys_restore_into_a_new_cluster(lab, fixture):
 
 @each_fixture
 def test_a_client_keeps_its_node_its_logs_and_its_work(lab, fixture):
-    token, said = unpack(host := lab.host("new"), fixture)
+    token, said = token_and_answers(host := lab.host("new"), fixture)
     agent = start_server(host, client=True, **KEEP_ALL)
     agent.token = token
     allocs = said["allocations?resources=true"]
@@ -82,7 +74,7 @@ def test_the_fixtures_hold_every_kind_of_file_that_an_agent_writes(lab):
     files = (path for path in agent.data_dir.glob("[sc]*/**/*") if path.is_file())
     written = kinds(str(path.relative_to(agent.data_dir)) for path in files)
     held = set()
-    for fixture in stored():
+    for fixture in recorded():
         with tarfile.open(fixture) as archive:
             held |= kinds(name.removeprefix("data/") for name in archive.getnames())
     assert "client/node.json" in written

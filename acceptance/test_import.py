@@ -6,14 +6,10 @@ import shutil
 import pytest
 from jobs import block, group, job, port, task, template, web
 from lab import NOMAD_ONLY, QUIET, Agent, Lab, until
+from test_access import bootstrap
 
 pytestmark = pytest.mark.beyond("there is no import command")
 ACL = "acl { enabled = true }\n"
-
-
-def bootstrap(agent):
-    agent.token = until(lambda: agent.put("/v1/acl/bootstrap"), "bootstrap", 60)["SecretID"]
-    return agent
 
 
 def start_nomad(host):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,17 +10,10 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import pytest
 from jobs import status_of
 from lab import BINARY, until
+from signing import encoded, openssl
 
 pytestmark = pytest.mark.beyond("Nomad wants HTTPS, and opens a browser by itself")
 CALLBACK = "http://localhost:4649/oidc/callback"
-
-
-def encoded(data):
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
-
-
-def openssl(*argv, data=None):
-    return subprocess.run(["openssl", *argv], input=data, capture_output=True, check=True).stdout
 
 
 class Provider(BaseHTTPRequestHandler):

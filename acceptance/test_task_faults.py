@@ -35,6 +35,7 @@ from jobs import (
     wait_status,
 )
 from lab import BINARY, Lab, until
+from test_tasks import publish
 
 pytestmark = pytest.mark.beyond("these cases hold waggon to its own design")
 
@@ -72,11 +73,6 @@ def dev():
         until(lambda: fetch(f"{host.ip}:8000"), "web server")
         limits = block("artifact", http_max_size="1MB", decompression_size_limit="2MB")
         yield host.agent(block("client", limits), server=True, client=True).wait_ready()
-
-
-def publish(agent, name, content):
-    (agent.host.folder / "www" / name).write_bytes(content)
-    return f"http://{agent.host.ip}:8000/{name}"
 
 
 def leftovers(agent):

@@ -1,11 +1,9 @@
 """Quotas, logins, named identities, the audit log, and what an agent says of its own exposure."""
 
-import base64
 import contextlib
 import http.client
 import json
 import stat
-import subprocess
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +25,7 @@ from jobs import (
     template,
 )
 from lab import IS_NOMAD, ApiError, Lab, until
+from signing import encoded, openssl
 from test_access import ACL, bootstrap, idle_job, new_token, policy, rule, token
 
 pytestmark = pytest.mark.skipif(IS_NOMAD, reason="most of this is not in Nomad's open edition")
@@ -72,16 +71,7 @@ def test_a_quota_holds_work_back_until_it_is_raised_or_freed(dev):
         dev.put("/v1/quota/other", {"Limits": [{"RegionLimit": {"Cores": 2}}]})
 
 
-def encoded(data):
-    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
-
-
 def test_a_jwt_is_traded_for_what_the_binding_rules_give(dev):
-    def openssl(*argv, data=None):
-        return subprocess.run(
-            ["openssl", *argv], input=data, capture_output=True, check=True
-        ).stdout
-
     def log_in(key=None, **changes):
         claims = {"aud": "us", "exp": time.time() + 60, "team": "ops", "groups": ["a"], **changes}
         text = ".".join(encoded(json.dumps(it).encode()) for it in ({"alg": "RS256"}, claims))
