@@ -48,7 +48,8 @@ def test_no_address_takes_more_than_its_share_of_any_port(lab):
             idle = [connect(stack, server, port) for _ in range(most + 20)]
             with contextlib.suppress(ConnectionResetError):
                 assert idle[-1].recv(12) in (b"", b"HTTP/1.1 429")
-            assert most - 5 < held(server, port, idle) <= most, port
+            # A refusal is sent before its connection is closed.
+            until(lambda: most - 5 < held(server, port, idle) <= most, f"{most} held at {port}", 5)
         ask = ("dig", "+tcp", "+tries=1", "-p", DNS, f"@{server.host.ip}", "none.service.consul")
         assert "NXDOMAIN" in other.run(*ask).stdout
         for port in (HTTP, CONSUL):
