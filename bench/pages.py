@@ -28,6 +28,7 @@ def slowest(lab: Lab, quick: bool) -> Values:
     alloc = next(alloc for alloc in fleet.audit() if alloc["JobID"] == "large")
     fleet.api.submit(service("huge", 1, 125, 10**6))
     own, node = f"allocations/{alloc['ID']}", f"clients/{alloc['NodeID']}"
+    host = fleet.nodes[alloc["NodeID"]]["Name"]
     pages = {
         "jobs": "large",
         "jobs/run": "Plan",
@@ -38,14 +39,15 @@ def slowest(lab: Lab, quick: bool) -> Values:
         "jobs/large/deployments": "large",
         "jobs/large/evaluations": "job-register",
         "jobs/large/services": "large",
+        "jobs/large/variables": "large",
         "jobs/large/explain": "large",
         "jobs/huge": "memory",
         "evaluations": "huge",
-        own: alloc["NodeName"],
+        own: host,
         f"{own}/explain": "http",
         "clients": "sim-",
         node: alloc["ID"][:8],
-        f"{node}/explain": alloc["NodeName"],
+        f"{node}/explain": host,
         "topology": "large",
         "servers": "leader",
         "services": "Services",
