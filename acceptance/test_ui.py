@@ -85,6 +85,11 @@ def test_a_job_is_run_its_logs_are_followed_and_its_canary_is_promoted(dev, page
     press(page, "Plan")
     expect(page.get_by_role("alert")).to_contain_text(re.compile("line 3.*colour"))
     shoot(page, "mistake")
+    note = dev.host.write("note", "of the agent's host")
+    page.get_by_label("The job").fill(job("shop", group(task()), f'name = file("{note}")'))
+    press(page, "Plan")
+    expect(page.get_by_role("alert")).to_contain_text("file")
+    assert "agent's host" not in page.content()
     page.get_by_label("The job").fill(shop("v1"))
     press(page, "Plan")
     expect(page.get_by_role("article")).to_contain_text("2 create")
@@ -264,7 +269,7 @@ def test_nomads_saved_links_keep_their_namespace_through_a_sign_in_and_an_action
         f"{own}/logs/logs": "logs · stderr",
         f"{own}/logs/fs": "local/",
         f"{own}/fs/logs": "local/",
-        f"{own[:20]}": "twin.main[0]",
+        own[:20]: "twin.main[0]",
         f"clients/{alloc['NodeID']}/monitor": "Drivers",
     }.items():
         assert page.goto(f"{dev.url}/ui/{path}").status == 200, path
@@ -310,10 +315,11 @@ def test_a_job_is_dispatched_launched_and_edited_with_the_variables_that_it_had(
 def test_an_update_keeps_the_keyboards_place_and_comes_again_after_a_refusal(dev, page):
     dev.put("/v1/namespace/rows", {"Name": "rows"})
     dev.submit(job("second", group(task(), count=0), namespace="rows"))
-    page.route("**stream=page", lambda route: route.fulfill(status=502), times=1)
+    page.route("**stream=page", lambda route: route.fulfill(status=502))
     sign_in(page, dev, "/ui/jobs?namespace=rows")
     expect(page.get_by_role("status")).to_be_visible()
     page.get_by_role("link", name="second").focus()
+    page.unroute("**stream=page")
     dev.submit(job("first", group(task(), count=0), namespace="rows"))
     expect(page.get_by_role("row")).to_have_count(3)
     expect(page.get_by_role("status")).to_be_hidden()
@@ -322,6 +328,8 @@ def test_an_update_keeps_the_keyboards_place_and_comes_again_after_a_refusal(dev
     page.keyboard.type("/firs\n")
     follow(page, "first")
     expect(page).to_have_url(dev.url + "/ui/jobs/first@rows")
+    page.goto(f"{dev.url}/ui/search?q={dev.node()['ID'][0]}")
+    expect(page.get_by_role("main")).to_contain_text("Only IDs were searched")
 
     assert page.goto(dev.url + "/ui/jobs/third@rows/definition").status == 404
     dev.submit(job("third", group(task(), count=0), namespace="rows"))
