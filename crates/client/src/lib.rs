@@ -40,6 +40,7 @@ mod runner;
 mod sampler;
 mod services;
 mod session;
+mod setting;
 mod store;
 mod templates;
 #[cfg(test)]

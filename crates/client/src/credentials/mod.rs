@@ -35,7 +35,7 @@ use crate::lifecycle::events;
 use crate::lifecycle::task::Failure;
 use crate::node::Node;
 use crate::place::{Owner, Place, Places};
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// Laid out as a task's directory, so that its `secrets/` is in memory, is never served, and goes
 /// when the allocation ends.

@@ -8,7 +8,7 @@ use waggon_protocol::{Call, Error, Options};
 
 use super::Credentials;
 use super::tokens::failed;
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// Of two with one name, the later counts.
 pub(super) fn of(setting: &Setting) -> impl Iterator<Item = &Secret> {

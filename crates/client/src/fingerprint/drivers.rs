@@ -8,7 +8,7 @@ use waggon_drivers::{Driver, Isolation};
 use crate::allocs::Resident;
 use crate::lifecycle::events;
 use crate::node::{self, Node};
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// Longer than a container engine takes to restart or to start with its host.
 const PATIENCE: Duration = Duration::from_secs(120);

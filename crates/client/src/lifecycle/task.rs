@@ -12,10 +12,19 @@ use waggon_model::{TaskEvent, TaskPhase, TaskState, Timestamp};
 
 use super::events;
 use super::restart::{Attempts, Verdict};
-use crate::templates::Rendered;
 
 /// As on Nomad. Every event is sent to the servers and stored there with each report.
 const KEPT_EVENTS: usize = 10;
+
+/// What a template last read and wrote, as digests.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Rendered {
+    pub inputs: String,
+    pub output: String,
+    /// Whether what it read can change while the task runs.
+    pub is_live: bool,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

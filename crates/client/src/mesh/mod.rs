@@ -28,7 +28,7 @@ use crate::blocking;
 use crate::lifecycle::events;
 use crate::lifecycle::task::Failure;
 use crate::place::{Owner, Place};
-use crate::runner::{Setting, refused};
+use crate::setting::{Setting, refused};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

@@ -5,7 +5,7 @@ use waggon_model::mesh::{VIRTUAL_RANGE, parse_range};
 use waggon_network::Redirect;
 
 use super::listeners::{self, Site};
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// As on Nomad.
 const DEFAULT_OUTBOUND_PORT: u16 = 15001;

@@ -19,7 +19,8 @@ use waggon_protocol::alloc_control::RestartTasks;
 use crate::allocs::{Assigned, Resident};
 use crate::lifecycle::events;
 use crate::node::Node;
-use crate::runner::{Command, Setting};
+use crate::runner::Command;
+use crate::setting::Setting;
 
 /// Makes the network unless it is whole. It runs before every start, and on to its end even if
 /// the caller goes away.

@@ -11,11 +11,11 @@ use waggon_protocol::usage::CheckResult;
 use waggon_protocol::{Error, ErrorKind};
 
 use super::Runner;
-use super::prepare::Setting;
 use crate::allocs::Resident;
 use crate::lifecycle::events;
 use crate::lifecycle::task::Event;
 use crate::sampler::Sampler;
+use crate::setting::Setting;
 
 type Reply<T> = oneshot::Sender<Result<T, Error>>;
 

@@ -19,13 +19,13 @@ use waggon_model::TaskName;
 
 pub(crate) use self::commands::{Command, RunningTask};
 use self::prepare::Prepared;
-pub(crate) use self::prepare::{Setting, refused};
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
 use crate::lifecycle::task::{Action, Event, Failure, Phase};
 use crate::lifecycle::{Actions, Context, Lifecycle};
 use crate::node::Node;
 use crate::sampler::Sampler;
+use crate::setting::{Setting, passing};
 use crate::store::Journal;
 use crate::templates::{Change, Renderer};
 
@@ -258,7 +258,7 @@ impl Runner {
         let (node, assigned, name) =
             (self.node.clone(), self.orders.assigned.clone(), task.clone());
         let made = blocking(move || Ok(Setting::set_up(node, assigned, &name))).await;
-        let setting = Arc::new(made.map_err(prepare::passing)??);
+        let setting = Arc::new(made.map_err(passing)??);
         self.live.entry(task.clone()).or_default().setting = Some(setting.clone());
         Ok(setting)
     }

@@ -21,7 +21,7 @@ use waggon_template::{Host, Options, Query};
 use super::sources::{Reading, Subscription};
 use crate::env::TaskEnv;
 use crate::place::Place;
-use crate::runner::Setting;
+use crate::setting::Setting;
 use crate::watcher::Watch;
 
 /// No template can hold more than this, so a larger file is refused before it is in memory.

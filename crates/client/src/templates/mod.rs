@@ -12,7 +12,6 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use waggon_drivers::{ExecIo, Handle, Signal};
 use waggon_model::job::{ChangeMode, ChangeScript, Template, TextMap};
@@ -23,21 +22,12 @@ use crate::allocs::Resident;
 use crate::blocking;
 use crate::env::TaskEnv;
 use crate::lifecycle::events;
-use crate::lifecycle::task::Failure;
+use crate::lifecycle::task::{Failure, Rendered};
 use crate::place::{Owner, Place};
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// A task that writes all the time beside a watched file causes ten renderings a second at most.
 const SETTLE: Duration = Duration::from_millis(100);
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Rendered {
-    inputs: String,
-    output: String,
-    /// Whether what it read can change while the task runs.
-    pub is_live: bool,
-}
 
 /// One template of one task.
 pub(crate) struct Renderer {

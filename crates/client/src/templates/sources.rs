@@ -23,7 +23,7 @@ use waggon_template::{ConsulSubject, Query, VaultQuery};
 
 use crate::credentials::Credentials as TaskCredentials;
 use crate::node::Node;
-use crate::runner::Setting;
+use crate::setting::Setting;
 
 /// A feed outlives its last reader by this much, which bridges the gap between two renderings, and
 /// a task's restart.
