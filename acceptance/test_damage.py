@@ -130,9 +130,9 @@ def test_a_client_with_damaged_files_runs_its_task_once_or_says_what_to_do(lab):
 
     assert with_damage(journal, lambda data: data + b'{"lifecycle":{"ta') and runs_once()
     assert state(server, alloc)["Restarts"] == 0
-    assert with_damage(journal, lambda data: data.replace(b'{"assigned"', b'z"assigned"'))
+    assert with_damage(journal, lambda data: data[: data.index(b'{"assigned"') + 20])
     assert runs_once() and journal.name in client.log()
-    assert not with_damage(journal, lambda data: data.replace(b'"assigned"', b'"assignee"'))
+    assert not with_damage(journal, lambda data: data.replace(b"sleep 617", b"sleep 616"))
     assert f"{journal} is damaged" in client.log() and "Remove it" in client.log()
     journal.unlink()
     assert starts(client) and runs_once()

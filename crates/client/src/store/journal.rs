@@ -1,8 +1,8 @@
 //! What the client stores about one allocation: one JSON value a line, appended as it changes.
 //!
 //! Invariant: the last line of each kind is the truth. A line that a power cut or a full disk tore
-//! is skipped, and never spoils the next. An append needs no sync and no rename, so that storing a
-//! step before taking it costs microseconds.
+//! is skipped, and never spoils the next; any other damage is refused. An append needs no sync and
+//! no rename, so that storing a step before taking it costs microseconds.
 
 use std::borrow::Cow;
 use std::fs::{self, File};
@@ -10,10 +10,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, check_format, replace};
+use super::{FORMAT, check_format, line, replace};
 use crate::StartError;
 use crate::allocs::Assigned;
 use crate::lifecycle::Lifecycle;
@@ -59,10 +58,7 @@ impl Journal {
         }
         lines.push(Line::Lifecycle(Cow::Borrowed(lifecycle)));
         let mut bytes = Vec::new();
-        for line in lines {
-            serde_json::to_writer(&mut bytes, &line)?;
-            bytes.push(b'\n');
-        }
+        lines.iter().try_for_each(|it| line::write(&mut bytes, it))?;
         let written = if is_rewrite { replace(&self.path, &bytes) } else { file.write_all(&bytes) };
         self.grown = match written {
             Ok(()) if is_rewrite => 0,
@@ -75,16 +71,16 @@ impl Journal {
     /// None if a power cut left too little of it; the servers then send the allocation again.
     pub(super) fn read(&self) -> Result<Option<Stored>, StartError> {
         let bytes = fs::read(&self.path).map_err(StartError::at(&self.path))?;
-        let damaged = |cause: serde_json::Error| StartError::Damaged {
+        let damaged = |cause| StartError::Damaged {
             path: self.path.clone(),
-            cause: cause.to_string(),
+            cause,
             then: "that allocation's tasks start again, with their files as they are",
         };
         let (mut assigned, mut lifecycle) = (None, None);
-        let lines = bytes.split(|&byte| byte == b'\n');
-        for line in lines.filter(|line| serde_json::from_slice::<IgnoredAny>(line).is_ok()) {
-            match serde_json::from_slice(line).map_err(damaged)? {
-                Line::Format(_) => check_format(&self.path, line)?,
+        for line in bytes.split(|&byte| byte == b'\n') {
+            let Some(line) = line::read(line).map_err(damaged)? else { continue };
+            match serde_json::from_slice(&line).map_err(|it| damaged(it.to_string()))? {
+                Line::Format(_) => check_format(&self.path, &line)?,
                 Line::Assigned(it) => assigned = Some(it.into_owned()),
                 Line::Lifecycle(it) => lifecycle = Some(it.into_owned()),
             }

@@ -13,6 +13,7 @@
 //! of its last seconds, the servers send again.
 
 mod journal;
+mod line;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
