@@ -67,9 +67,9 @@ def test_an_ipv6_port_is_bracketed_for_its_task_and_its_check(lab):
     assert inside(agent, alloc, "echo $NOMAD_ADDR_http").stdout == "[fd73::1]:7100\n"
 
 
-def slow_to_stop(log):
+def slow_to_stop(log, **keys):
     script = f"trap 'sleep 2; echo down >> {log}; exit' INT TERM; echo up >> {log}"
-    return task(script + "; while :; do sleep 0.1; done", kill_timeout="20s")
+    return task(script + "; while :; do sleep 0.1; done", kill_timeout="20s", **keys)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +115,19 @@ def test_a_node_that_was_lost_lets_a_port_go_before_it_gives_it_again(lab, succe
     if successor == "new":
         server.delete("/v1/job/old")
         server.submit(job("new", group(port(static=7112), slow_to_stop(log))))
+    client.start()
+    assert wait_lines(log, 3) == ["up", "down", "up"]
+
+
+def test_a_node_that_was_lost_frees_its_memory_before_it_gives_it_again(lab):
+    [server], [client] = lab.cluster(1, 1, QUICK_HEARTBEATS)
+    log = client.host.folder / "log"
+    [old] = start(server, "old", slow_to_stop(log, memory=10000))
+    wait_lines(log, 1)
+    client.stop()
+    wait_status(server, old, "lost")
+    server.delete("/v1/job/old")
+    server.submit(job("new", group(slow_to_stop(log, memory=10000))))
     client.start()
     assert wait_lines(log, 3) == ["up", "down", "up"]
 

@@ -107,6 +107,12 @@ impl Resident {
         }
     }
 
+    /// It has not ended, but the servers have lost or forgotten it and count its room as free.
+    pub(crate) fn is_given_up(&self) -> bool {
+        let is_lost = self.orders.borrow().assigned.alloc.status() == ClientStatus::Lost;
+        !self.has_ended() && (is_lost || self.settled.load(Ordering::Relaxed))
+    }
+
     pub(crate) fn is_collectable(&self) -> bool {
         self.has_ended() && self.settled.load(Ordering::Relaxed)
     }

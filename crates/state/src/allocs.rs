@@ -54,10 +54,13 @@ impl Txn<'_> {
             let has_ended = old.report.as_ref().is_some_and(|last| last.status.has_ended());
             // An end is final, since its resources may have gone to another allocation.
             let revives = has_ended && !report.status.has_ended();
-            let is_news = old.report.as_ref() != Some(&report) || old.absence.is_some();
+            // So is a loss: it stays lost while its client stops it.
+            let absence =
+                old.absence.filter(|it| *it == Absence::Lost && !report.status.has_ended());
+            let is_news = old.report.as_ref() != Some(&report) || old.absence != absence;
             if is_clients_word && is_news && !revives {
                 let old = old.clone();
-                let mut new = Alloc { report: Some(report), absence: None, ..(*old).clone() };
+                let mut new = Alloc { report: Some(report), absence, ..(*old).clone() };
                 // One that is back from a disconnected node stands for itself again.
                 new.next = new.next.filter(|_| !new.is_live());
                 let mut trigger = trigger_of(&old, &new, self.runs_to_completion(&old));

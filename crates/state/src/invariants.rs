@@ -51,7 +51,8 @@ fn assert_not_overcommitted(state: &State, node: NodeId) {
     let wanted: Vec<_> = state.allocs_on(node).filter(|alloc| alloc.is_live()).collect();
     for together in [running, wanted] {
         let used: Capacity = together.iter().map(|alloc| alloc.held.capacity).sum();
-        assert!(used.fits(state.nodes[&node].info.usable()), "node {node} is overcommitted");
+        let fits = used.fits(state.nodes[&node].info.usable());
+        assert!(fits, "node {node} is overcommitted by {together:#?}");
         let mut taken = BTreeSet::new();
         for port in together.iter().flat_map(|it| &it.held.ports).filter(|port| !port.shared) {
             assert!(taken.insert(port.host()), "{} is given twice", port.host());

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use waggon_model::{Alloc, Binding};
+use waggon_model::{Alloc, Binding, Capacity};
 use waggon_protocol::ErrorKind;
 
 use crate::allocs::Resident;
@@ -21,8 +21,10 @@ pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(
     let _ = resident.orders.subscribe().wait_for(|orders| orders.wanted == Wanted::Running).await;
     let assigned = resident.assigned();
     let here = |id: &_| node.allocs.get(*id).ok();
-    for other in node.allocs.all().into_iter().filter(|it| is_in_the_way(it, &assigned.alloc)) {
-        other.ended().await;
+    for other in node.allocs.all() {
+        if is_in_the_way(&other, &assigned.alloc) || (other.is_given_up() && is_overfull(&node)) {
+            other.ended().await;
+        }
     }
     let (dir, id) = (resident.dir.clone(), node.id);
     let built = blocking(move || dir.build(id)).await;
@@ -76,6 +78,12 @@ fn is_in_the_way(other: &Resident, new: &Alloc) -> bool {
     let is_leaving = orders.wanted == Wanted::Stopped && other.id != new.id;
     new.awaits.contains(&other.id)
         || (is_leaving && (new.previous == Some(other.id) || shares_a_port()))
+}
+
+fn is_overfull(node: &Node) -> bool {
+    let unended = node.allocs.all().into_iter().filter(|it| !it.has_ended());
+    let held: Capacity = unended.map(|it| it.orders.borrow().assigned.alloc.held.capacity).sum();
+    !held.fits(node.info().usable())
 }
 
 async fn migrate(node: &Node, resident: &Resident) -> Result<(), String> {

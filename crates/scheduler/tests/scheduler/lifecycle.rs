@@ -4,7 +4,7 @@ use serde_json::json;
 use waggon_model::{ClientStatus, DrainPhase, Duration, JobStatus, NodeStatus, Report};
 use waggon_state::{Command, Cutoffs, DrainOrder};
 
-use crate::world::{NONE, World, job, key};
+use crate::world::{NONE, World, job, key, memory};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -51,6 +51,24 @@ fn work_on_a_down_node_is_lost_and_replaced() {
     world.run(true);
     assert_eq!(world.state.alloc(first).unwrap().status(), ClientStatus::Lost);
     assert_eq!((world.nodes_of("web"), world.live("web")[0].previous), ("b".into(), Some(first)));
+}
+
+#[test]
+fn lost_work_that_is_still_stopping_does_not_take_its_room_back() {
+    let mut world = World::new(1, 1);
+    world.submit(job("web", NONE, NONE, memory(600)));
+    let first = world.live("web")[0].clone();
+    world.apply(Command::MarkNodesDown(vec![first.node])).unwrap();
+    world.add_node(0, |_| {});
+    world.run(true);
+    assert_eq!(world.nodes_of("web"), "a");
+    for (said, shown) in [
+        (ClientStatus::Running, ClientStatus::Lost),
+        (ClientStatus::Complete, ClientStatus::Complete),
+    ] {
+        world.report(&first, said, None);
+        assert_eq!(world.state.alloc(first.id).unwrap().status(), shown);
+    }
 }
 
 #[test]
