@@ -31,7 +31,7 @@ const CLIENTS: Liveness =
 /// Strangers in mid-handshake hold at most this many descriptors of each port.
 const HANDSHAKES: usize = 1024;
 /// At the peer port. A server needs a few, and one host must not hold every handshake.
-const PEER_CONNECTIONS_PER_ADDRESS: usize = 128;
+pub(crate) const PEER_CONNECTIONS_PER_ADDRESS: usize = 128;
 /// Accepting fails when descriptors have run out, and trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Refused agents keep trying, and should not fill the log.
@@ -127,7 +127,8 @@ impl Cluster {
                         .boxed()
                 };
                 let (_, driver) = Mux::new(io, Mode::Server, liveness(purpose));
-                calls.spawn(self.tasks.bound(driver.run(Arc::new(accept))));
+                // Awaited, so that the connection keeps its seat.
+                let _ = calls.spawn(self.tasks.bound(driver.run(Arc::new(accept)))).await;
             }
             Purpose::Raft => {
                 let accept =

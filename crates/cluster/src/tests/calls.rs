@@ -10,6 +10,8 @@ use waggon_protocol::{Answer, Call, Error, ErrorKind, Options, Service, frames, 
 
 use super::World;
 use super::toy::Ask;
+use crate::net::handshake::Purpose;
+use crate::ports::PEER_CONNECTIONS_PER_ADDRESS;
 use crate::simulation::ip;
 
 fn ask(world: &mut World, service: Arc<dyn Service>, ask: Ask) -> Result<usize, Error> {
@@ -94,4 +96,19 @@ fn a_client_that_cannot_join_says_where_it_tried_and_why() {
          refused: the server is in region global, not west; check `region`; 192.168.0.1:4648 \
          (learned from client.servers): refused: that is the `serf` port; clients dial `rpc`"
     );
+}
+
+#[test]
+fn connections_for_forwarded_calls_count_against_their_address() {
+    let mut world = World::cluster(6, 3);
+    let held = world.on(2, |cluster| async move {
+        let mut held = Vec::new();
+        // In rounds, so that few of them are still in their handshake.
+        for _ in 0..10 {
+            let dial = |_| cluster.passport.dial((ip(1), 4648).into(), Purpose::Forward, None);
+            held.extend(join_all((0..20).map(dial)).await.into_iter().flatten());
+        }
+        held.len()
+    });
+    assert!((100..=PEER_CONNECTIONS_PER_ADDRESS).contains(&held), "{held}");
 }

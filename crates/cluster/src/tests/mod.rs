@@ -1,7 +1,6 @@
 //! Whole clusters around a toy machine, on a simulated network.
 
 mod calls;
-
 mod membership;
 mod tls;
 mod toy;
