@@ -28,7 +28,6 @@ struct Told {
     reads: Vec<(Mark, u64)>,
     /// The highest mark that anyone has been told of.
     highest: Mark,
-    writing: u8,
     done: bool,
     wrong: Option<String>,
 }
@@ -40,7 +39,6 @@ impl History {
     /// Starts writers on host 0, for servers 1 to `size`.
     pub fn start<S: Subject>(world: &mut World<S>, size: u8) -> Self {
         let history = Self::default();
-        history.0.lock().writing = WRITERS;
         for writer in 0..WRITERS {
             let link = world.link(Region::default(), None, &[&ip(writer % size + 1).to_string()]);
             let history = history.clone();
@@ -50,13 +48,19 @@ impl History {
     }
 
     /// Lets `time` pass, and meanwhile reads at every server as its own agent would. So a server
-    /// that is cut off, or has just started, is asked too.
+    /// that is cut off, or has just started, is asked too. Each that thinks it leads is written to
+    /// as well: the writers wait for a deposed leader until it no longer answers reads.
     pub fn read_everywhere<S: Subject>(&self, world: &mut World<S>, time: Duration) {
         let end = world.sim.elapsed() + time;
         while world.sim.elapsed() < end {
             for (n, server) in world.running() {
                 let history = self.clone();
-                world.start(n, move || async move { history.read::<S>(&*server).await });
+                world.start(n, move || async move {
+                    history.read::<S>(&*server).await;
+                    if server.cluster().is_leader() {
+                        history.write::<S>(&*server).await;
+                    }
+                });
             }
             world.pass((2 * PAUSE).min(end.saturating_sub(world.sim.elapsed())));
         }
@@ -68,7 +72,6 @@ impl History {
             self.read::<S>(&*servers).await;
             sleep(PAUSE).await;
         }
-        self.0.lock().writing -= 1;
     }
 
     async fn write<S: Subject>(&self, servers: &dyn Service) {
@@ -119,7 +122,8 @@ impl History {
             panic!("{wrong}, with seed {}", world.seed);
         }
         self.0.lock().done = true;
-        world.wait("end of the writers", |_| self.0.lock().writing == 0);
+        // Each writer and reader holds a clone, until it ends or its host crashes.
+        world.wait("end of the writers", |_| Arc::strong_count(&self.0) == 1);
 
         let newest = self.0.lock().acknowledged.iter().map(|(_, mark)| *mark).max();
         let contents = world.until("agreement", |world| {

@@ -179,7 +179,7 @@ impl<S: Subject> World<S> {
     }
 
     /// Cuts the power. Each write that was not synced is kept or lost at random.
-    pub fn crash(&mut self, n: u8) {
+    pub(crate) fn crash(&mut self, n: u8) {
         let mut host = self.hosts[&n].lock();
         host.disk = Arc::new(host.disk.crash(|| self.rng.random()));
         let gone = (host.running.take(), host.errands.take());
@@ -197,7 +197,7 @@ impl<S: Subject> World<S> {
         self.hosts.keys().filter(|it| **it != n).for_each(|it| self.sim.partition(ip(n), ip(*it)));
     }
 
-    pub fn heal(&mut self) {
+    pub(crate) fn heal(&mut self) {
         for a in self.hosts.keys() {
             for b in self.hosts.keys().filter(|b| a < *b) {
                 let (a, b) = (ip(*a), ip(*b));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use waggon_model::job::JobType;
 use waggon_model::{Alloc, ClientStatus, IdPrefix, JobRecord};
 use waggon_protocol::variables::GetVariable;
-use waggon_protocol::{Service, encoding};
+use waggon_protocol::{Error, ErrorKind, Service, encoding};
 use waggon_state::invariants::assert_sound;
 use waggon_state::{State, Table};
 
@@ -19,6 +19,8 @@ use crate::{CLIENTS, World};
 
 /// The leader looks at the time of day every 30 s, and a rollout of a few steps may follow.
 const CONVERGES_WITHIN: Duration = Duration::from_secs(120);
+/// The first call after the faults may still go to a connection that they broke.
+const TRIES: usize = 5;
 
 fn newest_state(world: &World) -> Option<Arc<State>> {
     world.running().iter().map(|(_, it)| it.0.state()).max_by_key(|state| state.index())
@@ -39,8 +41,14 @@ pub(crate) fn soundness() -> impl FnMut(&World) {
 /// A variable is lost too if the key that sealed it is.
 pub(crate) fn variables_open(world: &mut World, written: &[u64]) {
     for number in [written[0], written[written.len() - 1]] {
-        let server: Arc<dyn Service> = world.server(1);
-        let read = world.run(1, async move { server.ask(GetVariable(variable(number))).await });
+        let mut tries = (0..TRIES).map(|_| {
+            let server: Arc<dyn Service> = world.server(1);
+            world.run(1, async move { server.ask(GetVariable(variable(number))).await })
+        });
+        let is_final = |read: &Result<_, Error>| {
+            !read.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable)
+        };
+        let read = tries.find(is_final).expect("server 1 stays unavailable");
         assert_eq!(read.unwrap().items.unwrap()["number"], number.to_string());
     }
 }

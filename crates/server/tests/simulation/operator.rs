@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use waggon_cluster::simulation::ip;
-use waggon_model::{DeploymentStatus, Eligibility, JobId, JobKey, Namespace, Region};
+use waggon_model::{ClientStatus, DeploymentStatus, Eligibility, JobId, JobKey, Namespace, Region};
 use waggon_protocol::jobs::{RegisterJob, StopJob};
 use waggon_protocol::nodes::{NodeAction, UpdateNode};
 use waggon_protocol::{Error, Service};
@@ -21,7 +21,8 @@ use crate::client::node_id;
 use crate::{CLIENTS, World};
 
 /// The first four always fit together. The last fills the nodes, so that the others have to wait.
-const JOBS: [&str; 5] = ["web", "edge", "agent", "report", FILLER];
+const JOBS: [&str; 5] = ["web", "edge", SYSTEM, "report", FILLER];
+const SYSTEM: &str = "agent";
 const FILLER: &str = "filler";
 
 #[derive(Clone)]
@@ -42,7 +43,7 @@ struct Notes {
 enum Chore {
     StopFiller,
     EndDrain(u8),
-    /// A deployment that has failed waits for a new version.
+    /// A deployment that has failed waits for a new submission, and so does a system job's task.
     Release(&'static str),
 }
 
@@ -69,7 +70,7 @@ fn job(name: &str, rng: &mut SmallRng) -> Value {
             let group = json!({"Count": count, "Networks": networks, "Disconnect": disconnect});
             ("service", 50, 200, group)
         }
-        "agent" => ("system", 80, 100, json!({})),
+        SYSTEM => ("system", 80, 100, json!({})),
         "report" => ("batch", 50, 100, json!({"Count": 2})),
         _ => ("service", 20, 300, json!({"Count": rng.random_range(0..14)})),
     };
@@ -104,6 +105,11 @@ impl Operator {
             let deployment = state.current_deployment(&key(name));
             deployment.is_some_and(|it| it.status == DeploymentStatus::Failed)
         };
+        let agents: Vec<_> = state.allocs_of(&key(SYSTEM)).collect();
+        let lacks_an_agent = agents.iter().any(|failed| {
+            let is_replaced = agents.iter().any(|it| it.node == failed.node && it.is_holding());
+            failed.status() == ClientStatus::Failed && !is_replaced
+        }) && state.job(&key(SYSTEM)).is_some_and(|job| !job.current.stop);
         let is_closed = |host: &u8| {
             state.node(node_id(*host)).is_some_and(|it| it.eligibility != Eligibility::Eligible)
         };
@@ -111,7 +117,8 @@ impl Operator {
         let mut notes = self.0.lock();
         notes.chore = (fills.then_some(Chore::StopFiller))
             .or(CLIENTS.into_iter().find(is_closed).map(Chore::EndDrain))
-            .or(JOBS[..4].iter().copied().find(has_failed).map(Chore::Release));
+            .or(JOBS[..4].iter().copied().find(has_failed).map(Chore::Release))
+            .or(lacks_an_agent.then_some(Chore::Release(SYSTEM)));
         notes.chore.is_some() || !notes.has_stopped_meddling
     }
 
