@@ -39,7 +39,7 @@ def slowest(lab: Lab, quick: bool) -> Values:
         "jobs/large/deployments": "large",
         "jobs/large/evaluations": "job-register",
         "jobs/large/services": "large",
-        "jobs/large/variables": "large",
+        "jobs/large/variables": "Variables",
         "jobs/large/explain": "large",
         "jobs/huge": "memory",
         "evaluations": "huge",
