@@ -178,7 +178,7 @@ impl Gate {
         let link = proxy.reach(Callee::Named(&service), self.patience).await;
         let Link { stream, peer, counters } = link.map_err(|why| match why {
             Unreached::Denied => StatusCode::FORBIDDEN,
-            Unreached::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Unreached::OtherAuthority | Unreached::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
         })?;
         let shaken = http1::handshake(TokioIo::new(stream)).await;
         let (mut sender, connection) = shaken.map_err(|_| StatusCode::BAD_GATEWAY)?;

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, CertificateError};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -30,6 +31,9 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 const LAST_TRY: Duration = Duration::from_secs(10);
 /// A refusal takes no time, and an outage must not cost every instance a handshake for each call.
 const MOST_TRIES: usize = 8;
+/// An agent renews a certificate in one exchange with a server.
+const FIRST_RENEWAL_PAUSE: Duration = Duration::from_millis(25);
+const RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
 /// Finds a peer whose host has vanished, which sends nothing.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 
@@ -40,6 +44,8 @@ const APP_IS_DOWN: u8 = 2;
 
 pub(super) enum Unreached {
     Denied,
+    /// One end does not know the authority that signed for the other.
+    OtherAuthority,
     Unavailable,
 }
 
@@ -138,8 +144,26 @@ impl Proxy {
         }
     }
 
-    /// Takes the peers in turn, and goes on to the next if one cannot be reached.
+    /// When an authority is removed, each proxy learns of it at its own moment. A call that falls
+    /// between two such moments waits for the second.
     pub(super) async fn reach(
+        &self,
+        callee: Callee<'_>,
+        patience: Option<Duration>,
+    ) -> Result<Link, Unreached> {
+        let (began, mut pause) = (Instant::now(), FIRST_RENEWAL_PAUSE);
+        loop {
+            match self.try_peers(callee, patience).await {
+                Err(Unreached::OtherAuthority) if began.elapsed() < RENEWAL_PATIENCE => {}
+                outcome => return outcome,
+            }
+            tokio::time::sleep(pause).await;
+            pause *= 2;
+        }
+    }
+
+    /// Takes the peers in turn, and goes on to the next if one cannot be reached.
+    async fn try_peers(
         &self,
         callee: Callee<'_>,
         patience: Option<Duration>,
@@ -162,6 +186,7 @@ impl Proxy {
         }
         let (began, name) = (Instant::now(), server_name(&service));
         let order = counters.turns.lock().order(peers, began);
+        let mut outcome = Unreached::Unavailable;
         for peer in order.into_iter().take(MOST_TRIES).take_while(|_| began.elapsed() < LAST_TRY) {
             let tried = Instant::now();
             let dialled =
@@ -181,12 +206,25 @@ impl Proxy {
                 Ok(_) => io::Error::other("its proxy cannot reach the application"),
                 Err(why) => why,
             };
+            if is_of_other_authority(&why) {
+                outcome = Unreached::OtherAuthority;
+            }
             counters.failed.fetch_add(1, Relaxed);
             counters.turns.lock().shun(peer, tried.elapsed(), Instant::now());
             self.log(Failures, format_args!("cannot reach {service} at {peer}: {why}"));
         }
-        Err(Unreached::Unavailable)
+        Err(outcome)
     }
+}
+
+fn is_of_other_authority(error: &io::Error) -> bool {
+    matches!(
+        error.get_ref().and_then(|inner| inner.downcast_ref()),
+        Some(
+            rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)
+                | rustls::Error::AlertReceived(AlertDescription::UnknownCA)
+        )
+    )
 }
 
 /// A failure here shows again at the next use of the connection.

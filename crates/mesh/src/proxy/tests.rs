@@ -170,6 +170,27 @@ async fn certificates_and_authorities_change_under_an_open_connection() {
     }
 }
 
+#[tokio::test]
+async fn a_call_waits_for_the_end_that_still_has_a_removed_authority() {
+    let (old, new, app) = (authority("old"), authority("new"), serve(echo).await);
+    for is_caller_late in [true, false] {
+        let of = |is_late| if is_late { vec![&old, &new] } else { vec![&new] };
+        let (db, address) = callee(settings("db", &of(!is_caller_late), &[]), app).await;
+        let (web, door) = gateway(settings("web", &of(is_caller_late), &[address]), by_tcp()).await;
+        let renew = async {
+            let failures = r#"connect_failures_total{direction="outbound",service="default/db"} 1"#;
+            while !web.metrics().contains(failures) {
+                tokio::task::yield_now().await;
+            }
+            let late = if is_caller_late { &web } else { &db };
+            let renewed = settings(&late.listeners.service.name, &[&new], &[address]);
+            late.trust.send_replace(Arc::new(Trust::of(&renewed).unwrap()));
+        };
+        let mut stream = TcpStream::connect(door).await.unwrap();
+        assert!(tokio::join!(echoes(&mut stream), renew).0, "{is_caller_late}");
+    }
+}
+
 async fn read_head(stream: &mut BufReader<TcpStream>) -> String {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap_or(0) > 0 {}
