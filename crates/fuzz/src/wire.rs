@@ -36,7 +36,8 @@ pub(crate) fn request(bytes: &[u8]) -> bool {
 }
 
 pub(crate) fn assignment(body: &[u8]) -> bool {
-    encoding::from_slice::<Assignment>(body).is_ok()
+    encoding::from_slice::<Assignment>(body)
+        .is_ok_and(|it| it.jobs.values().all(|job| job.open().is_ok()))
 }
 
 pub(crate) fn exec_frame(json: &[u8]) -> bool {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use waggon_model::acl::AccessRecord;
 use waggon_protocol::encoding;
-use waggon_state::{Command, Entry, Record, State};
+use waggon_state::{Command, Entry, FEATURE_LEVEL, Record, State};
 
 use crate::fixture;
 
@@ -47,5 +47,7 @@ fn the_stored_snapshots_hold_every_kind_of_record() {
 #[test]
 fn the_stored_logs_hold_every_kind_of_command() {
     let decode = |bytes: Vec<u8>| encoding::from_slice::<Entry>(&bytes).unwrap().command;
-    assert_all_held::<Command>(fixture::commands().into_iter().map(decode));
+    // While there is one level, no server can write this.
+    let unwritten = (FEATURE_LEVEL == 1).then_some(Command::RaiseFeatureLevel(2));
+    assert_all_held::<Command>(fixture::commands().into_iter().map(decode).chain(unwritten));
 }

@@ -8,8 +8,8 @@ use base64::prelude::BASE64_STANDARD;
 use serde::Serialize;
 use serde_json::{Value, json};
 use waggon_model::IdPrefix;
-use waggon_protocol::encoding;
 use waggon_protocol::node_link::{Assignment, Stamp};
+use waggon_protocol::{Packed, encoding};
 use waggon_state::{Command, Entry};
 
 use crate::fixture::{self, files};
@@ -106,10 +106,11 @@ fn assignment() -> Assignment {
     let state = fixture::states().remove(0);
     let identity = state.identity().unwrap();
     let alloc = state.allocs(&IdPrefix::default()).find(|it| it.is_live()).unwrap().clone();
+    let job = Packed::new(state.revision(alloc.revision).unwrap().clone());
     Assignment {
         stamp: Stamp { cluster: identity.cluster, epoch: identity.epoch, index: state.index() },
         whole: true,
-        jobs: [(alloc.revision, state.revision(alloc.revision).unwrap().clone())].into(),
+        jobs: [(alloc.revision, job.into())].into(),
         removed: vec![alloc.id],
         allocs: vec![alloc],
     }
