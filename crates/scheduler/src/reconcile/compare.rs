@@ -13,7 +13,10 @@ pub fn needs_new_tasks(old: (&Job, &Group), new: (&Job, &Group)) -> bool {
 /// A group without what can change under running tasks.
 fn essence(job: &Job, group: &Group) -> Group {
     let blank = Group::default();
-    let mut tasks: Vec<_> = group.tasks.iter().map(|task| task_essence(job, group, task)).collect();
+    // A gateway may be its group's only task, and is started with the job's meta too.
+    let proxies = group.sidecar_tasks();
+    let tasks = group.tasks.iter().chain(&proxies);
+    let mut tasks: Vec<_> = tasks.map(|task| task_essence(job, group, task)).collect();
     tasks.sort_by(|a, b| a.name.cmp(&b.name));
     let mut networks = group.networks.clone();
     for network in &mut networks {
