@@ -152,7 +152,7 @@ impl Fleet {
         let mut freed = Vec::new();
         for node in self.reserved_by.remove(&eval).unwrap_or_default() {
             let mut reserved = self.reserved.remove(&node).unwrap_or_default();
-            if reserved.iter().any(|it| it.eval == eval && state.alloc(it.id).is_none()) {
+            if reserved.iter().any(|it| it.eval == eval && !state.is_on(it.id, node)) {
                 freed.push(node);
             }
             reserved.retain(|alloc| alloc.eval != eval);
@@ -174,7 +174,7 @@ impl Fleet {
         }
         let mut usage = state.usage(id).cloned().unwrap_or_default();
         let reserved = self.reserved.get(&id).into_iter().flatten();
-        for alloc in reserved.filter(|alloc| state.alloc(alloc.id).is_none()) {
+        for alloc in reserved.filter(|alloc| !state.is_on(alloc.id, id)) {
             Arc::make_mut(&mut usage).add(alloc);
         }
         self.edit_usage(id, |old| *old = usage);

@@ -100,6 +100,11 @@ impl State {
         self.node_allocs.get(&node).into_iter().flatten().filter_map(|id| self.allocs.get(id))
     }
 
+    /// Far cheaper than `alloc` in a large region, since a node has few.
+    pub fn is_on(&self, alloc: AllocId, node: NodeId) -> bool {
+        self.node_allocs.get(&node).is_some_and(|allocs| allocs.contains(&alloc))
+    }
+
     pub fn eval(&self, id: EvalId) -> Option<&Arc<Eval>> {
         self.evals.get(&id)
     }
