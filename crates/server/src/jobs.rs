@@ -168,7 +168,7 @@ impl Server {
         {
             draft.set(Job::NODE_POOL, tenant.default_pool());
         }
-        let completed = draft.complete().map_err(Error::invalid)?;
+        let completed = draft.into_complete().map_err(Error::invalid)?;
         let job = completed.job;
         zone_of(&job)?;
         self.check_mesh(&job)?;

@@ -22,10 +22,14 @@ pub struct Completed {
 impl JobDraft {
     /// Adds the defaults and validates. The error holds every problem, not only the first.
     pub fn complete(&self) -> Result<Completed, Problems> {
+        self.clone().into_complete()
+    }
+
+    pub fn into_complete(self) -> Result<Completed, Problems> {
         let mut problems = Problems::default();
-        let Some(job) = self.with_defaults(&mut problems) else { return Err(problems) };
+        let Some(mut job) = self.with_defaults(&mut problems) else { return Err(problems) };
         validate::job(&job, &mut problems);
-        references::warn_of_hopeless(&job, &mut problems);
+        references::warn_of_hopeless(&mut job, &mut problems);
         if problems.errors.is_empty() {
             Ok(Completed { job, warnings: problems.warnings })
         } else {
@@ -36,14 +40,14 @@ impl JobDraft {
     /// The draft with every default filled in. It need not be valid, but each value must be possible.
     pub fn canonical(&self) -> Result<Self, Problems> {
         let mut problems = Problems::default();
-        match self.with_defaults(&mut problems) {
+        match self.clone().with_defaults(&mut problems) {
             Some(job) if problems.errors.is_empty() => Ok(Self::from(&job)),
             _ => Err(problems),
         }
     }
 
-    pub(super) fn with_defaults(&self, problems: &mut Problems) -> Option<Job> {
-        let mut tree = self.0.clone();
+    pub(super) fn with_defaults(self, problems: &mut Problems) -> Option<Job> {
+        let mut tree = self.0;
         screen_block(Job::SCHEMA, &mut tree, &mut Path::default(), problems);
         hand_down(&mut tree, problems);
         let job = serde_json::from_value(Value::Object(tree));

@@ -96,14 +96,21 @@ fn normalise(kind: Kind, value: Value, path: &mut Path, problems: &mut Problems)
         value
     };
     match (kind, value) {
-        (Kind::Block(block), Value::Object(entries)) => {
-            let entries = entries.into_iter().filter(|(_, value)| !value.is_null());
-            let entries = entries.filter_map(|(name, value)| match block.json_key(&name) {
-                Some(key) => Some((key.json.to_owned(), child(Step::Key(key), key.kind, value))),
-                // Kept until the job is completed, which warns of it.
-                None => (!is_empty(&value)).then_some((name, value)),
+        (Kind::Block(block), Value::Object(mut entries)) => {
+            let mut respelled = Vec::new();
+            entries.retain(|name, value| {
+                let Some(key) = block.json_key(name).filter(|_| !value.is_null()) else {
+                    // Kept until the job is completed, which warns of it.
+                    return !is_empty(value);
+                };
+                *value = child(Step::Key(key), key.kind, value.take());
+                if name != key.json {
+                    respelled.push((key.json.to_owned(), value.take()));
+                }
+                name == key.json
             });
-            entries.collect()
+            entries.extend(respelled);
+            entries.into()
         }
         (Kind::List(kind), Value::Array(items)) => {
             let items = items.into_iter().filter(|item| !item.is_null()).enumerate();

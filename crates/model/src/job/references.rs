@@ -3,6 +3,7 @@
 //! Any other unknown name may be meant for the task's shell, and is left alone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::repeat;
 
 use super::{Check, Connect, Group, Job, Problem, Problems, suggestion};
 use crate::interpolation::{Interpolate, references};
@@ -60,25 +61,31 @@ const PORT_PREFIXES: &[&str] = &[
 /// What follows these is known only once the allocation runs.
 const OPEN_PREFIXES: &[&str] = &["NOMAD_ENVOY_", "NOMAD_TOKEN_"];
 
-pub(super) fn warn_of_hopeless(job: &Job, problems: &mut Problems) {
-    let mut names = BTreeMap::new();
-    job.clone().each_text(&mut |path, text| {
-        for (_, name) in references(text) {
-            let known = match group_index(path) {
-                _ if problems.has_most_warnings() => return,
-                _ if name.starts_with("node.") => is_among(&name, NODE_NAMES.iter().copied()),
-                Some(index) if name.starts_with("NOMAD_") => names
-                    .entry((index, is_for_a_task(path)))
-                    .or_insert_with(|| Names::of(job, &job.groups[index], is_for_a_task(path)))
-                    .find(&name),
-                _ => Ok(()),
-            };
-            if let Err(hint) = known {
-                let message = format!("${{{name}}} can never resolve, and will stay as text{hint}");
-                problems.warn(path.clone(), message);
-            }
+/// The job is left as it is.
+pub(super) fn warn_of_hopeless(job: &mut Job, problems: &mut Problems) {
+    let mut found = Vec::new();
+    job.each_text(&mut |path, text| {
+        let names = Vec::from_iter(references(text).map(|(_, name)| name.into_owned()));
+        if !names.is_empty() {
+            found.push((path.clone(), names));
         }
     });
+    let mut names = BTreeMap::new();
+    for (path, name) in found.iter().flat_map(|(path, names)| repeat(path).zip(names)) {
+        let known = match group_index(path) {
+            _ if problems.has_most_warnings() => return,
+            _ if name.starts_with("node.") => is_among(name, NODE_NAMES.iter().copied()),
+            Some(index) if name.starts_with("NOMAD_") => names
+                .entry((index, is_for_a_task(path)))
+                .or_insert_with(|| Names::of(job, &job.groups[index], is_for_a_task(path)))
+                .find(name),
+            _ => Ok(()),
+        };
+        if let Err(hint) = known {
+            let message = format!("${{{name}}} can never resolve, and will stay as text{hint}");
+            problems.warn(path.clone(), message);
+        }
+    }
 }
 
 impl Job {
