@@ -24,7 +24,7 @@ impl Vault {
         let path = self.versioned(path, "metadata").await?.unwrap_or(path.to_owned());
         match self.get(&format!("{path}?list=true")).await {
             Err(Error::NotFound(_)) => Ok(json!([])),
-            found => Ok(found?["data"]["keys"].take()),
+            found => Ok(keys_of(&found?)),
         }
     }
 
@@ -48,6 +48,10 @@ impl Vault {
     }
 }
 
+fn keys_of(listing: &Value) -> Value {
+    listing["data"]["keys"].clone()
+}
+
 fn within(mount: &str, part: &str, path: &str) -> Option<String> {
     let rest = path.strip_prefix(mount.trim_end_matches('/'))?.trim_start_matches('/');
     match rest.split('/').next() {
@@ -58,9 +62,17 @@ fn within(mount: &str, part: &str, path: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_of_another_shape_has_no_keys() {
+        assert_eq!(keys_of(&json!({"data": {"keys": ["a"]}})), json!(["a"]));
+        assert_eq!(keys_of(&json!({"data": "text"})), Value::Null);
+    }
+
     #[test]
     fn a_versioned_path_gains_its_part_once() {
-        let read = |path| super::within("kv/", "data", path).unwrap();
+        let read = |path| within("kv/", "data", path).unwrap();
         assert_eq!(read("kv/app?version=2"), "kv/data/app?version=2");
         assert_eq!(read("kv/data/app"), "kv/data/app");
         assert_eq!(read("kv/database"), "kv/data/database");

@@ -37,14 +37,11 @@ impl Credentials {
     async fn read_block(&self, setting: &Setting, block: &Secret) -> Result<Json, Error> {
         let (node, option) = (&setting.node, |key| block.config.get(key).and_then(Json::as_str));
         if block.provider == Secret::FROM_VAULT {
-            let mut answer = self.vault_session(node)?.read(&block.path).await.map_err(failed)?;
+            let answer = self.vault_session(node)?.read(&block.path).await.map_err(failed)?;
             let is_versioned =
                 option("engine").map_or(answer["data"]["metadata"].is_object(), |it| it == "kv_v2");
-            return Ok(if is_versioned {
-                answer["data"]["data"].take()
-            } else {
-                answer["data"].take()
-            });
+            let data = &answer["data"];
+            return Ok(if is_versioned { &data["data"] } else { data }.clone());
         }
         let own = || setting.assigned.alloc.job.namespace.clone();
         let key =
