@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 use waggon_model::job::Job;
-use waggon_model::{Algorithm, Alloc, Capacity, EvalId, IdPrefix, Node, NodeId, NodeInfo, Reach};
+use waggon_model::{
+    Algorithm, Alloc, Allowance, Capacity, EvalId, IdPrefix, JobKey, Node, NodeId, NodeInfo, Reach,
+};
 use waggon_state::{State, Usage};
 
 use crate::feasibility::{uses_datacenter, uses_pool};
@@ -137,6 +139,19 @@ impl Fleet {
             }
         }
         reach
+    }
+
+    /// The job's quota, with what uncommitted plans take of it.
+    pub(crate) fn allowance(&self, state: &State, job: &JobKey) -> Option<Allowance> {
+        let mut allowance = state.allowance(job)?;
+        let quota_of = |job: &JobKey| state.namespace(&job.namespace).map(|tenant| &tenant.quota);
+        let quota = quota_of(job);
+        for alloc in self.reserved.values().flatten() {
+            if quota_of(&alloc.job) == quota && !state.is_on(alloc.id, alloc.node) {
+                allowance.used = allowance.used + alloc.held.capacity;
+            }
+        }
+        Some(allowance)
     }
 
     /// Counts an allocation against its node until its evaluation is released.

@@ -9,6 +9,7 @@ mod demand;
 mod explain;
 mod feasibility;
 mod fleet;
+mod needs;
 mod place;
 mod planner;
 mod queue;

@@ -120,6 +120,7 @@ impl<'a> Planner<'a> {
     ) -> Self {
         let plan = empty_plan(state, eval, Conclusion::Unfinished);
         let budget = if plan.all_at_once { usize::MAX } else { budget };
+        let allowance = fleet.allowance(state, &eval.job);
         Self {
             state,
             fleet,
@@ -127,7 +128,7 @@ impl<'a> Planner<'a> {
             ids,
             budget,
             presence: Presence::new(),
-            allowance: state.allowance(&eval.job),
+            allowance,
             failures: BTreeMap::new(),
             plan,
         }

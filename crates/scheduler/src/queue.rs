@@ -90,7 +90,12 @@ impl Scheduler {
                         && !delta.after().is_some_and(|it| it.is_live())
                         && self.state.has_quota(&delta.row().job.namespace);
                     match (held(delta.before()), held(delta.after())) {
-                        (true, false) => roomier.insert(delta.row().node),
+                        (true, false) => {
+                            // It may have kept its own job from other nodes than this one.
+                            self.waiting.wake(&delta.row().job);
+                            self.gains += u64::from(self.busy.contains(&delta.row().job));
+                            roomier.insert(delta.row().node)
+                        }
                         (false, true) => changed.insert(delta.row().node),
                         _ => false,
                     };
@@ -99,7 +104,7 @@ impl Scheduler {
                 Change::Service(_) => {}
                 Change::Eval(delta) => self.follow(delta.row()),
                 Change::Access(delta) => {
-                    quota_freed |=
+                    rules_changed |=
                         matches!(delta.row().key().0, AccessKind::Quota | AccessKind::Tenant);
                 }
                 Change::Settings | Change::Pool(_) => rules_changed = true,
@@ -108,8 +113,8 @@ impl Scheduler {
             }
         }
         changed.union(&roomier).for_each(|node| self.fleet.refresh(&self.state, *node));
-        self.wake_for(roomier);
-        if rules_changed || quota_freed {
+        self.wake_for(roomier, quota_freed);
+        if rules_changed {
             self.wake_all();
         }
     }
@@ -137,7 +142,9 @@ impl Scheduler {
             if eval.status == EvalStatus::Blocked {
                 if is_still_blocked(&plan) {
                     batch.misfits += 1;
-                    self.waiting.note_misfit(&self.fleet);
+                    self.waiting.note_misfit();
+                    // Under new rules it may no longer be like those behind it.
+                    self.take_up(&eval);
                     continue;
                 }
                 let next_in_line = self.waiting.remove(&job);
@@ -166,14 +173,15 @@ impl Scheduler {
                     self.enqueue(&job, true);
                 }
             }
-            self.wake_for(freed.into_iter().collect());
+            let quota_freed = !freed.is_empty() && self.state.has_quota(&job.namespace);
+            self.wake_for(freed.into_iter().collect(), quota_freed);
         }
     }
 
     /// The sweep keeps one job among the ready ones, where priority decides.
     fn next_job(&mut self) -> Option<JobKey> {
         while !self.swept.as_ref().is_some_and(|job| self.queued.contains_key(job)) {
-            self.swept = self.waiting.next_hopeful();
+            self.swept = self.waiting.next_hopeful(&self.state, &self.fleet);
             let Some(job) = self.swept.clone() else { break };
             self.enqueue(&job, true);
         }
@@ -241,8 +249,8 @@ impl Scheduler {
         }
     }
 
-    fn wake_for(&mut self, roomier: BTreeSet<NodeId>) {
-        if self.waiting.wake_for(&self.fleet, roomier) {
+    fn wake_for(&mut self, roomier: BTreeSet<NodeId>, quota_freed: bool) {
+        if self.waiting.wake_for(&self.fleet, roomier, quota_freed) {
             (self.gains, self.swept) = (self.gains + 1, None);
         }
     }

@@ -17,6 +17,7 @@ use waggon_state::{Ids, State, Usage};
 
 use self::neighbours::Neighbours;
 pub(crate) use self::neighbours::Presence;
+pub(crate) use self::preempt::evictable_on;
 use self::shortlist::Shortlist;
 use crate::demand::Demand;
 use crate::feasibility::Requirements;

@@ -2,7 +2,9 @@
 
 use std::cmp::Reverse;
 
-use waggon_model::{Alloc, Search};
+use waggon_model::job::Job;
+use waggon_model::{Alloc, Capacity, Search};
+use waggon_state::State;
 
 use super::{Choice, Placer};
 use crate::fleet::{Fleet, Host};
@@ -12,6 +14,21 @@ use crate::reconcile::Slot;
 const PRIORITY_GAP: u32 = 10;
 /// How many nodes on which eviction would work are compared.
 const NODES_COMPARED: usize = 16;
+
+/// A job's priority now, and not when the allocation was placed.
+fn priority_of(state: &State, alloc: &Alloc) -> u32 {
+    state.current_job(&alloc.job).map_or(0, |(_, job)| job.priority)
+}
+
+fn yields_to(state: &State, alloc: &Alloc, job: &Job) -> bool {
+    alloc.is_live() && priority_of(state, alloc) + PRIORITY_GAP <= job.priority
+}
+
+/// No less than the job could gain on the host by eviction.
+pub(crate) fn evictable_on(state: &State, host: &Host, job: &Job) -> Capacity {
+    let lesser = state.allocs_on(host.info().id).filter(|alloc| yields_to(state, alloc, job));
+    lesser.map(|alloc| alloc.held.capacity).sum()
+}
 
 impl<'a> Placer<'a> {
     pub(super) fn preempt(&self, fleet: &Fleet, slot: &Slot<'a>, luck: u64) -> Option<Choice<'a>> {
@@ -24,24 +41,18 @@ impl<'a> Placer<'a> {
             suited.filter_map(|host| self.evict_on(host, slot, luck)).take(NODES_COMPARED);
         choices.min_by_key(|choice| {
             (
-                choice.victims.iter().map(|victim| self.priority_of(victim)).max(),
+                choice.victims.iter().map(|victim| priority_of(self.state, victim)).max(),
                 choice.victims.len(),
             )
         })
-    }
-
-    /// A job's priority now, and not when the allocation was placed.
-    fn priority_of(&self, alloc: &Alloc) -> u32 {
-        self.state.current_job(&alloc.job).map_or(0, |(_, job)| job.priority)
     }
 
     fn evict_on(&self, host: &Host, slot: &Slot<'a>, luck: u64) -> Option<Choice<'a>> {
         let node = host.info();
         let own = self.spec.job.key();
         let is_expendable = |alloc: &&Alloc| {
-            alloc.is_live()
-                && alloc.job != own
-                && self.priority_of(alloc) + PRIORITY_GAP <= self.spec.job.priority
+            alloc.job != own
+                && yields_to(self.state, alloc, self.spec.job)
                 && host.usage.can_hand_over(alloc.id)
         };
         let mut victims: Vec<_> =
@@ -51,7 +62,7 @@ impl<'a> Placer<'a> {
         let mut held = self.fit(node, &usage, slot.index, luck).ok()?;
         // Spare all that can be spared: the most important first, and among equals the largest.
         victims.sort_by_key(|it| {
-            Reverse((self.priority_of(it), it.held.capacity.memory, it.held.capacity.cpu))
+            Reverse((priority_of(self.state, it), it.held.capacity.memory, it.held.capacity.cpu))
         });
         victims.retain(|victim| {
             usage.add(victim);

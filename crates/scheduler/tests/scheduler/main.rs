@@ -6,4 +6,5 @@ mod model;
 mod placement;
 mod rollouts;
 mod services;
+mod waiting;
 mod world;

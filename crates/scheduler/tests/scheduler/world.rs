@@ -17,6 +17,8 @@ pub(crate) struct World {
     scheduler: Scheduler,
     /// The checks are slow, so a test of many allocations runs them once.
     pub(crate) checks_each_command: bool,
+    /// How often a job has been planned, with or without a result.
+    pub(crate) attempts: usize,
 }
 
 pub(crate) fn key(name: &str) -> JobKey {
@@ -56,6 +58,7 @@ impl World {
             ids,
             scheduler,
             checks_each_command: true,
+            attempts: 0,
         };
         world.change_leader();
         (0..nodes).for_each(|number| world.add_node(number, |_| {}));
@@ -117,7 +120,9 @@ impl World {
 
     /// Plans without committing, so that other commands can race.
     pub(crate) fn plan(&mut self) -> Batch {
-        self.scheduler.next_batch(self.now)
+        let batch = self.scheduler.next_batch(self.now);
+        self.attempts += batch.plans.len() + batch.misfits;
+        batch
     }
 
     pub(crate) fn commit(&mut self, batch: Batch) {
