@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fleet import Fleet, node, service
 from lab import Agent, Lab, until
+from recovery import steady_leader
 from rig import (
+    NO_LIMITS,
     Api,
     Json,
     Values,
@@ -22,6 +24,7 @@ from rig import (
 )
 
 JOB_SIZE = 1_000
+FIRST_LATE_NODE = 100
 
 
 def gauge(server: Agent, name: str) -> float:
@@ -55,23 +58,50 @@ def grow(fleet: Fleet, jobs: int) -> float:
     return time.perf_counter() - started
 
 
-def million(lab: Lab, quick: bool) -> Values:
-    nodes, jobs = (1_000, 100) if quick else (10_000, 1_000)
-    fleet = Fleet(lab, nodes)
-    server, done = fleet.server, threading.Event()
-    term = gauge(server, "waggon.raft.term")
+def grow_calmly(fleet: Fleet, jobs: int, servers: list[Agent]) -> tuple[float, float]:
+    """As `grow`, beside urgent jobs. Also returns the longest that one of those took, in ms."""
+
+    def terms() -> set[float]:
+        return {gauge(server, "waggon.raft.term") for server in servers}
+
+    before, done = terms(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        probing = pool.submit(urgent_jobs, server, done)
+        probing = pool.submit(urgent_jobs, fleet.server, done)
         try:
             seconds = grow(fleet, jobs)
         finally:
             done.set()
-    waits, peak = probing.result(), peak_memory(server.pid)
-    require(gauge(server, "waggon.raft.term") == term > 0, "there was an election")
-    require("missed its heartbeats" not in server.log(), "a node missed its heartbeats")
+    waits = probing.result()
     fleet.jobs |= {name: urgent(name) for name in waits}
+    # The urgent ones must not stand in for any that never arrived.
+    soon(lambda: fleet.received() == jobs * JOB_SIZE + len(waits), "delivery of the last few", 5)
+    require(terms() == before != {0}, "there was an election")
+    for server in servers:
+        require("missed its heartbeats" not in server.log(), "a node missed its heartbeats")
+        # Such a server forgives the heartbeats that it missed.
+        require("was stalled" not in server.log(), "a server was stalled")
+    require("will try again" not in fleet.said(), "a node lost its session")
+    return seconds, max(waits.values())
 
-    # What is audited is what the disk had.
+
+def storm(lab: Lab, quick: bool) -> Values:
+    """Three servers, because a lone one has nobody to lose an election to."""
+    nodes, jobs = (500, 50) if quick else (2_000, 200)
+    servers, _ = lab.cluster(servers=3, clients=0, config=NO_LIMITS)
+    fleet = Fleet(lab, nodes, steady_leader(servers, set()))
+    seconds, slowest = grow_calmly(fleet, jobs, servers)
+    fleet.audit()
+    return {"storm": seconds, "storm-urgent": slowest}
+
+
+def million(lab: Lab, quick: bool) -> Values:
+    nodes, jobs = (1_000, 100) if quick else (10_000, 1_000)
+    fleet = Fleet(lab, nodes)
+    server = fleet.server
+    seconds, slowest = grow_calmly(fleet, jobs, [server])
+    peak = peak_memory(server.pid)
+
+    # What is audited is what the server had written.
     server.stop(signal.SIGKILL)
     fleet.host.power_off()
     started = time.perf_counter()
@@ -83,7 +113,7 @@ def million(lab: Lab, quick: bool) -> Values:
     return {
         "million": seconds,
         "million-memory": peak / 1e6,
-        "million-urgent": max(waits.values()),
+        "million-urgent": slowest,
         "restart after kill -9, s": restart,
     }
 
@@ -104,8 +134,19 @@ def flat(lab: Lab, quick: bool) -> Values:
     return {"flat-time": times[-1] / times[0], "flat-memory": memories[-1] / memories[0]} | values
 
 
+def waiting_job(number: int) -> Json:
+    """No two have one size. Every tenth needs a rack that only the last nodes to join are in."""
+    cpu, memory = 20 + number // 1_000, 2_000 - number % 1_000
+    made = job(f"work-{number}", kind="batch", cpu=cpu, memory=memory)
+    if number % 10 == 0:
+        rack = node(FIRST_LATE_NODE)["Meta"]["rack"]
+        made["Constraints"] = [{"LTarget": "${meta.rack}", "Operand": "=", "RTarget": rack}]
+        made["Priority"] = 60  # So that it is ahead of all that a slot can go to.
+    return made
+
+
 def backlog(lab: Lab, quick: bool) -> Values:
-    """Batch jobs of 1,000 sizes wait. They go through one slot, and then through many."""
+    """Batch jobs wait. They go through one slot, and then through many."""
     few, many, sample = (400, 4_000, 200) if quick else (1_000, 40_000, 500)
     fleet = Fleet(lab, 0)
     server, submitted, slots = fleet.server, 0, 0
@@ -113,7 +154,7 @@ def backlog(lab: Lab, quick: bool) -> Values:
     def fill_to(count: int) -> None:
         nonlocal submitted
         numbers = range(submitted, count + fleet.received())
-        jobs = [job(f"work-{i}", kind="batch", memory=2_000 - i % 1_000) for i in numbers]
+        jobs = [waiting_job(number) for number in numbers]
         submit_all(server, jobs)
         submitted += len(jobs)
         pending = "/v1/evaluations?status=pending&per_page=1"
@@ -136,7 +177,7 @@ def backlog(lab: Lab, quick: bool) -> Values:
     fill_to(many)
     long_line = cpu_for_each_through_one_slot()
     started = time.perf_counter()
-    fleet.join([node(100 + number) for number in range(20)], "-finish")
+    fleet.join([node(FIRST_LATE_NODE + number) for number in range(20)], "-finish")
     soon(lambda: fleet.received() >= submitted, "an allocation for every job", 600)
     seconds, peak = time.perf_counter() - started, peak_memory(server.pid)
 
