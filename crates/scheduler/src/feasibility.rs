@@ -103,7 +103,10 @@ impl<'a> Requirements<'a> {
         self.class_rejections(node).chain(self.node_rejections(node))
     }
 
-    fn class_rejections<'b>(&'b self, node: &'b NodeInfo) -> impl Iterator<Item = Rejection> + 'b {
+    pub(crate) fn class_rejections<'b>(
+        &'b self,
+        node: &'b NodeInfo,
+    ) -> impl Iterator<Item = Rejection> + 'b {
         let features = self
             .absent_features
             .iter()
@@ -127,7 +130,10 @@ impl<'a> Requirements<'a> {
             .chain(mode.map(|mode| Rejection::NetworkMode { mode }))
     }
 
-    fn node_rejections<'b>(&'b self, node: &'b NodeInfo) -> impl Iterator<Item = Rejection> + 'b {
+    pub(crate) fn node_rejections<'b>(
+        &'b self,
+        node: &'b NodeInfo,
+    ) -> impl Iterator<Item = Rejection> + 'b {
         let networks = self.networks.iter().filter_map(|(label, network)| {
             let name = network.on(node).unwrap_or(network.text().into());
             let is_missing = node.networks.addresses_of(&name).next().is_none();

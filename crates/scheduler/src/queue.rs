@@ -19,6 +19,8 @@ use crate::waiting::Waiting;
 
 /// Evaluations looked at for one batch, so that the caller soon gets its thread back.
 const EVALS_PER_BATCH: usize = 256;
+/// Finding why this many nodes do not fit takes about as long as one placement.
+const REJECTIONS_PER_STEP: usize = 16;
 
 /// Higher priority first. Among equals, jobs that were waiting for room, then first come.
 type Turn = (Reverse<u32>, bool, u64);
@@ -133,12 +135,13 @@ impl Scheduler {
             self.delayed.pop_first();
             self.enqueue(&job, false);
         }
-        let (mut batch, mut steps) = (Batch::default(), 0);
+        let (mut batch, mut effort) = (Batch::default(), 0);
         for _ in 0..EVALS_PER_BATCH {
-            let next = (self.has_work() && steps < SLICE).then(|| self.next_job());
+            let next = (self.has_work() && effort < SLICE).then(|| self.next_job());
             let Some(job) = next.flatten() else { break };
             let Some(eval) = self.next_eval(&job, now) else { continue };
             let plan = self.plan_guarded(&eval, now);
+            effort += effort_of(&plan);
             if eval.status == EvalStatus::Blocked {
                 if is_still_blocked(&plan) {
                     batch.misfits += 1;
@@ -151,7 +154,6 @@ impl Scheduler {
                 next_in_line.into_iter().for_each(|next| self.enqueue(&next, true));
             }
             self.waiting.note_placement();
-            steps += plan.steps.len();
             self.busy.insert(job.clone());
             self.in_flight.insert(eval.id, (job, self.gains));
             batch.evals.push(eval.id);
@@ -259,6 +261,13 @@ impl Scheduler {
         self.waiting.wake_all();
         (self.gains, self.swept) = (self.gains + 1, None);
     }
+}
+
+/// In steps. A job that fits nowhere has few of those, but has visited every node.
+fn effort_of(plan: &Plan) -> usize {
+    let Conclusion::Complete { failures } = &plan.conclusion else { return plan.steps.len() };
+    let rejected = failures.values().flat_map(|it| &it.rejections).map(|it| it.nodes as usize);
+    plan.steps.len() + rejected.sum::<usize>() / REJECTIONS_PER_STEP
 }
 
 /// Such a plan is not worth a write.

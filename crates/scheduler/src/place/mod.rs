@@ -212,12 +212,21 @@ impl<'a> Placer<'a> {
         unplaced: u32,
     ) -> Failure {
         let hosts: Vec<&Host> = match only {
-            [] => fleet.hosts().filter(|host| self.requirements.reaches(host.info())).collect(),
+            [] => fleet.hosts().collect(),
             nodes => nodes.iter().filter_map(|node| fleet.host(*node)).collect(),
         };
         let mut counts: BTreeMap<_, u32> = BTreeMap::new();
+        let mut classes = BTreeMap::new();
         for host in hosts {
-            let unsuited = self.requirements.rejections(host.info()).next();
+            let (is_reached, of_class) = classes.entry(host.class).or_insert_with(|| {
+                let is_reached = !only.is_empty() || self.requirements.reaches(host.info());
+                (is_reached, self.requirements.class_rejections(host.info()).next())
+            });
+            if !*is_reached {
+                continue;
+            }
+            let unsuited =
+                of_class.clone().or_else(|| self.requirements.node_rejections(host.info()).next());
             if let Some(reason) =
                 unsuited.or_else(|| self.fit(host.info(), &host.usage, index, 0).err())
             {

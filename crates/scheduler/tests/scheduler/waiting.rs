@@ -5,7 +5,7 @@ use waggon_model::acl::AccessRecord;
 use waggon_model::{ClientStatus, Eligibility, Preemption, SchedulerConfig};
 use waggon_state::{AccessEdit, Command};
 
-use crate::world::{NONE, World, job, memory};
+use crate::world::{NONE, World, job, key, memory};
 
 const WAITING: u64 = 60;
 
@@ -142,6 +142,19 @@ fn a_job_is_woken_when_the_copy_that_it_kept_away_from_ends_on_a_closed_node() {
     world.schedule();
     finish(&mut world, "work");
     assert_eq!(world.live("work").len(), 1);
+}
+
+#[test]
+fn an_urgent_job_goes_between_many_that_fit_on_none_of_many_nodes() {
+    let mut world = World::new(1, 0);
+    world.checks_each_command = false;
+    (0..250).for_each(|number| world.add_node(number, |_| {}));
+    (0..100).for_each(|it| world.register(job(&format!("j{it}"), batch(), NONE, memory(2000))));
+    let first = world.plan();
+    assert!(first.plans.len() < 100);
+    world.register(job("urgent", json!({"Priority": 90}), NONE, NONE));
+    let next = world.plan();
+    assert_eq!(world.state.eval(next.evals[0]).unwrap().job, key("urgent"));
 }
 
 #[test]
