@@ -35,6 +35,9 @@ pub(crate) struct Sources {
     pub(crate) is_polled: bool,
 }
 
+/// A moment, and the figure of each chart then.
+type Reading = (Instant, [f64; 2]);
+
 #[derive(Clone)]
 pub(crate) struct Visit {
     pub(crate) settings: Arc<Settings>,
@@ -51,7 +54,7 @@ pub(crate) struct Visit {
     form: Vec<(String, String)>,
     pub(crate) sources: Arc<Mutex<Sources>>,
     /// The figures that its charts have shown, oldest first, for as long as the page is open.
-    pub(crate) readings: Arc<Mutex<VecDeque<(Instant, [f64; 2])>>>,
+    pub(crate) readings: Arc<Mutex<VecDeque<Reading>>>,
 }
 
 fn find<'a>(pairs: &'a [(String, String)], name: &str) -> Option<&'a str> {
