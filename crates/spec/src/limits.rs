@@ -9,16 +9,16 @@ pub const MAX_DEPTH: usize = 64;
 
 /// The size of one computed value, and of a whole job once `dynamic` blocks are expanded: the bytes
 /// of its text, and [`ITEM_BYTES`] for each item. Twice the largest file, so that any file fits.
-pub const MAX_EXPANSION_BYTES: usize = 2 * MAX_FILE_BYTES;
+pub(crate) const MAX_EXPANSION_BYTES: usize = 2 * MAX_FILE_BYTES;
 
 /// Roughly the memory that an item takes besides its text.
-pub const ITEM_BYTES: usize = 64;
+pub(crate) const ITEM_BYTES: usize = 64;
 
 /// The bytes that an evaluation may produce in all, kept or not: about a second of work.
-pub const MAX_WORK_BYTES: usize = 8 * MAX_EXPANSION_BYTES;
+pub(crate) const MAX_WORK_BYTES: usize = 8 * MAX_EXPANSION_BYTES;
 
 /// The size of a number, about 600 digits. Nomad keeps 512 bits.
-pub const MAX_NUMBER_BITS: u64 = 2048;
+pub(crate) const MAX_NUMBER_BITS: u64 = 2048;
 
 /// How many problems are shown. More would come from one cause, and hide the first.
-pub const MAX_DIAGNOSTICS: usize = 100;
+pub(crate) const MAX_DIAGNOSTICS: usize = 100;

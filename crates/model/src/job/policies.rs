@@ -22,7 +22,7 @@ pub struct RestartPolicy {
 words!(RestartMode { Fail = "fail", Delay = "delay" });
 
 impl RestartPolicy {
-    pub fn default_for(kind: JobType) -> Self {
+    pub(super) fn default_for(kind: JobType) -> Self {
         if kind.is_batch() {
             Self { attempts: 3, interval: Duration::from_hours(24), ..Self::default() }
         } else {
@@ -48,7 +48,7 @@ pub struct ReschedulePolicy {
 words!(DelayFunction { Exponential = "exponential", Constant = "constant", Fibonacci = "fibonacci" });
 
 impl ReschedulePolicy {
-    pub fn default_for(kind: JobType) -> Option<Self> {
+    pub(super) fn default_for(kind: JobType) -> Option<Self> {
         match kind {
             JobType::Service => Some(Self::default()),
             JobType::Batch => Some(Self {

@@ -60,7 +60,7 @@ impl fmt::Display for Problems {
 impl std::error::Error for Problems {}
 
 /// The candidate that `name` is most likely a slip for.
-pub fn closest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+fn closest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     // No key is longer, and the cost of a comparison grows with the length.
     const LONGEST_NAME: usize = 100;
     if name.len() > LONGEST_NAME {
