@@ -2,17 +2,22 @@
 
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, HeaderName, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
 use serde::Serialize;
-use waggon_protocol::{Error, ErrorKind, Meta};
+use waggon_protocol::{Answer, Error, ErrorKind, Message, Meta};
 
 use crate::exchange::Exchange;
 
 pub type Response = http::Response<UnsyncBoxBody<Bytes, Error>>;
+
+const INDEX: HeaderName = HeaderName::from_static("x-nomad-index");
+const KNOWN_LEADER: HeaderName = HeaderName::from_static("x-nomad-knownleader");
+const LAST_CONTACT: HeaderName = HeaderName::from_static("x-nomad-lastcontact");
+const USUAL_HEADERS: usize = 6;
 
 pub(crate) const JSON: &str = "application/json";
 pub(crate) const TEXT: &str = "text/plain; charset=utf-8";
@@ -39,9 +44,10 @@ pub(crate) fn streamed(
 fn typed(body: UnsyncBoxBody<Bytes, Error>, content_type: &'static str) -> Response {
     let mut response = Response::new(body);
     let headers = response.headers_mut();
+    headers.reserve(USUAL_HEADERS);
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     // What a task or a caller wrote stays text in a browser.
-    headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
 }
 
@@ -62,13 +68,13 @@ pub(crate) fn failure(error: Error) -> Response {
 pub(crate) fn with_meta(mut response: Response, meta: Option<Meta>) -> Response {
     if let Some(Meta { index, known_leader, last_contact }) = meta {
         let headers = response.headers_mut();
-        headers.insert("x-nomad-index", index.into());
+        headers.insert(INDEX, index.into());
         headers.insert(
-            "x-nomad-knownleader",
+            KNOWN_LEADER,
             HeaderValue::from_static(if known_leader { "true" } else { "false" }),
         );
         headers.insert(
-            "x-nomad-lastcontact",
+            LAST_CONTACT,
             u64::try_from(last_contact.as_millis()).unwrap_or(u64::MAX).into(),
         );
     }
@@ -76,15 +82,33 @@ pub(crate) fn with_meta(mut response: Response, meta: Option<Meta>) -> Response 
 }
 
 impl Exchange {
+    /// The answer's body, which is a `Reply`, with its headers.
+    pub(crate) fn answer<Reply: Message>(&self, answer: Answer) -> Result<Response, Error> {
+        let text = match self.flag("pretty")? {
+            true => pretty(&answer.body.take::<Reply>()?)?,
+            false => answer.body.into_json::<Reply>()?,
+        };
+        let mut response = with_meta(whole(StatusCode::OK, JSON, text), answer.meta);
+        if let Some(token) = answer.next_token {
+            let token = token.parse().map_err(Error::internal)?;
+            response.headers_mut().insert("x-nomad-nexttoken", token);
+        }
+        Ok(response)
+    }
+
     pub(crate) fn json(
         &self,
         reply: &impl Serialize,
         meta: Option<Meta>,
     ) -> Result<Response, Error> {
         let text = match self.flag("pretty")? {
-            true => serde_json::to_string_pretty(reply).map(|text| text + "\n"),
-            false => serde_json::to_string(reply),
+            true => pretty(reply)?,
+            false => serde_json::to_vec(reply).map_err(Error::internal)?.into(),
         };
-        Ok(with_meta(whole(StatusCode::OK, JSON, text.map_err(Error::internal)?), meta))
+        Ok(with_meta(whole(StatusCode::OK, JSON, text), meta))
     }
+}
+
+fn pretty(reply: &impl Serialize) -> Result<Bytes, Error> {
+    serde_json::to_string_pretty(reply).map(|text| (text + "\n").into()).map_err(Error::internal)
 }

@@ -4,6 +4,7 @@
 //! `/`. The pattern with the most fixed segments wins.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures::future::{BoxFuture, FutureExt};
 use percent_encoding::percent_decode_str;
@@ -35,6 +36,23 @@ type Handler = Box<dyn Fn(Exchange) -> BoxFuture<'static, Result<Response, Error
 /// Makes a request from the path, the query and the body.
 type Reader<R> = fn(&mut Exchange) -> Result<R, Error>;
 
+type MakeCall = dyn Fn(&mut Exchange) -> Result<Call, Error> + Send + Sync;
+
+/// All of a route that depends on its request's type. The rest is compiled once for all routes.
+struct OneCall {
+    name: &'static str,
+    call: Arc<MakeCall>,
+    respond: fn(&Exchange, Answer) -> Result<Response, Error>,
+}
+
+impl OneCall {
+    fn of<R: Request>(
+        call: impl Fn(&mut Exchange) -> Result<Call, Error> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name: R::NAME, call: Arc::new(call), respond: Exchange::answer::<R::Reply> }
+    }
+}
+
 pub(crate) struct Route {
     pub(crate) method: Method,
     pub(crate) pattern: Vec<&'static str>,
@@ -49,21 +67,30 @@ impl Route {
         self.pattern.iter().filter(|segment| !segment.starts_with('{')).count()
     }
 
-    /// The text of each placeholder, if the path fits.
-    fn captures(&self, mut path: &[&str]) -> Option<Vec<String>> {
-        let spare = path.len().checked_sub(self.pattern.len())?;
-        let mut captures = Vec::new();
-        for segment in &self.pattern {
-            let taken;
-            (taken, path) = path.split_at(if *segment == "{*}" { 1 + spare } else { 1 });
-            if segment.starts_with('{') && taken != [""] {
-                captures
-                    .push(percent_decode_str(&taken.join("/")).decode_utf8_lossy().into_owned());
-            } else if taken != [*segment] {
-                return None;
-            }
-        }
-        path.is_empty().then_some(captures)
+    /// Each segment of the pattern, with those of the path that it stands for.
+    fn align<'a>(&self, mut path: &'a [&'a str]) -> impl Iterator<Item = (&str, &'a [&'a str])> {
+        let spare = path.len().saturating_sub(self.pattern.len());
+        self.pattern.iter().map(move |segment| {
+            let count = if *segment == "{*}" { 1 + spare } else { 1 };
+            (*segment, path.split_off(..count).unwrap_or_default())
+        })
+    }
+
+    fn fits(&self, path: &[&str]) -> bool {
+        let has_room = path.len() == self.pattern.len()
+            || (path.len() > self.pattern.len() && self.pattern.contains(&"{*}"));
+        has_room
+            && self.align(path).all(|(segment, taken)| match segment.starts_with('{') {
+                true => taken != [""],
+                false => taken == [segment],
+            })
+    }
+
+    /// The text of each placeholder, for a path that fits.
+    fn captures(&self, path: &[&str]) -> Vec<String> {
+        let decode = |text: String| percent_decode_str(&text).decode_utf8_lossy().into_owned();
+        let open = self.align(path).filter(|(segment, _)| segment.starts_with('{'));
+        open.map(|(_, taken)| decode(taken.join("/"))).collect()
     }
 }
 
@@ -83,19 +110,11 @@ impl Table {
 
     /// A listing that takes a filter and comes in pages.
     pub(crate) fn list<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
-        let route = self.custom(Method::Get, pattern, move |mut http| async move {
+        let call = move |http: &mut Exchange| {
             let options = Options { page: http.page()?, ..http.options.clone() };
-            let call = Call::new(read(&mut http)?, options);
-            let Answer { meta, next_token, body, .. } = http.service.call(call).await?;
-            let mut response = http.json(&body.take::<R::Reply>()?, meta)?;
-            if let Some(token) = next_token {
-                response
-                    .headers_mut()
-                    .insert("x-nomad-nexttoken", token.parse().map_err(Error::internal)?);
-            }
-            Ok(response)
-        });
-        (route.request, route.is_listing) = (Some(R::NAME), true);
+            Ok(Call::new(read(http)?, options))
+        };
+        self.one_call(Method::Get, pattern, true, OneCall::of::<R>(call));
     }
 
     pub(crate) fn put<R: Request>(&mut self, pattern: &'static str, read: Reader<R>) {
@@ -108,16 +127,27 @@ impl Table {
 
     /// A route that is one request, answered with its reply as JSON.
     fn json<R: Request>(&mut self, method: Method, pattern: &'static str, read: Reader<R>) {
-        let route = self.custom(method, pattern, move |mut http| async move {
-            if http.text("filter").is_some() {
-                return Err(Error::invalid("this route takes no filter"));
+        let call = move |http: &mut Exchange| Ok(Call::new(read(http)?, http.options.clone()));
+        self.one_call(method, pattern, false, OneCall::of::<R>(call));
+    }
+
+    fn one_call(&mut self, method: Method, pattern: &'static str, is_listing: bool, one: OneCall) {
+        let OneCall { name, call, respond } = one;
+        let route = self.custom(method, pattern, move |mut http| {
+            let call = call.clone();
+            async move {
+                if !is_listing {
+                    if http.text("filter").is_some() {
+                        return Err(Error::invalid("this route takes no filter"));
+                    }
+                    http.read_json().await?;
+                }
+                let call = call(&mut http)?;
+                let answer = http.service.call(call).await?;
+                respond(&http, answer)
             }
-            http.read_json().await?;
-            let request = read(&mut http)?;
-            let (reply, meta) = http.ask(request).await?;
-            http.json(&reply, meta)
         });
-        route.request = Some(R::NAME);
+        (route.request, route.is_listing) = (Some(name), is_listing);
     }
 
     /// The handler reads the body itself, if it wants it.
@@ -155,11 +185,9 @@ impl Table {
     ) -> Result<(&Route, Vec<String>), Miss> {
         let path: Vec<_> = path.split('/').collect();
         let routes = path.get(2).and_then(|first| self.0.get(*first)).ok_or(Miss::Path)?;
-        let fitting = routes.iter().filter_map(|route| Some((route, route.captures(&path)?)));
-        match fitting
-            .max_by_key(|(route, _)| (route.fixed_segments(), Some(route.method) == method))
-        {
-            Some((route, captures)) if Some(route.method) == method => Ok((route, captures)),
+        let fitting = routes.iter().filter(|route| route.fits(&path));
+        match fitting.max_by_key(|route| (route.fixed_segments(), Some(route.method) == method)) {
+            Some(route) if Some(route.method) == method => Ok((route, route.captures(&path))),
             Some(_) => Err(Miss::Method),
             None => Err(Miss::Path),
         }

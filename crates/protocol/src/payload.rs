@@ -1,7 +1,7 @@
 //! The body of a call, an answer or a frame. It is encoded only when it leaves the process.
 
 use std::any::{Any, type_name};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use futures::stream::{BoxStream, Stream, StreamExt};
@@ -9,6 +9,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, encoding};
+
+/// Room for a job, a node or an allocation.
+const USUAL_JSON_BYTES: usize = 8 << 10;
 
 /// What can travel in a [`Payload`].
 pub trait Message: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {}
@@ -33,6 +36,13 @@ pub struct Payload(Form);
 enum Form {
     Value(Arc<dyn Value>),
     Encoded(Bytes),
+    Shared(Arc<Shared>),
+}
+
+struct Shared {
+    payload: Payload,
+    encoded: OnceLock<Result<Bytes, Error>>,
+    json: OnceLock<Result<Bytes, Error>>,
 }
 
 impl Payload {
@@ -45,11 +55,27 @@ impl Payload {
         Self(Form::Encoded(bytes))
     }
 
+    /// For a payload that goes to many: its clones are encoded once between them.
+    pub fn shared(self) -> Self {
+        let (encoded, json) = Default::default();
+        Self(Form::Shared(Arc::new(Shared { payload: self, encoded, json })))
+    }
+
     pub fn encode(&self) -> Result<Bytes, Error> {
         match &self.0 {
             Form::Value(value) => value.encode().map(Bytes::from).map_err(Error::internal),
             Form::Encoded(bytes) => Ok(bytes.clone()),
+            Form::Shared(it) => it.encoded.get_or_init(|| it.payload.encode()).clone(),
         }
+    }
+
+    pub fn into_json<T: Message>(self) -> Result<Bytes, Error> {
+        if let Form::Shared(it) = &self.0 {
+            return it.json.get_or_init(|| it.payload.clone().into_json::<T>()).clone();
+        }
+        let mut json = Vec::with_capacity(USUAL_JSON_BYTES);
+        serde_json::to_writer(&mut json, &self.take::<T>()?).map_err(Error::internal)?;
+        Ok(json.into())
     }
 
     pub fn take<T: Message>(self) -> Result<T, Error> {
@@ -61,6 +87,7 @@ impl Payload {
             Form::Encoded(bytes) => encoding::from_slice(&bytes).map_err(|cause| {
                 Error::invalid(format!("cannot decode a {}: {cause}", type_name::<T>()))
             }),
+            Form::Shared(it) => it.payload.clone().take(),
         }
     }
 }
@@ -77,4 +104,21 @@ pub fn frames<T: Message>(items: impl Stream<Item = Result<T, Error>> + Send + '
 
 pub fn items<T: Message>(frames: Frames) -> Items<T> {
     frames.map(|frame| frame?.take()).boxed()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_clones_of_a_shared_payload_are_encoded_once() {
+        let plain = Payload::new(vec![1_u8, 2]);
+        let shared = plain.clone().shared();
+        let json = [(); 2].map(|()| shared.clone().into_json::<Vec<u8>>().unwrap());
+        let encoded = [(); 2].map(|()| shared.clone().encode().unwrap());
+        assert_eq!((&*json[0], json[0].as_ptr()), (&b"[1,2]"[..], json[1].as_ptr()));
+        assert_eq!(encoded[0], plain.encode().unwrap());
+        assert_eq!(encoded[0].as_ptr(), encoded[1].as_ptr());
+        assert_eq!(shared.take::<Vec<u8>>().unwrap(), [1, 2]);
+    }
 }

@@ -43,6 +43,7 @@ mod store;
 mod variables;
 mod versions;
 mod views;
+mod wake;
 
 pub use config::{
     AclConfig, Config, FuzzyLimits, GcThresholds, MeshConfig, RootKeyPeriods, VaultConfig,

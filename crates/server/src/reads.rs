@@ -5,11 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use waggon_model::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
-use waggon_protocol::{Allowed, Answer, Error, Grants, Guard, Options, Request, Router};
+use waggon_protocol::{
+    Allowed, Answer, Error, Grants, Guard, Options, Payload, Request, Router, encoding,
+};
 use waggon_state::{Change, State, Table};
 
 use crate::Server;
 use crate::paging::Pager;
+use crate::wake::{Built, Question, Wake};
 
 /// As in Nomad.
 const DEFAULT_WAIT: Duration = Duration::from_secs(5 * 60);
@@ -130,7 +133,9 @@ impl ReadRoutes for Router<Server> {
         reply: fn(&State, &R) -> Result<R::Reply, Error>,
     ) {
         self.on_answer(move |server, allowed| {
-            answer(server, allowed, subject, move |state, request, _, _| reply(state, request))
+            answer_for(Audience::Anyone, server, allowed, subject, move |state, request, _, _| {
+                reply(state, request)
+            })
         });
     }
 
@@ -151,22 +156,53 @@ impl ReadRoutes for Router<Server> {
     }
 }
 
-pub(crate) async fn answer<R: Request>(
+/// Who else may be given a reply, if they meet the request's need.
+#[derive(Clone, Copy, PartialEq)]
+enum Audience {
+    Anyone,
+    SameGrants,
+}
+
+/// `reply` may learn of the caller only what it is handed, since others may get its result too.
+pub(crate) fn answer<R: Request>(
     server: Arc<Server>,
     allowed: Allowed<R>,
     subject: fn(&R) -> Subject,
-    reply: impl FnOnce(&State, &R, &Grants, &mut Pager<'_>) -> Result<R::Reply, Error>,
+    reply: impl Fn(&State, &R, &Grants, &mut Pager<'_>) -> Result<R::Reply, Error>,
+) -> impl Future<Output = Result<Answer, Error>> {
+    answer_for(Audience::SameGrants, server, allowed, subject, reply)
+}
+
+async fn answer_for<R: Request>(
+    audience: Audience,
+    server: Arc<Server>,
+    allowed: Allowed<R>,
+    subject: fn(&R) -> Subject,
+    reply: impl Fn(&State, &R, &Grants, &mut Pager<'_>) -> Result<R::Reply, Error>,
 ) -> Result<Answer, Error> {
     let Allowed { request, options, caller, mut grants, .. } = allowed;
     let (subject, mut pager) = (subject(&request), Pager::new(&options.page)?);
-    let state = server.state_for(&subject, &options).await?;
+    let (state, wake) = server.state_and_wake(&subject, &options).await?;
     if options.min_index > 0 {
         // The token may have been revoked while the query waited.
         grants = server.check(request.needs(), &options, &caller).await?;
     }
     let meta = Some(server.cluster.meta(subject.index(&state)));
-    match reply(&state, &request, &grants, &mut pager) {
-        Ok(reply) => Ok(Answer { meta, next_token: pager.next_token, ..Answer::new(reply) }),
+    let mut build = || -> Built {
+        let reply = reply(&state, &request, &grants, &mut pager)?;
+        Ok((Payload::new(reply), pager.next_token.take()))
+    };
+    let built = match wake {
+        Some(wake) => {
+            let asked = (R::NAME, &request, &options.page);
+            let asked = encoding::to_vec(&asked).map_err(Error::internal)?;
+            let grants = (audience == Audience::SameGrants).then(|| grants.clone());
+            wake.reply(Question { state: state.clone(), asked, grants }, &mut build)
+        }
+        None => build(),
+    };
+    match built {
+        Ok((body, next_token)) => Ok(Answer { meta, next_token, body, output: None }),
         // A caller can go on to wait for what is not there yet.
         Err(error) => Err(Error { meta, ..error }),
     }
@@ -178,16 +214,24 @@ impl Server {
         subject: &Subject,
         options: &Options,
     ) -> Result<Arc<State>, Error> {
+        Ok(self.state_and_wake(subject, options).await?.0)
+    }
+
+    async fn state_and_wake(
+        &self,
+        subject: &Subject,
+        options: &Options,
+    ) -> Result<(Arc<State>, Option<Arc<Wake>>), Error> {
         if !options.stale {
             self.cluster.read_barrier().await?;
         }
         if options.min_index == 0 {
-            return Ok(self.state());
+            return Ok((self.state(), None));
         }
         let wait =
             options.wait.filter(|wait| !wait.is_zero()).unwrap_or(DEFAULT_WAIT).min(LONGEST_WAIT);
         // So that callers who came together do not return together.
         let wait = wait + self.platform().jitter(wait / 16);
-        Ok(self.store.wait_past(subject, options.min_index, wait).await)
+        Ok(self.store.wait_with_others(subject, options.min_index, wait).await)
     }
 }

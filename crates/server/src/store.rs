@@ -14,6 +14,7 @@ use waggon_state::{Change, State};
 use crate::assignments::Mailboxes;
 use crate::events::History;
 use crate::reads::Subject;
+use crate::wake::Wake;
 
 /// Publications that a follower of the feed may lag behind. Each keeps one old state alive.
 const FEED_BACKLOG: usize = 1024;
@@ -40,7 +41,7 @@ pub(crate) struct Store {
     current: RwLock<Arc<State>>,
     feed: broadcast::Sender<Arc<Update>>,
     /// Dropping a sender wakes those who wait for its subject.
-    watchers: Mutex<BTreeMap<Subject, watch::Sender<()>>>,
+    watchers: Mutex<BTreeMap<Subject, watch::Sender<Arc<Wake>>>>,
     pub(crate) mailboxes: Mailboxes,
     pub(crate) catalog: crate::services::CatalogFeed,
     pub(crate) history: History,
@@ -102,22 +103,33 @@ impl Store {
         index: u64,
         patience: Duration,
     ) -> Arc<State> {
-        let state = self.current();
-        if subject.index(&state) > index {
-            return state;
+        self.wait_with_others(subject, index, patience).await.0
+    }
+
+    /// The same, with what all share whom the same change woke.
+    pub(crate) async fn wait_with_others(
+        &self,
+        subject: &Subject,
+        index: u64,
+        patience: Duration,
+    ) -> (Arc<State>, Option<Arc<Wake>>) {
+        let if_past = || Some(self.current()).filter(|state| subject.index(state) > index);
+        if let Some(state) = if_past() {
+            return (state, None);
         }
-        drop(state);
         let waiting = async {
             loop {
                 let mut watcher = Watcher::new(self, subject);
-                if subject.index(&self.current()) > index {
-                    return;
+                if let Some(state) = if_past() {
+                    return (state, None);
                 }
-                watcher.woken().await;
+                let wake = watcher.woken().await;
+                if let Some(state) = if_past() {
+                    return (state, Some(wake));
+                }
             }
         };
-        let _ = tokio::time::timeout(patience, waiting).await;
-        self.current()
+        tokio::time::timeout(patience, waiting).await.unwrap_or_else(|_| (self.current(), None))
     }
 }
 
@@ -125,7 +137,7 @@ impl Store {
 struct Watcher<'a> {
     store: &'a Store,
     subject: &'a Subject,
-    signal: watch::Receiver<()>,
+    signal: watch::Receiver<Arc<Wake>>,
 }
 
 impl<'a> Watcher<'a> {
@@ -134,16 +146,20 @@ impl<'a> Watcher<'a> {
         Self { store, subject, signal }
     }
 
-    async fn woken(&mut self) {
+    async fn woken(&mut self) -> Arc<Wake> {
         let _ = self.signal.changed().await;
+        self.signal.borrow().clone()
     }
 }
 
 impl Drop for Watcher<'_> {
     fn drop(&mut self) {
+        let is_listed = || self.signal.has_changed().is_ok();
+        if !is_listed() {
+            return;
+        }
         let mut watchers = self.store.watchers.lock();
-        let is_listed = self.signal.has_changed().is_ok();
-        if is_listed && watchers.get(self.subject).is_some_and(|it| it.receiver_count() == 1) {
+        if is_listed() && watchers.get(self.subject).is_some_and(|it| it.receiver_count() == 1) {
             watchers.remove(self.subject);
         }
     }

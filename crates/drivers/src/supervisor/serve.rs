@@ -28,19 +28,34 @@ pub(super) const COPY_BYTES: usize = 32 * 1024;
 /// A pipe holds 1 MiB at most. More means a writer outside the task, who is not waited for.
 const LAST_COPIES: usize = 1024 * 1024 / COPY_BYTES + 1;
 
-pub(super) fn supervise(alone: SingleThreaded, fds: [OwnedFd; 3]) -> io::Result<()> {
+/// A process that has done all that it can before it knows its task.
+pub(super) struct Ready {
+    alone: SingleThreaded,
+    children: OwnedFd,
+    own: ProcessId,
+}
+
+impl Ready {
+    pub(super) fn new(alone: SingleThreaded) -> io::Result<Self> {
+        let children = sys::block_signals_and_watch_children()?;
+        rustix::process::setsid()?;
+        let own_pid = rustix::process::getpid();
+        rustix::process::set_child_subreaper(Some(own_pid))?;
+        Ok(Self { alone, children, own: ProcessId::of(own_pid)? })
+    }
+}
+
+pub(super) fn supervise(
+    Ready { alone, children, own }: Ready,
+    fds: [OwnedFd; 3],
+) -> io::Result<()> {
     let [listener, record, log_dir] = fds;
     let (listener, record) = (UnixListener::from(listener), File::from(record));
     // The spawner's socket must close when the spawner ends.
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    let children = sys::block_signals_and_watch_children()?;
-    rustix::process::setsid()?;
-    let own_pid = rustix::process::getpid();
-    rustix::process::set_child_subreaper(Some(own_pid))?;
 
     let mut agent = Connection::new(listener.accept()?.0);
-    let supervisor = Some(ProcessId::of(own_pid)?);
-    let head = Record { format: Some(VERSION), supervisor, ..Record::default() };
+    let head = Record { format: Some(VERSION), supervisor: Some(own), ..Record::default() };
     let launch = match agent.read_first()? {
         Ask::Start(launch) => launch,
         Ask::Relay(relay) => {

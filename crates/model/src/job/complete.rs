@@ -4,7 +4,8 @@
 //! the defaults, derive names, and check the whole. A bad value gives way to its default, so that
 //! the later steps can still find the other problems.
 
-use serde::Serialize;
+use std::sync::OnceLock;
+
 use serde_json::Value;
 
 use super::draft::{is_empty, item_step};
@@ -133,16 +134,20 @@ fn child<'a>(tree: &'a mut FreeForm, key: &Key) -> Option<&'a mut FreeForm> {
 /// Gives the block under `key` each value of `outer` that it does not set itself.
 fn inherit(tree: &mut FreeForm, key: &Key, outer: Option<&Value>) {
     let Some(Value::Object(outer)) = outer else { return };
-    let mut merged = outer.clone();
-    if let Some(own) = child(tree, key) {
-        merged.append(own);
+    let Some(own) = child(tree, key) else {
+        tree.insert(key.json.to_owned(), outer.clone().into());
+        return;
+    };
+    for (name, value) in outer {
+        if !own.contains_key(name) {
+            own.insert(name.clone(), value.clone());
+        }
     }
-    tree.insert(key.json.to_owned(), merged.into());
 }
 
 fn fill(tree: &mut FreeForm, key: &Key, value: Option<&Value>) {
-    if let Some(value) = value {
-        tree.entry(key.json).or_insert_with(|| value.clone());
+    if let Some(value) = value.filter(|_| !tree.contains_key(key.json)) {
+        tree.insert(key.json.to_owned(), value.clone());
     }
 }
 
@@ -152,8 +157,26 @@ fn remove_if_empty(tree: &mut FreeForm, key: &Key) {
     }
 }
 
-fn json(value: impl Serialize) -> Option<Value> {
-    serde_json::to_value(value).ok()
+/// The policies that a type of job has by default.
+struct Usual {
+    restart: Option<Value>,
+    reschedule: Option<Value>,
+}
+
+impl Usual {
+    fn of(kind: JobType) -> &'static Self {
+        static BY_TYPE: [OnceLock<Usual>; 4] = [const { OnceLock::new() }; 4];
+        let slot = match kind {
+            JobType::Service => &BY_TYPE[0],
+            JobType::Batch => &BY_TYPE[1],
+            JobType::System => &BY_TYPE[2],
+            JobType::SysBatch => &BY_TYPE[3],
+        };
+        slot.get_or_init(|| Self {
+            restart: serde_json::to_value(RestartPolicy::default_for(kind)).ok(),
+            reschedule: serde_json::to_value(ReschedulePolicy::default_for(kind)).ok(),
+        })
+    }
 }
 
 fn hand_down(job: &mut FreeForm, problems: &mut Problems) {
@@ -184,13 +207,13 @@ fn hand_down(job: &mut FreeForm, problems: &mut Problems) {
 
     let update = job.get(Job::UPDATE.json).cloned();
     let (reschedule, migrate) = (job.remove(Job::RESCHEDULE.json), job.remove(Job::MIGRATE.json));
-    let restart = json(RestartPolicy::default_for(kind));
+    let usual = Usual::of(kind);
     for (index, group) in children(job, Job::GROUPS).enumerate() {
         inherit(group, Group::UPDATE, update.as_ref());
         inherit(group, Group::RESCHEDULE, reschedule.as_ref());
-        inherit(group, Group::RESCHEDULE, json(ReschedulePolicy::default_for(kind)).as_ref());
+        inherit(group, Group::RESCHEDULE, usual.reschedule.as_ref());
         inherit(group, Group::MIGRATE, migrate.as_ref());
-        inherit(group, Group::RESTART, restart.as_ref());
+        inherit(group, Group::RESTART, usual.restart.as_ref());
         if kind == JobType::Service {
             fill(group, Group::MIGRATE, Some(&FreeForm::new().into()));
         }

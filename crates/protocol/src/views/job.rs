@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use waggon_model::job::{Job, JobType, TextMap};
 use waggon_model::{
     JobId, JobRecord, JobStatus, JobSummary, JobVersion, Namespace, Timestamp, VersionTag,
@@ -108,10 +109,10 @@ pub struct JobStub {
     pub id: JobId,
     #[serde(rename = "ParentID")]
     pub parent_id: JobId,
-    pub name: String,
+    pub name: SmolStr,
     pub namespace: Namespace,
-    pub datacenters: Vec<String>,
-    pub node_pool: String,
+    pub datacenters: Vec<SmolStr>,
+    pub node_pool: SmolStr,
     #[serde(rename = "Type")]
     pub kind: JobType,
     pub priority: u32,
@@ -134,10 +135,10 @@ impl JobStub {
         Self {
             id: job.id.clone(),
             parent_id: job.parent_id.clone(),
-            name: job.name.0.clone(),
+            name: job.name.as_str().into(),
             namespace: job.namespace.clone(),
-            datacenters: job.datacenters.clone(),
-            node_pool: job.node_pool.clone(),
+            datacenters: job.datacenters.iter().map(SmolStr::new).collect(),
+            node_pool: job.node_pool.as_str().into(),
             kind: job.kind,
             priority: job.priority,
             periodic: job.periodic.is_some(),

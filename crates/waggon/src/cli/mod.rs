@@ -226,19 +226,29 @@ impl Cli {
 }
 
 pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
-    let mut command = help::with_examples(Cli::command());
+    let all = || parse(help::with_examples(Cli::command()), &arguments);
+    match parse_agent(&arguments).map_or_else(all, Ok) {
+        Ok(cli) => cli.run().unwrap_or_else(|error| report(&error, Exit::FAILED)).0.into(),
+        Err(error) => {
+            let _ = error.print();
+            // Not clap's 2, which scripts take for work that could not be placed.
+            u8::from(error.use_stderr()).into()
+        }
+    }
+}
+
+fn parse(mut command: clap::Command, arguments: &[OsString]) -> Result<Cli, clap::Error> {
     command.build();
-    let arguments = flags::with_two_dashes(&command, arguments);
-    let cli =
-        match command.try_get_matches_from(arguments).and_then(|it| Cli::from_arg_matches(&it)) {
-            Ok(cli) => cli,
-            Err(error) => {
-                let _ = error.print();
-                // Not clap's 2, which scripts take for work that could not be placed.
-                return u8::from(error.use_stderr()).into();
-            }
-        };
-    cli.run().unwrap_or_else(|error| report(&error, Exit::FAILED)).0.into()
+    let arguments = flags::with_two_dashes(&command, arguments.to_vec());
+    Cli::from_arg_matches(&command.try_get_matches_from(arguments)?)
+}
+
+/// Describing every command takes 4 MB, which an agent's heap would keep. Help and mistakes are
+/// left to the whole description.
+fn parse_agent(arguments: &[OsString]) -> Option<Cli> {
+    arguments.get(1).filter(|name| *name == "agent")?;
+    let agent = AgentCommand::augment_args(clap::Command::new("agent"));
+    parse(clap::Command::new("waggon").subcommand(agent), arguments).ok()
 }
 
 fn report(error: &anyhow::Error, exit: Exit) -> Exit {

@@ -12,24 +12,37 @@ mod task;
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::schema::{Key, Path};
+use crate::schema::{Key, Path, Step};
 
 /// The most that any server allows. Each checks its own `job_max_priority`, which is 100 by default.
 const MAX_PRIORITY: u32 = 32_766;
 
 /// A place in the job, from which problems are reported.
 struct At<'a> {
-    path: Path,
+    /// The enclosing place's own, with `added` more steps until this is dropped.
+    path: &'a mut Path,
+    added: usize,
     problems: &'a mut Problems,
 }
 
+impl Drop for At<'_> {
+    fn drop(&mut self) {
+        (0..self.added).for_each(|_| self.path.pop());
+    }
+}
+
 impl At<'_> {
+    fn within<const N: usize>(&mut self, steps: [Step; N]) -> At<'_> {
+        steps.into_iter().for_each(|step| self.path.push(step));
+        At { path: self.path, added: N, problems: self.problems }
+    }
+
     fn key(&mut self, key: &'static Key) -> At<'_> {
-        At { path: self.path.key(key), problems: self.problems }
+        self.within([Step::Key(key)])
     }
 
     fn entry(&mut self, key: &'static Key, name: &str) -> At<'_> {
-        At { path: self.path.key(key).entry(name), problems: self.problems }
+        self.within([Step::Key(key), Step::Entry(name.into())])
     }
 
     fn each<T: crate::interpolation::Interpolate>(
@@ -38,8 +51,9 @@ impl At<'_> {
         items: &[T],
         mut check: impl FnMut(&mut At, &T),
     ) {
-        for (path, item) in self.path.each(key, items) {
-            check(&mut At { path, problems: self.problems }, item);
+        for (index, item) in items.iter().enumerate() {
+            let step = Step::Item(index, item.label().map(Into::into));
+            check(&mut self.within([Step::Key(key), step]), item);
         }
     }
 
@@ -82,7 +96,7 @@ fn is_plain_name(name: &str) -> bool {
 }
 
 pub(super) fn job(job: &Job, problems: &mut Problems) {
-    let at = &mut At { path: Path::default(), problems };
+    let at = &mut At { path: &mut Path::default(), added: 0, problems };
     at.require(Job::ID, job.id.as_str());
     at.refuse_key(
         Job::ID,

@@ -1,0 +1,72 @@
+//! The replies to the blocking queries that one change woke.
+//!
+//! Promise: queries share a reply only if each would have built that very reply: from the same
+//! state, for the same request and page, and with the same grants if the reply depends on those.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use waggon_protocol::{Error, Grants, Payload};
+use waggon_state::State;
+
+/// Bounds the search. A query that asks for yet another thing builds its own reply.
+const MOST_QUESTIONS: usize = 16;
+
+/// All that a reply is made from.
+pub(crate) struct Question {
+    pub(crate) state: Arc<State>,
+    /// The request's name, the request and its page, encoded.
+    pub(crate) asked: Vec<u8>,
+    /// None if every caller who is let in gets the same.
+    pub(crate) grants: Option<Arc<Grants>>,
+}
+
+/// A body, and where the next page starts.
+pub(crate) type Built = Result<(Payload, Option<String>), Error>;
+
+/// It lives for as long as the queries that it woke, so nothing is ever kept or outdated.
+#[derive(Default)]
+pub(crate) struct Wake(Mutex<Vec<(Question, Arc<OnceLock<Built>>)>>);
+
+impl Wake {
+    pub(crate) fn reply(&self, question: Question, build: &mut dyn FnMut() -> Built) -> Built {
+        let Some(slot) = self.slot_for(question) else { return build() };
+        slot.get_or_init(|| build().map(|(body, next_token)| (body.shared(), next_token))).clone()
+    }
+
+    fn slot_for(&self, question: Question) -> Option<Arc<OnceLock<Built>>> {
+        let mut known = self.0.lock();
+        known.retain(|(it, _)| Arc::ptr_eq(&it.state, &question.state));
+        let is_same = |it: &Question| it.asked == question.asked && it.grants == question.grants;
+        match known.iter().find(|(it, _)| is_same(it)) {
+            Some((_, slot)) => Some(slot.clone()),
+            None if known.len() == MOST_QUESTIONS => None,
+            None => Some(known.push_mut((question, Arc::default())).1.clone()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_same_question_gets_the_same_reply() {
+        let (wake, [old, new], mut built) = (Wake::default(), [(); 2].map(|()| Arc::default()), 0);
+        let mut ask = |state: &Arc<State>, asked: u8, grants: Option<Grants>| {
+            let grants = grants.map(Arc::new);
+            let question = Question { state: state.clone(), asked: vec![asked], grants };
+            let reply = wake.reply(question, &mut || {
+                built += 1;
+                Ok((Payload::new(built), None))
+            });
+            reply.unwrap().0.take::<i32>().unwrap()
+        };
+        assert_eq!([ask(&old, 0, None), ask(&old, 1, None), ask(&old, 0, None)], [1, 2, 1]);
+        let callers = [Grants::everything(), Grants::default(), Grants::everything()];
+        assert_eq!(callers.map(|grants| ask(&old, 0, Some(grants))), [3, 4, 3]);
+        assert_eq!([ask(&new, 0, None), ask(&new, 0, None)], [5, 5]);
+        (1..MOST_QUESTIONS as u8).for_each(|asked| _ = ask(&new, asked, None));
+        assert_ne!(ask(&new, 99, None), ask(&new, 99, None));
+    }
+}
