@@ -7,6 +7,7 @@ mod operator;
 pub(crate) mod proposals;
 pub(crate) mod records;
 pub(crate) mod recovery;
+mod rounds;
 pub(crate) mod status;
 pub(crate) mod transport;
 
@@ -92,6 +93,7 @@ pub(crate) struct Consensus {
     pub(crate) log: Log,
     applier: Applier,
     proposals: mpsc::Sender<proposals::Proposal>,
+    rounds: Arc<rounds::Rounds>,
     pub(crate) leadership: watch::Sender<Option<Leadership>>,
     pub(crate) view: watch::Sender<Arc<View>>,
     /// Whether there is no other server, not even one that is catching up.
@@ -145,6 +147,7 @@ impl Consensus {
             proposals,
             leadership: watch::Sender::new(None),
             view: watch::Sender::default(),
+            rounds: Arc::default(),
             alone: AtomicBool::new(false),
             last_contact: Mutex::default(),
             configured_autopilot: config.autopilot,

@@ -90,10 +90,18 @@ impl fmt::Display for Command {
 pub(crate) fn weight(entry: &Entry) -> usize {
     const OVERHEAD: usize = 128;
     match &entry.payload {
-        EntryPayload::Normal(Command::Machine(bytes) | Command::RestorePart { bytes, .. }) => {
-            OVERHEAD + bytes.len()
-        }
+        EntryPayload::Normal(command) => OVERHEAD + command.size(),
         _ => OVERHEAD,
+    }
+}
+
+impl Command {
+    /// The bytes that it carries.
+    pub(super) fn size(&self) -> usize {
+        match self {
+            Self::Machine(bytes) | Self::RestorePart { bytes, .. } => bytes.len(),
+            _ => 0,
+        }
     }
 }
 

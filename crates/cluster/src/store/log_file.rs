@@ -29,6 +29,9 @@ const ROW_ENTRIES: usize = 64;
 const ROW_BYTES: usize = 256 << 10;
 /// A row that claims more is damaged, and must not be given the memory.
 const LZ4_BEST_RATIO: usize = 255;
+/// Filling more at once would hold up a write for too long.
+const MOST_FILLED_BYTES: u64 = 8 << 20;
+static ZEROS: [u8; 16 << 10] = [0; _];
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -196,6 +199,20 @@ fn truncate(rows: &mut Table<u64, &[u8]>, from: u64) -> Result<(), Failure> {
 
 struct Backend(Arc<dyn File>);
 
+impl Backend {
+    /// A sync is twice as quick where the file already has its blocks, so the start of the new room
+    /// is filled.
+    fn resize(&self, size: u64) -> io::Result<()> {
+        let old = self.0.size()?;
+        self.0.resize(size)?;
+        let end = size.min(old + MOST_FILLED_BYTES);
+        let fill = |at| self.0.write_at(at, &ZEROS[..ZEROS.len().min((end - at) as usize)]);
+        // A disk that is nearly full may still have room for what must be written.
+        let _ = (old..end).step_by(ZEROS.len()).try_for_each(fill);
+        Ok(())
+    }
+}
+
 impl fmt::Debug for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("log file")
@@ -216,7 +233,7 @@ impl StorageBackend for Backend {
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        lift(self.0.resize(len))
+        lift(self.resize(len))
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
