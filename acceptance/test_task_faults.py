@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -86,6 +87,18 @@ def leftovers(agent):
     return [*mounts, *filter(Path.is_dir, cgroups), *(agent.data_dir / "client/runs").iterdir()]
 
 
+def named(host, name):
+    """The host's processes of that name that have not ended."""
+
+    def is_it(pid):
+        try:
+            return re.match(rf"\d+ \({name}\) [^Z]", Path(f"/proc/{pid}/stat").read_text())
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+
+    return list(filter(is_it, host.pids()))
+
+
 def supervisors(host):
     """How many of the host's processes are the spawner, a supervisor or a task's init."""
     names = Path(f"/proc/{host.init}/root/proc").glob("[0-9]*/comm")
@@ -120,6 +133,21 @@ def test_killing_the_agent_while_tasks_start_and_stop_leaks_nothing(lab, driver)
         server.wait_allocs(name, 8, "complete")
         assert not processes(client.host, "sleep 600") and not leftovers(client)
         until(lambda: supervisors(client.host) == 1, "nothing but the spawner")
+
+
+@pytest.mark.parametrize("victim", ["waggon-task", "waggon-spare"])
+def test_no_task_fails_after_the_spawner_or_its_spare_is_killed(lab, victim):
+    agent = lab.host("node").agent(server=True, client=True).wait_ready()
+    host = agent.host
+    for name in "ab":
+        until(lambda: supervisors(host) == len(named(host, "waggon-spare")) == 1, "an idle spawner")
+        [pid] = named(host, victim)
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: not named(host, "waggon-spare"), "the end of the spare")
+        agent.submit(job(name, group(NO_RESTART, task("true"), count=8), type="batch"))
+        agent.wait_allocs(name, 8, "complete")
+    agent.stop(signal.SIGKILL)
+    until(lambda: not named(host, "waggon-(task|spare)"), "the end of the spawner and its spare")
 
 
 def test_a_task_comes_back_whole_after_a_reboot_and_its_secret_never_touches_the_disk(lab):

@@ -20,8 +20,9 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::{env, io};
 
-use rustix::process::WaitOptions;
+use rustix::process::{self, Pid, WaitOptions};
 
+use self::serve::Ready;
 use crate::cgroups;
 use crate::sys::{self, SingleThreaded};
 
@@ -42,12 +43,11 @@ pub fn supervise_if_asked() {
     }
 }
 
-/// Each byte on stdin comes with the descriptors of one new supervisor. If this ends first, the
-/// agent sees that supervisor's connection close with nothing recorded.
+/// Each byte on stdin comes with the descriptors of one new supervisor.
 fn spawn_supervisors(cgroup_dirs: impl Iterator<Item = OsString>) -> io::Result<()> {
     let alone = SingleThreaded::check().ok_or(io::Error::other("a thread is already running"))?;
     // Ctrl-C in the agent's terminal must not reach tasks.
-    rustix::process::setsid()?;
+    process::setsid()?;
     // The name would be `exe`, after the link that started this process.
     rustix::thread::set_name(NAME)?;
     for dir in cgroup_dirs {
@@ -56,30 +56,57 @@ fn spawn_supervisors(cgroup_dirs: impl Iterator<Item = OsString>) -> io::Result<
     }
     sys::ignore_children();
     loop {
-        let (mut news, taken) = io::pipe()?;
-        let Some(spare) = alone.fork()? else {
-            drop(news);
-            sys::exit(i32::from(wait_as_spare(alone, taken).is_err()));
-        };
-        drop(taken);
-        if news.read(&mut [0])? == 0 {
-            // The agent has gone, or will start another spawner. The cgroup must be left empty.
-            let _ = rustix::process::waitpid(Some(spare), WaitOptions::empty());
-            return Ok(());
+        if offer_spare(alone).is_ok() {
+            continue;
+        }
+        let Some(fds) = next_task()? else { return Ok(()) };
+        // If the fork fails, the agent sees its connection close with nothing recorded.
+        if let Ok(None) = alone.fork() {
+            let ended = Ready::new(alone).and_then(|ready| serve::supervise(ready, fds));
+            sys::exit(i32::from(ended.is_err()));
         }
     }
 }
 
-/// Becomes the next supervisor, and tells the spawner so.
-fn wait_as_spare(alone: SingleThreaded, mut taken: PipeWriter) -> io::Result<()> {
+/// None once the agent has gone.
+fn next_task() -> io::Result<Option<[OwnedFd; 3]>> {
+    loop {
+        let mut fds = Vec::new();
+        if wire::receive(rustix::stdio::stdin(), &mut [0], &mut fds)? == 0 {
+            return Ok(None);
+        }
+        if let Ok(fds) = fds.try_into() {
+            return Ok(Some(fds));
+        }
+    }
+}
+
+/// Returns once a spare has taken a task. It fails if there can be no spare, or that has ended.
+fn offer_spare(alone: SingleThreaded) -> io::Result<()> {
+    let ((mut news, taken), spawner) = (io::pipe()?, process::getpid());
+    let Some(spare) = alone.fork()? else {
+        drop(news);
+        sys::exit(i32::from(wait_as_spare(alone, spawner, taken).is_err()));
+    };
+    drop(taken);
+    // It must have left the cgroup by the time that this process has.
+    news.read_exact(&mut [0])
+        .inspect_err(|_| _ = process::waitpid(Some(spare), WaitOptions::empty()))
+}
+
+fn wait_as_spare(alone: SingleThreaded, spawner: Pid, mut taken: PipeWriter) -> io::Result<()> {
+    // The agent learns of the spawner's end only when nobody holds its socket.
+    process::set_parent_process_death_signal(Some(process::Signal::KILL))?;
+    if process::getppid() != Some(spawner) {
+        return Ok(());
+    }
     rustix::thread::set_name(c"waggon-spare")?;
-    let ready = serve::Ready::new(alone)?;
-    let mut fds = Vec::new();
-    wire::receive(rustix::stdio::stdin(), &mut [0], &mut fds)?;
-    let Ok(fds) = <[OwnedFd; 3]>::try_from(fds) else { return Ok(()) };
-    // A spawner that has died is no reason to give up this task.
+    let ready = Ready::new(alone)?;
+    let Some(fds) = next_task()? else { return Ok(()) };
+    process::set_parent_process_death_signal(None)?;
+    rustix::thread::set_name(NAME)?;
+    // A spawner that has just died is no reason to give up this task.
     let _ = taken.write_all(&[0]);
     drop(taken);
-    rustix::thread::set_name(NAME)?;
     serve::supervise(ready, fds)
 }
