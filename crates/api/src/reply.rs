@@ -86,7 +86,7 @@ impl Exchange {
     pub(crate) fn answer<Reply: Message>(&self, answer: Answer) -> Result<Response, Error> {
         let text = match self.flag("pretty")? {
             true => pretty(&answer.body.take::<Reply>()?)?,
-            false => answer.body.into_json::<Reply>()?,
+            false => answer.body.to_json::<Reply>()?,
         };
         let mut response = with_meta(whole(StatusCode::OK, JSON, text), answer.meta);
         if let Some(token) = answer.next_token {

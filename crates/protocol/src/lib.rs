@@ -21,6 +21,7 @@ pub mod exec_frames;
 pub mod explain;
 pub mod identity;
 pub mod jobs;
+mod json;
 pub mod members;
 pub mod mesh;
 pub mod metrics;

@@ -8,10 +8,7 @@ use futures::stream::{BoxStream, Stream, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, encoding};
-
-/// Room for a job, a node or an allocation.
-const USUAL_JSON_BYTES: usize = 8 << 10;
+use crate::{Error, encoding, json};
 
 /// What can travel in a [`Payload`].
 pub trait Message: Serialize + DeserializeOwned + Clone + Send + Sync + 'static {}
@@ -69,13 +66,15 @@ impl Payload {
         }
     }
 
-    pub fn into_json<T: Message>(self) -> Result<Bytes, Error> {
-        if let Form::Shared(it) = &self.0 {
-            return it.json.get_or_init(|| it.payload.clone().into_json::<T>()).clone();
+    pub fn to_json<T: Message>(&self) -> Result<Bytes, Error> {
+        let write = |value: &T| json::to_vec(value).map(Bytes::from).map_err(Error::internal);
+        match &self.0 {
+            Form::Value(value) => {
+                write((&**value as &dyn Any).downcast_ref().ok_or_else(other::<T>)?)
+            }
+            Form::Encoded(_) => write(&self.clone().take()?),
+            Form::Shared(it) => it.json.get_or_init(|| it.payload.to_json::<T>()).clone(),
         }
-        let mut json = Vec::with_capacity(USUAL_JSON_BYTES);
-        serde_json::to_writer(&mut json, &self.take::<T>()?).map_err(Error::internal)?;
-        Ok(json.into())
     }
 
     pub fn take<T: Message>(self) -> Result<T, Error> {
@@ -83,13 +82,17 @@ impl Payload {
             Form::Value(value) => (value as Arc<dyn Any + Send + Sync>)
                 .downcast()
                 .map(Arc::unwrap_or_clone)
-                .map_err(|_| Error::internal(format!("expected a {}", type_name::<T>()))),
+                .map_err(|_| other::<T>()),
             Form::Encoded(bytes) => encoding::from_slice(&bytes).map_err(|cause| {
                 Error::invalid(format!("cannot decode a {}: {cause}", type_name::<T>()))
             }),
             Form::Shared(it) => it.payload.clone().take(),
         }
     }
+}
+
+fn other<T>() -> Error {
+    Error::internal(format!("expected a {}", type_name::<T>()))
 }
 
 /// Typed messages that follow a request or a reply. An error ends them; dropping them cancels.
@@ -114,7 +117,7 @@ mod tests {
     fn the_clones_of_a_shared_payload_are_encoded_once() {
         let plain = Payload::new(vec![1_u8, 2]);
         let shared = plain.clone().shared();
-        let json = [(); 2].map(|()| shared.clone().into_json::<Vec<u8>>().unwrap());
+        let json = [(); 2].map(|()| shared.clone().to_json::<Vec<u8>>().unwrap());
         let encoded = [(); 2].map(|()| shared.clone().encode().unwrap());
         assert_eq!((&*json[0], json[0].as_ptr()), (&b"[1,2]"[..], json[1].as_ptr()));
         assert_eq!(encoded[0], plain.encode().unwrap());

@@ -17,8 +17,8 @@ use waggon_protocol::alloc_control::ExportDisk;
 use waggon_protocol::node_link::WatchAssignment;
 use waggon_protocol::services::WatchCatalog;
 use waggon_protocol::{
-    Allowed, Answer, Call, Caller, Error, ErrorKind, Need, Request, Router, Served, Service,
-    request,
+    Allowed, Answer, Call, Caller, Error, ErrorKind, Need, Payload, Request, Router, Served,
+    Service, request,
 };
 
 use crate::Server;
@@ -127,7 +127,11 @@ impl Server {
         if call.name == WatchAssignment::NAME {
             self.catch_up_to(call.options.min_index).await?;
         }
-        let (spare, is_forwarded) = (call.try_clone(), matches!(call.caller, Caller::Server));
+        let (mut spare, is_forwarded) = (call.try_clone(), matches!(call.caller, Caller::Server));
+        // The handler would have to clone a body that it shares, and a job is cheaper to encode.
+        if let Some(spare) = spare.as_mut().filter(|it| it.served == Served::Leader) {
+            spare.body = Payload::from_encoded(spare.body.encode()?);
+        }
         let needs_leader =
             call.served == Served::Leader || (call.served == Served::Reader && !call.options.stale);
         match (self.router.dispatch(self.clone(), call).await, spare) {

@@ -106,7 +106,7 @@ impl Store {
         self.wait_with_others(subject, index, patience).await.0
     }
 
-    /// The same, with what all share whom the same change woke.
+    /// Also returns what is shared by the queries that the same change woke.
     pub(crate) async fn wait_with_others(
         &self,
         subject: &Subject,

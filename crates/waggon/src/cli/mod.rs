@@ -248,7 +248,7 @@ fn parse(mut command: clap::Command, arguments: &[OsString]) -> Result<Cli, clap
 fn parse_agent(arguments: &[OsString]) -> Option<Cli> {
     arguments.get(1).filter(|name| *name == "agent")?;
     let agent = AgentCommand::augment_args(clap::Command::new("agent"));
-    parse(clap::Command::new("waggon").subcommand(agent), arguments).ok()
+    parse(clap::Command::new("waggon").args_override_self(true).subcommand(agent), arguments).ok()
 }
 
 fn report(error: &anyhow::Error, exit: Exit) -> Exit {
