@@ -1,0 +1,33 @@
+//! Has the linker put the code that an idle agent runs in one place.
+//!
+//! The kernel maps 64 kB or more around each page that is touched. Scattered, that tenth of the code
+//! keeps half of the binary in memory. `bench/idle_code.py` makes the list, and a line that no
+//! longer names anything is harmless.
+
+use std::path::Path;
+use std::{env, fs, io};
+
+const LIST: &str = "idle-code.txt";
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed={LIST}");
+    let setting = |name| env::var(name).unwrap_or_default();
+    // Not every linker knows `INSERT`. Those that Rust chooses for Linux do.
+    let has_own_linker = !setting("RUSTC_LINKER").is_empty()
+        || ["-fuse-ld", "--ld-path", "linker="]
+            .iter()
+            .any(|flag| setting("CARGO_ENCODED_RUSTFLAGS").contains(flag));
+    if setting("PROFILE") != "release" || has_own_linker {
+        return Ok(());
+    }
+    let list = fs::read_to_string(LIST)?;
+    let sections: String = list.lines().map(|name| format!(".text.{name}\n")).collect();
+    // Assembly is in plain `.text`. What is marked as unlikely is small, and some of it does run.
+    let script = format!(
+        "SECTIONS {{ .text.idle : {{ *(.text) *({sections}) *(.text.unlikely.*) }} }} INSERT BEFORE .text;"
+    );
+    let file = Path::new(&setting("OUT_DIR")).join("idle-code.ld");
+    fs::write(&file, script)?;
+    println!("cargo::rustc-link-arg-bins=-T{}", file.display());
+    Ok(())
+}
