@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Print crates/waggon/idle-code.txt: patterns for the functions that idle agents run.
+"""Write crates/waggon/idle-code.txt: patterns for the functions that idle agents run.
 
-    acceptance/isolate bench/idle_code.py target/release/waggon >crates/waggon/idle-code.txt
+    acceptance/isolate bench/idle_code.py target/release/waggon
 
 It needs root, `valgrind` and `nm`.
 """
@@ -20,6 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+PROJECT = Path(__file__).resolve().parent.parent
 # Long enough for a heartbeat and for the host's statistics.
 IDLE_SECONDS = 25
 # Valgrind cannot follow a supervisor, so its code is taken by name.
@@ -50,7 +51,7 @@ def functions_run(binary: Path, folder: Path) -> set[str]:
     subprocess.run([traced, "supervise-tasks"], stdin=theirs.fileno(), check=True)
 
     os.environ["ORCHESTRATOR"] = str(traced)
-    sys.path.append(str(Path(__file__).resolve().parent.parent / "acceptance"))
+    sys.path.append(str(PROJECT / "acceptance"))
     with importlib.import_module("lab").Lab() as lab:
         both = lab.host("both").agent(server=True, client=True).wait_ready()
         server = lab.host("server").agent(server=True).wait_ready()
@@ -99,9 +100,10 @@ def main() -> None:
         it.runs and it.pattern.startswith("_R") and "6waggon" in it.pattern for it in functions
     ):
         sys.exit(f"{binary} lacks v0 names: build it in the repository, with RUSTFLAGS unset")
-    print(*patterns(functions), sep="\n")
+    lines = "".join(f"{it}\n" for it in patterns(functions))
+    (PROJECT / "crates/waggon/idle-code.txt").write_text(lines)
     size = sum(it.size for it in functions if it.runs)
-    print(f"idle agents run at most {size / 1e6:.1f} MB of code", file=sys.stderr)
+    print(f"idle agents run at most {size / 1e6:.1f} MB of code")
 
 
 if __name__ == "__main__":

@@ -12,12 +12,18 @@ const LIST: &str = "idle-code.txt";
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed={LIST}");
     let setting = |name| env::var(name).unwrap_or_default();
+    if setting("PROFILE") != "release" {
+        return Ok(());
+    }
+    let has_flag = |flag| setting("CARGO_ENCODED_RUSTFLAGS").contains(flag);
     // Not every linker knows `INSERT`. Those that Rust chooses for Linux do.
     let has_own_linker = !setting("RUSTC_LINKER").is_empty()
-        || ["-fuse-ld", "--ld-path", "linker="]
-            .iter()
-            .any(|flag| setting("CARGO_ENCODED_RUSTFLAGS").contains(flag));
-    if setting("PROFILE") != "release" || has_own_linker {
+        || ["-fuse-ld", "--ld-path", "linker="].into_iter().any(has_flag);
+    if has_own_linker || !has_flag("symbol-mangling-version=v0") {
+        println!(
+            "cargo::warning=an idle agent of this build will keep more of its code in memory; \
+             to avoid that, use the default linker and -Csymbol-mangling-version=v0"
+        );
         return Ok(());
     }
     let list = fs::read_to_string(LIST)?;

@@ -2,7 +2,8 @@
 //!
 //! Promise: the bytes are those of `serde_json`, which still does all escaping and every number.
 //! That library, like the SIMD ones, scans each field's name for escapes as it runs, and a reply is
-//! mostly names. Here the scan is inlined, so the compiler does it.
+//! mostly names. Here the scan is inlined, so the compiler does it. It does not know the private
+//! wrappers of that library's `raw_value` and `arbitrary_precision` features, so keep those off.
 
 use serde::ser::{self, Error as _, Serialize};
 use serde_json::{Error, Result, to_writer};

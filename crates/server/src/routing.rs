@@ -127,14 +127,14 @@ impl Server {
         if call.name == WatchAssignment::NAME {
             self.catch_up_to(call.options.min_index).await?;
         }
-        let (mut spare, is_forwarded) = (call.try_clone(), matches!(call.caller, Caller::Server));
-        // The handler would have to clone a body that it shares, and a job is cheaper to encode.
-        if let Some(spare) = spare.as_mut().filter(|it| it.served == Served::Leader) {
-            spare.body = Payload::from_encoded(spare.body.encode()?);
+        let (mut retry, is_forwarded) = (call.try_clone(), matches!(call.caller, Caller::Server));
+        // A handler must clone a body that it shares with the retry, and a job is cheaper to encode.
+        if let Some(retry) = retry.as_mut().filter(|it| it.served == Served::Leader) {
+            retry.body = Payload::from_encoded(retry.body.encode()?);
         }
         let needs_leader =
             call.served == Served::Leader || (call.served == Served::Reader && !call.options.stale);
-        match (self.router.dispatch(self.clone(), call).await, spare) {
+        match (self.router.dispatch(self.clone(), call).await, retry) {
             // It has lost the lead since, and did nothing. A server that forwarded tries again itself.
             (Err(error), Some(call))
                 if error.kind == ErrorKind::Unavailable && needs_leader && !is_forwarded =>

@@ -81,7 +81,7 @@ fn next_task() -> io::Result<Option<[OwnedFd; 3]>> {
     }
 }
 
-/// Returns once a spare has taken a task. It fails if there can be no spare, or that has ended.
+/// Returns once a spare has taken a task. Fails if none can be forked, or if it ends without one.
 fn offer_spare(alone: SingleThreaded) -> io::Result<()> {
     let ((mut news, taken), spawner) = (io::pipe()?, process::getpid());
     let Some(spare) = alone.fork()? else {
@@ -89,7 +89,7 @@ fn offer_spare(alone: SingleThreaded) -> io::Result<()> {
         sys::exit(i32::from(wait_as_spare(alone, spawner, taken).is_err()));
     };
     drop(taken);
-    // It must have left the cgroup by the time that this process has.
+    // Wait for a spare that is ending: the agent removes their cgroup as soon as the spawner ends.
     news.read_exact(&mut [0])
         .inspect_err(|_| _ = process::waitpid(Some(spare), WaitOptions::empty()))
 }
