@@ -6,6 +6,8 @@
 It needs root, `valgrind` and `nm`.
 """
 
+import bisect
+import fnmatch
 import importlib
 import itertools
 import os
@@ -90,6 +92,20 @@ def patterns(alike: list[Function], length: int = 0) -> Iterator[str]:
         yield from patterns(list(branch), length)
 
 
+def narrowed(pattern: str, functions: list[Function]) -> Iterator[str]:
+    """A star also spans more than the hash that it stands for. This mends what that takes in."""
+    start = bisect.bisect_left(functions, (pattern.split("*")[0],))
+    end = bisect.bisect_left(functions, (pattern.split("*")[0] + "~",))
+    matches = re.compile(fnmatch.translate(pattern)).match
+    taken = [it for it in functions[start:end] if matches(it.pattern)]
+    if sum(it.size for it in taken if not it.runs) <= SLACK_BYTES:
+        yield pattern
+        return
+    meant = [it for it in taken if it.runs and it.pattern.startswith(pattern.rstrip("*"))]
+    for longer in sorted({it.pattern[: 2 * len(pattern)].rstrip("*") + "*" for it in meant}):
+        yield from [longer] if longer == pattern else narrowed(longer, functions)
+
+
 def main() -> None:
     if len(sys.argv) != 2 or "LAB_ISOLATED" not in os.environ:
         sys.exit(__doc__)
@@ -100,7 +116,8 @@ def main() -> None:
         it.runs and it.pattern.startswith("_R") and "6waggon" in it.pattern for it in functions
     ):
         sys.exit(f"{binary} lacks v0 names: build it in the repository, with RUSTFLAGS unset")
-    lines = "".join(f"{it}\n" for it in patterns(functions))
+    found = {it for short in patterns(functions) for it in narrowed(short, functions)}
+    lines = "".join(f"{it}\n" for it in sorted(found))
     (PROJECT / "crates/waggon/idle-code.txt").write_text(lines)
     size = sum(it.size for it in functions if it.runs)
     print(f"idle agents run at most {size / 1e6:.1f} MB of code")

@@ -27,10 +27,13 @@ fn main() -> io::Result<()> {
         return Ok(());
     }
     let list = fs::read_to_string(LIST)?;
-    let sections: String = list.lines().map(|name| format!(".text.{name}\n")).collect();
-    // Assembly is in plain `.text`. What is marked as unlikely is small, and some of it does run.
+    let listed = |kind| String::from_iter(list.lines().map(|name| format!("{kind}.{name}\n")));
+    let (code, unlikely, tables) = (listed(".text"), listed(".text.unlikely"), listed(".rodata"));
+    // Assembly is in plain `.text`. Nameless constants cannot be told apart, so all are taken.
     let script = format!(
-        "SECTIONS {{ .text.idle : {{ *(.text) *({sections}) *(.text.unlikely.*) }} }} INSERT BEFORE .text;"
+        "SECTIONS {{ .text.idle : {{ *(.text {code} {unlikely}) }} }} INSERT BEFORE .text;
+        SECTIONS {{ .rodata.idle : {{ *(.rodata .rodata..L* .rodata.str* .rodata.cst* {tables}) }} }}
+        INSERT BEFORE .rodata;"
     );
     let file = Path::new(&setting("OUT_DIR")).join("idle-code.ld");
     fs::write(&file, script)?;
