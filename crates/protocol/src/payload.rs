@@ -34,6 +34,7 @@ enum Form {
     Value(Arc<dyn Value>),
     Encoded(Bytes),
     Shared(Arc<Shared>),
+    Offered(Box<Payload>, Arc<dyn Fn(Payload, usize) + Send + Sync>),
 }
 
 struct Shared {
@@ -58,11 +59,18 @@ impl Payload {
         Self(Form::Shared(Arc::new(Shared { payload: self, encoded, json })))
     }
 
+    /// For a payload that is worth keeping if it is small, which only encoding shows. Then `keep`
+    /// gets a shared clone and its size.
+    pub fn offered(self, keep: impl Fn(Payload, usize) + Send + Sync + 'static) -> Self {
+        Self(Form::Offered(Box::new(self.shared()), Arc::new(keep)))
+    }
+
     pub fn encode(&self) -> Result<Bytes, Error> {
         match &self.0 {
             Form::Value(value) => value.encode().map(Bytes::from).map_err(Error::internal),
             Form::Encoded(bytes) => Ok(bytes.clone()),
             Form::Shared(it) => it.encoded.get_or_init(|| it.payload.encode()).clone(),
+            Form::Offered(it, keep) => it.encode().inspect(|text| keep((**it).clone(), text.len())),
         }
     }
 
@@ -74,6 +82,9 @@ impl Payload {
             }
             Form::Encoded(_) => write(&self.clone().take()?),
             Form::Shared(it) => it.json.get_or_init(|| it.payload.to_json::<T>()).clone(),
+            Form::Offered(it, keep) => {
+                it.to_json::<T>().inspect(|text| keep((**it).clone(), text.len()))
+            }
         }
     }
 
@@ -86,7 +97,10 @@ impl Payload {
             Form::Encoded(bytes) => encoding::from_slice(&bytes).map_err(|cause| {
                 Error::invalid(format!("cannot decode a {}: {cause}", type_name::<T>()))
             }),
-            Form::Shared(it) => it.payload.clone().take(),
+            Form::Shared(it) => {
+                Arc::try_unwrap(it).map_or_else(|it| it.payload.clone(), |it| it.payload).take()
+            }
+            Form::Offered(it, _) => it.take(),
         }
     }
 }

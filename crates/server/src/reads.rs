@@ -163,7 +163,8 @@ enum Audience {
     SameGrants,
 }
 
-/// `reply` may learn of the caller only what it is handed, since others may get its result too.
+/// `reply` may depend only on what it is handed and on what never changes, since others may get its
+/// result too, and much later.
 pub(crate) fn answer<R: Request>(
     server: Arc<Server>,
     allowed: Allowed<R>,
@@ -192,14 +193,14 @@ async fn answer_for<R: Request>(
         let reply = reply(&state, &request, &grants, &mut pager)?;
         Ok((Payload::new(reply), pager.next_token.take()))
     };
+    let question = Question {
+        state: state.clone(),
+        asked: encoding::to_vec(&(R::NAME, &request, &options.page)).map_err(Error::internal)?,
+        grants: (audience == Audience::SameGrants).then(|| grants.clone()),
+    };
     let built = match wake {
-        Some(wake) => {
-            let asked = (R::NAME, &request, &options.page);
-            let asked = encoding::to_vec(&asked).map_err(Error::internal)?;
-            let grants = (audience == Audience::SameGrants).then(|| grants.clone());
-            wake.reply(Question { state: state.clone(), asked, grants }, &mut build)
-        }
-        None => build(),
+        Some(wake) => wake.reply(question, &mut build),
+        None => server.store.replies.reply(question, &mut build),
     };
     match built {
         Ok((body, next_token)) => Ok(Answer { meta, next_token, body, output: None }),

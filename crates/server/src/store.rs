@@ -13,6 +13,7 @@ use waggon_state::{Change, State};
 
 use crate::assignments::Mailboxes;
 use crate::events::History;
+use crate::kept::KeptReplies;
 use crate::reads::Subject;
 use crate::wake::Wake;
 
@@ -45,6 +46,7 @@ pub(crate) struct Store {
     pub(crate) mailboxes: Mailboxes,
     pub(crate) catalog: crate::services::CatalogFeed,
     pub(crate) history: History,
+    pub(crate) replies: Arc<KeptReplies>,
     event_buffer_size: Option<usize>,
 }
 
@@ -57,6 +59,7 @@ impl Store {
             mailboxes: Mailboxes::default(),
             catalog: Default::default(),
             history: History::default(),
+            replies: Arc::default(),
             event_buffer_size,
         }
     }
