@@ -142,7 +142,7 @@ impl Table {
                     }
                     http.read_json().await?;
                 }
-                let call = call(&mut http)?;
+                let call = Call { wants_json: !http.flag("pretty")?, ..call(&mut http)? };
                 let answer = http.service.call(call).await?;
                 respond(&http, answer)
             }

@@ -95,13 +95,15 @@ pub struct Call {
     pub body: Payload,
     pub input: Option<Frames>,
     pub caller: Caller,
+    /// The caller will do nothing with the reply but [`Payload::to_json`]. It is never sent.
+    pub wants_json: bool,
 }
 
 impl Call {
     pub fn new<R: Request>(request: R, options: Options) -> Self {
         let (name, served) = (R::NAME.into(), request.served());
         let body = Payload::new(request);
-        Self { name, served, options, body, input: None, caller: Caller::Local }
+        Self { name, served, options, body, input: None, caller: Caller::Local, wants_json: false }
     }
 
     /// A copy for another attempt. A call with an input stream has only one.
@@ -113,6 +115,7 @@ impl Call {
             body: self.body.clone(),
             input: None,
             caller: self.caller.clone(),
+            wants_json: self.wants_json,
         })
     }
 }

@@ -47,7 +47,7 @@ pub mod views;
 pub use call::{Answer, Call, Caller, Meta, Options, Page, Served, Service};
 pub use error::{Error, ErrorKind};
 pub use packed::Packed;
-pub use payload::{Frames, Items, Message, Payload, frames, items};
+pub use payload::{Encoding, Frames, Items, Message, Payload, frames, items};
 pub use permission::{Allowed, Guard, Need, Scope};
 pub use request::{Request, Streaming, Written};
 pub use router::Router;

@@ -34,8 +34,18 @@ enum Form {
     Value(Arc<dyn Value>),
     Encoded(Bytes),
     Shared(Arc<Shared>),
-    Offered(Box<Payload>, Arc<dyn Fn(Payload, usize) + Send + Sync>),
+    /// Only for a call that `wants_json`.
+    Json(Bytes),
+    Offered(Box<Payload>, Arc<Keep>),
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Encoding {
+    Wire,
+    Json,
+}
+
+type Keep = dyn Fn(Encoding, &[u8]) + Send + Sync;
 
 struct Shared {
     payload: Payload,
@@ -59,10 +69,17 @@ impl Payload {
         Self(Form::Shared(Arc::new(Shared { payload: self, encoded, json })))
     }
 
-    /// For a payload that is worth keeping if it is small, which only encoding shows. Then `keep`
-    /// gets a shared clone and its size.
-    pub fn offered(self, keep: impl Fn(Payload, usize) + Send + Sync + 'static) -> Self {
-        Self(Form::Offered(Box::new(self.shared()), Arc::new(keep)))
+    /// When it is encoded, `keep` sees the bytes.
+    pub fn offered(self, keep: impl Fn(Encoding, &[u8]) + Send + Sync + 'static) -> Self {
+        Self(Form::Offered(Box::new(self), Arc::new(keep)))
+    }
+
+    /// For bytes that were offered. JSON can only be handed on as it is.
+    pub fn from_kept(encoding: Encoding, bytes: Bytes) -> Self {
+        Self(match encoding {
+            Encoding::Wire => Form::Encoded(bytes),
+            Encoding::Json => Form::Json(bytes),
+        })
     }
 
     pub fn encode(&self) -> Result<Bytes, Error> {
@@ -70,7 +87,8 @@ impl Payload {
             Form::Value(value) => value.encode().map(Bytes::from).map_err(Error::internal),
             Form::Encoded(bytes) => Ok(bytes.clone()),
             Form::Shared(it) => it.encoded.get_or_init(|| it.payload.encode()).clone(),
-            Form::Offered(it, keep) => it.encode().inspect(|text| keep((**it).clone(), text.len())),
+            Form::Json(_) => Err(only_json()),
+            Form::Offered(it, keep) => it.encode().inspect(|bytes| keep(Encoding::Wire, bytes)),
         }
     }
 
@@ -82,9 +100,8 @@ impl Payload {
             }
             Form::Encoded(_) => write(&self.clone().take()?),
             Form::Shared(it) => it.json.get_or_init(|| it.payload.to_json::<T>()).clone(),
-            Form::Offered(it, keep) => {
-                it.to_json::<T>().inspect(|text| keep((**it).clone(), text.len()))
-            }
+            Form::Json(text) => Ok(text.clone()),
+            Form::Offered(it, keep) => it.to_json::<T>().inspect(|text| keep(Encoding::Json, text)),
         }
     }
 
@@ -97,12 +114,15 @@ impl Payload {
             Form::Encoded(bytes) => encoding::from_slice(&bytes).map_err(|cause| {
                 Error::invalid(format!("cannot decode a {}: {cause}", type_name::<T>()))
             }),
-            Form::Shared(it) => {
-                Arc::try_unwrap(it).map_or_else(|it| it.payload.clone(), |it| it.payload).take()
-            }
+            Form::Shared(it) => it.payload.clone().take(),
+            Form::Json(_) => Err(only_json()),
             Form::Offered(it, _) => it.take(),
         }
     }
+}
+
+fn only_json() -> Error {
+    Error::internal("the reply was asked for as JSON")
 }
 
 fn other<T>() -> Error {

@@ -56,11 +56,12 @@ impl<S: Guard> Router<S> {
     {
         let handler = Arc::new(handler);
         let checked = move |role: Arc<S>, call: Call| {
-            let (Call { options, body, input, caller, .. }, handler) = (call, handler.clone());
+            let (Call { options, body, input, caller, wants_json, .. }, handler) =
+                (call, handler.clone());
             let request: R = body.take()?;
             Ok(async move {
                 let grants = role.check(request.needs(), &options, &caller).await?;
-                handler(role, Allowed { request, options, caller, grants, input }).await
+                handler(role, Allowed { request, options, caller, grants, input, wants_json }).await
             }
             .boxed())
         };

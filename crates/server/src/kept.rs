@@ -7,25 +7,31 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
-use waggon_protocol::{Grants, Payload};
+use waggon_protocol::{Encoding, Grants, Payload};
 use waggon_state::State;
 
 use crate::wake::{Built, Question};
 
-/// Of the questions and their encoded replies. The values behind those take as much again, or so.
+/// Only encoded replies are kept, because what a value holds cannot be weighed.
 const MOST_BYTES: usize = 8 << 20;
 const LARGEST: usize = 1 << 20;
-/// The least that a reply counts for.
-const LEAST_BYTES: usize = 2 << 10;
+/// About what an entry takes besides its texts.
+const ENTRY_BYTES: usize = 256;
 /// Grants may be large, and are searched one by one.
 const MOST_AUDIENCES: usize = 64;
 
 /// A body, and where the next page starts.
-type Reply = (Payload, Option<String>);
+type Reply = (Bytes, Option<String>);
 
-/// The replies for callers with these grants, or with None for anyone, by what was asked.
-type Audience = (Option<Arc<Grants>>, BTreeMap<Vec<u8>, Reply>);
+struct Audience {
+    /// None for anyone.
+    grants: Option<Arc<Grants>>,
+    encoding: Encoding,
+    /// By what was asked.
+    replies: BTreeMap<Box<[u8]>, Reply>,
+}
 
 #[derive(Default)]
 struct Kept {
@@ -40,11 +46,12 @@ impl Kept {
         self.state.as_ptr() == Arc::as_ptr(state)
     }
 
-    fn place_of(&self, grants: &Option<Arc<Grants>>) -> Option<usize> {
-        self.audiences.iter().position(|(it, _)| it == grants)
+    fn place_of(&self, question: &Question, encoding: Encoding) -> Option<usize> {
+        self.audiences.iter().position(|it| it.encoding == encoding && it.grants == question.grants)
     }
 }
 
+/// Once full, it takes no more until the state changes.
 #[derive(Default)]
 pub(crate) struct KeptReplies(Mutex<Kept>);
 
@@ -52,93 +59,110 @@ impl KeptReplies {
     pub(crate) fn reply(
         self: &Arc<Self>,
         question: Question,
+        wants_json: bool,
         build: &mut dyn FnMut() -> Built,
     ) -> Built {
-        if let Some(reply) = self.find(&question) {
-            return Ok(reply);
+        let wanted = if wants_json { Encoding::Json } else { Encoding::Wire };
+        if let Some((body, next_token)) = self.find(&question, wanted) {
+            return Ok((Payload::from_kept(wanted, body), next_token));
         }
         let (body, next_token) = build()?;
         let (all, token) = (self.clone(), next_token.clone());
-        let keep = move |body, size| all.keep(&question, (body, token.clone()), size);
-        Ok((body.offered(keep), next_token))
+        let body = body.offered(move |encoding, body| all.keep(&question, encoding, body, &token));
+        Ok((body, next_token))
     }
 
-    fn find(&self, Question { state, asked, grants }: &Question) -> Option<Reply> {
-        let kept = Some(self.0.lock()).filter(|kept| kept.is_of(state))?;
-        kept.audiences[kept.place_of(grants)?].1.get(asked).cloned()
+    fn find(&self, question: &Question, encoding: Encoding) -> Option<Reply> {
+        let kept = Some(self.0.lock()).filter(|kept| kept.is_of(&question.state))?;
+        kept.audiences[kept.place_of(question, encoding)?].replies.get(&*question.asked).cloned()
     }
 
-    fn keep(&self, Question { state, asked, grants }: &Question, reply: Reply, size: usize) {
-        let bytes = LEAST_BYTES.max(asked.len() + size);
-        if bytes > LARGEST {
-            return;
-        }
+    fn keep(&self, question: &Question, encoding: Encoding, body: &[u8], token: &Option<String>) {
+        let Question { state, asked, grants } = question;
+        let bytes = ENTRY_BYTES + asked.len() + body.len() + token.as_ref().map_or(0, String::len);
         // Declared first, so that it is freed after the lock is given up.
         let _outdated;
         let mut kept = self.0.lock();
-        let is_full = kept.bytes + bytes > MOST_BYTES || kept.audiences.len() == MOST_AUDIENCES;
-        if is_full || !kept.is_of(state) {
+        if !kept.is_of(state) {
             _outdated = std::mem::take(&mut *kept);
             kept.state = Arc::downgrade(state);
         }
-        let place = kept.place_of(grants).unwrap_or_else(|| {
-            kept.audiences.push((grants.clone(), BTreeMap::new()));
-            kept.audiences.len() - 1
-        });
-        kept.audiences[place].1.insert(asked.clone(), reply);
+        let place = kept.place_of(question, encoding).unwrap_or(kept.audiences.len());
+        if bytes > LARGEST || kept.bytes + bytes > MOST_BYTES || place == MOST_AUDIENCES {
+            return;
+        }
+        if place == kept.audiences.len() {
+            let replies = BTreeMap::new();
+            kept.audiences.push(Audience { grants: grants.clone(), encoding, replies });
+        }
+        // Copies, because the originals have spare room.
+        let reply = (Bytes::copy_from_slice(body), token.clone());
+        kept.audiences[place].replies.insert(asked[..].into(), reply);
         kept.bytes += bytes;
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use waggon_protocol::encoding;
+
     use super::*;
+
+    type Value = (u32, Arc<String>);
 
     #[derive(Default)]
     struct Asker {
         replies: Arc<KeptReplies>,
         state: Arc<State>,
+        wants_json: bool,
+        padding: Arc<String>,
         built: u32,
     }
 
     impl Asker {
         /// Which build gave the reply.
-        fn ask(&mut self, asked: usize, grants: Option<Grants>, size: usize) -> u32 {
+        fn ask(&mut self, asked: usize, grants: Option<Grants>) -> u32 {
             let (asked, grants) = (asked.to_le_bytes().into(), grants.map(Arc::new));
             let question = Question { state: self.state.clone(), asked, grants };
-            let reply = self.replies.reply(question, &mut || {
+            let reply = self.replies.reply(question, self.wants_json, &mut || {
                 self.built += 1;
-                Ok((Payload::new((self.built, "x".repeat(size))), Some(self.built.to_string())))
+                Ok((Payload::new((self.built, self.padding.clone())), Some(self.built.to_string())))
             });
             let (body, next_token) = reply.unwrap();
-            let json = body.to_json::<(u32, String)>().unwrap();
-            let (number, _): (u32, String) = serde_json::from_slice(&json).unwrap();
+            let (number, _): Value = match self.wants_json {
+                true => serde_json::from_slice(&body.to_json::<Value>().unwrap()).unwrap(),
+                false => encoding::from_slice(&body.encode().unwrap()).unwrap(),
+            };
             assert_eq!(next_token, Some(number.to_string()));
             number
         }
-    }
 
-    #[test]
-    fn a_reply_is_kept_only_for_the_same_question_grants_and_state() {
-        let mut asker = Asker::default();
-        assert_eq!([0, 1, 0, 1].map(|asked| asker.ask(asked, None, 0)), [1, 2, 1, 2]);
-        let callers = [Grants::everything(), Grants::everything(), Grants::default()];
-        assert_eq!(callers.map(|grants| asker.ask(0, Some(grants), 0)), [3, 3, 4]);
-        assert_eq!(asker.ask(0, None, 0), 1);
-        asker.state = Arc::default();
-        assert_eq!([1, 0, 1].map(|asked| asker.ask(asked, None, 0)), [5, 6, 5]);
-    }
-
-    #[test]
-    fn kept_replies_are_bounded_in_size_and_number() {
-        let mut asker = Asker::default();
-        assert_ne!(asker.ask(0, None, LARGEST), asker.ask(0, None, LARGEST));
-        for (count, size) in [(MOST_BYTES / LEAST_BYTES, 0), (MOST_BYTES / LARGEST, LARGEST - 99)] {
-            let mut asker = Asker::default();
-            (0..count).for_each(|asked| _ = asker.ask(asked, None, size));
-            assert_eq!(asker.ask(0, None, size), 1);
-            assert_eq!(asker.ask(count, None, size), asker.ask(count, None, size));
-            assert_ne!(asker.ask(0, None, size), 1);
+        fn padded(size: usize) -> Self {
+            Self { padding: Arc::new("x".repeat(size)), ..Self::default() }
         }
+    }
+
+    #[test]
+    fn a_reply_is_kept_only_for_the_same_question_grants_encoding_and_state() {
+        let mut asker = Asker::default();
+        assert_eq!([0, 1, 0, 1].map(|asked| asker.ask(asked, None)), [1, 2, 1, 2]);
+        let callers = [Grants::everything(), Grants::default(), Grants::everything()];
+        assert_eq!(callers.map(|grants| asker.ask(0, Some(grants))), [3, 4, 3]);
+        asker.wants_json = true;
+        assert_eq!([0, 0].map(|asked| asker.ask(asked, None)), [5, 5]);
+        asker.state = Arc::default();
+        assert_eq!([0, 0].map(|asked| asker.ask(asked, None)), [6, 6]);
+    }
+
+    #[test]
+    fn kept_replies_are_bounded_and_hold_no_value() {
+        let mut asker = Asker::padded(LARGEST);
+        assert_ne!(asker.ask(0, None), asker.ask(0, None));
+
+        let (mut asker, fitting) = (Asker::padded(LARGEST - 2 * ENTRY_BYTES), MOST_BYTES / LARGEST);
+        (0..fitting).for_each(|asked| _ = asker.ask(asked, None));
+        assert_ne!(asker.ask(fitting, None), asker.ask(fitting, None));
+        assert_eq!([0, fitting - 1].map(|asked| asker.ask(asked, None) as usize), [1, fitting]);
+        assert_eq!(Arc::strong_count(&asker.padding), 1);
     }
 }

@@ -181,7 +181,7 @@ async fn answer_for<R: Request>(
     subject: fn(&R) -> Subject,
     reply: impl Fn(&State, &R, &Grants, &mut Pager<'_>) -> Result<R::Reply, Error>,
 ) -> Result<Answer, Error> {
-    let Allowed { request, options, caller, mut grants, .. } = allowed;
+    let Allowed { request, options, caller, mut grants, wants_json, .. } = allowed;
     let (subject, mut pager) = (subject(&request), Pager::new(&options.page)?);
     let (state, wake) = server.state_and_wake(&subject, &options).await?;
     if options.min_index > 0 {
@@ -200,7 +200,7 @@ async fn answer_for<R: Request>(
     };
     let built = match wake {
         Some(wake) => wake.reply(question, &mut build),
-        None => server.store.replies.reply(question, &mut build),
+        None => server.store.replies.reply(question, wants_json, &mut build),
     };
     match built {
         Ok((body, next_token)) => Ok(Answer { meta, next_token, body, output: None }),

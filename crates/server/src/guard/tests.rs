@@ -59,6 +59,7 @@ async fn send(
         body: Payload::from_encoded(encoding::to_vec(body).unwrap().into()),
         input: None,
         caller: Caller::Client { addr, back: server.clone() },
+        wants_json: false,
     };
     server.call(call).await.err()
 }
