@@ -97,8 +97,10 @@ impl KeptReplies {
         }
         // Copies, because the originals have spare room.
         let reply = (Bytes::copy_from_slice(body), token.clone());
-        kept.audiences[place].replies.insert(asked[..].into(), reply);
-        kept.bytes += bytes;
+        // Callers who ask at once each build it.
+        if kept.audiences[place].replies.insert(asked[..].into(), reply).is_none() {
+            kept.bytes += bytes;
+        }
     }
 }
 
@@ -164,5 +166,13 @@ mod tests {
         assert_ne!(asker.ask(fitting, None), asker.ask(fitting, None));
         assert_eq!([0, fitting - 1].map(|asked| asker.ask(asked, None) as usize), [1, fitting]);
         assert_eq!(Arc::strong_count(&asker.padding), 1);
+    }
+
+    #[test]
+    fn a_reply_that_was_built_twice_counts_once() {
+        let replies = KeptReplies::default();
+        let question = Question { state: Arc::default(), asked: Vec::new(), grants: None };
+        (0..2).for_each(|_| replies.keep(&question, Encoding::Json, b"[]", &None));
+        assert_eq!(replies.0.lock().bytes, ENTRY_BYTES + 2);
     }
 }
