@@ -3,7 +3,6 @@
 //! A [`Placer`] serves one version of one group. It draws a short list from the fleet's index of
 //! free capacity, and scores only that. Only a failure looks at every node, to count its reasons.
 
-mod filling;
 mod neighbours;
 mod preempt;
 mod shortlist;
@@ -11,11 +10,11 @@ mod shortlist;
 use std::collections::BTreeMap;
 
 use waggon_model::{
-    Algorithm, Alloc, AllocId, Failure, Held, NodeId, NodeInfo, Rejected, Rejection, Search,
+    Algorithm, Alloc, AllocId, Capacity, Failure, Held, NodeId, NodeInfo, Rejected, Rejection,
+    Search,
 };
 use waggon_state::{Ids, State, Usage};
 
-use self::filling::fit_score;
 use self::neighbours::Neighbours;
 pub(crate) use self::neighbours::Presence;
 pub(crate) use self::preempt::evictable_on;
@@ -189,8 +188,15 @@ impl<'a> Placer<'a> {
 
     /// From -0.5 to 1: how well the node would be filled, and less if it has the group already.
     fn node_score(&self, node: &NodeInfo, usage: &Usage) -> f32 {
-        let fit =
-            fit_score(self.algorithm, node.usable(), usage.used(), self.demand.capacity_on(node));
+        let usable = node.usable();
+        let free: Capacity = usable - usage.used() - self.demand.capacity_on(node);
+        let emptiness = |free: u64, of: u64| 10_f32.powf(free as f32 / of.max(1) as f32);
+        let emptiness =
+            emptiness(free.cpu.0, usable.cpu.0) + emptiness(free.memory.0, usable.memory.0);
+        let fit = match self.algorithm {
+            Algorithm::Binpack => (20.0 - emptiness) / 18.0,
+            Algorithm::Spread => (emptiness - 2.0) / 18.0,
+        };
         match self.neighbours.copies_on(node.id) {
             0 => fit,
             copies => (fit - ((copies + 1) as f32 / self.spec.group.count as f32).min(1.0)) / 2.0,
