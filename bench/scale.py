@@ -119,19 +119,21 @@ def million(lab: Lab, quick: bool) -> Values:
 
 
 def flat(lab: Lab, quick: bool) -> Values:
-    """One region grows tenfold twice. Each figure is the last step's cost over the first's."""
+    """One region grows tenfold twice. A figure is the last step's cost over the least before."""
     nodes, sizes = (1_000, [10, 100]) if quick else (10_000, [10, 100, 1_000])
     fleet = Fleet(lab, nodes)
     host, pid = fleet.server.host, fleet.server.pid
-    empty, times, memories, values = settled_memory(host, 2), [], [], {}
+    memory, times, memories, values = settled_memory(host, 2), [], [], {}
     for jobs in sizes:
         added, cpu = (jobs - len(fleet.jobs)) * JOB_SIZE, cpu_seconds(pid)
         grow(fleet, jobs)
         times.append((cpu_seconds(pid) - cpu) / added * 1e6)
-        memories.append((settled_memory(host, 2) - empty) / (jobs * JOB_SIZE))
+        before, memory = memory, settled_memory(host, 2)
+        memories.append((memory - before) / added)
         values[f"CPU µs each, to {jobs * JOB_SIZE:,}"] = times[-1]
-        values[f"bytes each, at {jobs * JOB_SIZE:,}"] = memories[-1]
-    return {"flat-time": times[-1] / times[0], "flat-memory": memories[-1] / memories[0]} | values
+        values[f"bytes each, to {jobs * JOB_SIZE:,}"] = memories[-1]
+    costs = {"flat-time": times, "flat-memory": memories}
+    return {name: last / min(earlier) for name, (*earlier, last) in costs.items()} | values
 
 
 def waiting_job(number: int) -> Json:
