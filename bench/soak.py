@@ -27,7 +27,7 @@ client {
 }
 """
 WORKERS = 3
-STAGES = 10
+STAGES = 20
 
 
 def live_one_life(api: Api, name: str) -> None:
@@ -89,8 +89,8 @@ def churn(lab: Lab, quick: bool) -> Values:
             samples.append(holdings(agent))
     require(" ERROR " not in agent.log(), f"the agent logged an error:\n{agent.log()[-2000:]}")
 
-    # The first stages fill the buffers that have a fixed size, such as the event stream's.
-    earlier, later = samples[4:7], samples[7:]
+    # The first half fills the buffers that have a fixed size, such as the event stream's.
+    earlier, later = samples[STAGES // 2 :][:3], samples[-3:]
     values = {"soak-jobs": 2.0 * lives * STAGES, "soak-seconds": time.monotonic() - started}
     for name in samples[0]:
         before, after = (statistics.median(it[name] for it in part) for part in (earlier, later))
