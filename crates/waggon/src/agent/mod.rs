@@ -10,6 +10,8 @@ pub(crate) mod doctor;
 mod exposure;
 mod flags;
 mod front;
+#[cfg(target_env = "gnu")]
+mod heaps;
 mod joining;
 mod log_sinks;
 mod logging;
