@@ -28,6 +28,11 @@ def register(nomad, hcl):
     nomad.put("/v1/jobs", {"Job": parsed, "Submission": {"Source": hcl, "Format": "hcl2"}})
 
 
+def has_evaluated_all(nomad):
+    """Until then Nomad's own scheduler still changes its jobs' summaries."""
+    return all(it["Status"] != "pending" for it in nomad.get("/v1/evaluations?namespace=*"))
+
+
 @pytest.fixture(scope="module")
 def clusters():
     with Lab() as lab:
@@ -59,6 +64,7 @@ def clusters():
         register(nomad, job("train", group(task()), node_pool="gpu"))
         sidecar = block("service", block("connect", block("sidecar_service")), name="m", port="80")
         register(nomad, job("meshed", group(block("network", mode="bridge"), sidecar, task())))
+        until(lambda: has_evaluated_all(nomad), "end of Nomad's evaluations")
         yield nomad, bootstrap(here).wait_ready()
 
 
