@@ -7,6 +7,7 @@ mod arrival;
 mod commands;
 mod prepare;
 mod services;
+mod templates;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,15 +28,13 @@ use crate::node::Node;
 use crate::sampler::Sampler;
 use crate::setting::{Setting, passing};
 use crate::store::Journal;
-use crate::templates::{Change, Renderer};
 
 /// The result of something that was done in the background.
 enum Outcome {
     Arrived(Result<(), String>),
     Prepared(TaskName, Box<Prepared>),
     Started(TaskName, Arc<dyn Handle>),
-    /// The template at this position has changed.
-    Rendered(TaskName, usize, Change),
+    Rendered(TaskName, templates::Rendering),
     Event(TaskName, Event),
 }
 
@@ -45,8 +44,7 @@ struct Live {
     /// Its preparation, while that goes on.
     work: Option<Work>,
     spec: Option<TaskSpec>,
-    /// By the position of the template that each watches.
-    template_watches: BTreeMap<usize, Work>,
+    template_watches: templates::Watches,
     credentials_watch: Option<Work>,
     /// For a proxy.
     mesh_watch: Option<Work>,
@@ -308,24 +306,9 @@ impl Runner {
             }
             Outcome::Started(task, handle) => {
                 self.attach(task.clone(), handle);
-                let is_first =
-                    self.life.tasks.get(&task).is_some_and(|task| task.state.restarts == 0);
-                self.watch_templates(&task, is_first, |_, is_live| is_live);
+                self.watch_templates_from_start(&task);
             }
-            Outcome::Rendered(task, index, Change { rendered, needs_restart }) => {
-                if let Some(stored) =
-                    self.life.tasks.get_mut(&task).and_then(|task| task.rendered.get_mut(index))
-                {
-                    *stored = rendered;
-                }
-                if needs_restart {
-                    self.step(
-                        &task,
-                        Event::Restart("Template with change_mode restart re-rendered".to_owned()),
-                    );
-                }
-                self.watch_templates(&task, false, |position, _| position == index);
-            }
+            Outcome::Rendered(task, rendering) => self.take_rendering(&task, rendering),
             Outcome::Event(task, event) => self.step(&task, event),
         }
     }
@@ -362,38 +345,6 @@ impl Runner {
         self.live.entry(task.clone()).or_default().credentials_watch = Some(work);
     }
 
-    /// Watches the templates that `is_wanted` picks by their position and by whether they are live.
-    fn watch_templates(
-        &mut self,
-        task: &TaskName,
-        is_first_start: bool,
-        is_wanted: impl Fn(usize, bool) -> bool,
-    ) {
-        let live =
-            self.live.get(task).and_then(|live| live.setting.as_ref().zip(live.handle.clone()));
-        let Some(((setting, handle), life)) = live.zip(self.life.tasks.get(task)) else { return };
-        let templates =
-            Renderer::all(setting, &self.resident).into_iter().zip(life.rendered.clone());
-        for (index, (renderer, last)) in templates.enumerate() {
-            let greets = is_first_start && renderer.greets();
-            if !greets && !is_wanted(index, last.is_live) {
-                continue;
-            }
-            let (name, handle) = (task.clone(), handle.clone());
-            let change = async move {
-                if greets {
-                    renderer.greet(&*handle).await?;
-                }
-                renderer.next_change(last, handle).await
-            };
-            let work = self.in_background(change.map(move |change| match change {
-                Ok(change) => Outcome::Rendered(name, index, change),
-                Err(failure) => Outcome::Event(name, Event::Failed(failure)),
-            }));
-            self.live.entry(task.clone()).or_default().template_watches.insert(index, work);
-        }
-    }
-
     /// Finds out what became of each task while the agent was down.
     async fn recover(&mut self) {
         crate::dns::attend(&self.node, &self.resident).await;
@@ -414,8 +365,7 @@ impl Runner {
                         self.step(&name, Event::Note(*event));
                     }
                     self.attach(name.clone(), handle);
-                    // Anything that they read may have changed meanwhile, the node included.
-                    self.watch_templates(&name, false, |_, _| true);
+                    self.watch_templates_after_recovery(&name);
                     // The agent may have died between storing these and doing them.
                     match task.phase {
                         Phase::Stopping { .. } => self.due.push((name, Action::SendStopSignal)),
