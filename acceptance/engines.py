@@ -33,8 +33,8 @@ class Podman(Docker):
 
     def __init__(self, host):
         self.host = host
-        private = """mount -t tmpfs lab /run; mkdir -p /run/netns /run/podman /run/lab/up /run/lab/work
-            mount -t overlay lab /etc -o lowerdir=/etc,upperdir=/run/lab/up,workdir=/run/lab/work
+        host.overlay("/etc")
+        private = """mount -t tmpfs lab /run; mkdir -p /run/netns /run/podman
             mkdir -p /var/lib/containers; mount -t tmpfs lab /var/lib/containers
             mount -t tmpfs lab /dev/shm
             cat > /etc/containers/containers.conf"""
