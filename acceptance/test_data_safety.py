@@ -5,7 +5,7 @@ import io
 import tarfile
 
 import pytest
-from jobs import batch, block, group, job, start, story, task, wait_output
+from jobs import batch, block, exists, group, job, start, story, task, wait_output
 from lab import until
 from probes import serve
 
@@ -72,7 +72,7 @@ def test_zstd_may_have_frames_to_skip_and_entries_keep_their_times(lab):
     assert agent.stdout(alloc, "main") == "1600000000\n"
 
 
-def test_a_disk_that_arrives_in_part_is_reported(lab):
+def test_a_disk_that_cannot_be_copied_whole_fails_its_heir_and_stays(lab):
     (server,), _ = lab.cluster(1, 2)
     too_deep = "/".join("d" * 260)
     script = f"mkdir -p $NOMAD_TASK_DIR/{too_deep}; echo made; exec sleep 600"
@@ -85,3 +85,5 @@ def test_a_disk_that_arrives_in_part_is_reported(lab):
         return "".join(story(server, a) for a in server.allocs("db") if a["ID"] != old["ID"])
 
     until(lambda: "deep" in said(), "an event about the disk", 90)
+    until(lambda: server.allocs("db", "failed"), "the heir's failure")
+    assert exists(server, old, "main/local/d")

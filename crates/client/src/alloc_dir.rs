@@ -4,6 +4,7 @@
 //! alloc/{data,logs,tmp}      shared by its tasks
 //! TASK/{local,tmp}           one task's own
 //! TASK/secrets               in memory, and never served
+//! .disk, .incoming           the agent's own, for passing on a sticky disk
 //! ```
 //!
 //! Promise: tasks can write here, so everything is opened below a directory handle, and no link
@@ -17,15 +18,21 @@ use std::{fs, io};
 
 use cap_std::fs::{Dir, MetadataExt};
 use rustix::fs::{Mode, OFlags, XattrFlags};
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::mount::MountFlags;
 use waggon_drivers::User;
 use waggon_model::{AllocId, NodeId, TaskName};
+
+use crate::removal::{remove_entry, remove_tree};
 
 pub(crate) const SHARED: &str = "alloc";
 pub(crate) const DATA: &str = "alloc/data";
 pub(crate) const LOGS: &str = "alloc/logs";
 pub(crate) const LOCAL: &str = "local";
 pub(crate) const SECRETS: &str = "secrets";
+/// The allocation that has this directory owns the sticky disk, whose parts pass through it.
+pub(crate) const DISK: &str = ".disk";
+/// A sticky disk while it is copied from another node.
+pub(crate) const INCOMING: &str = ".incoming";
 
 /// The extended attribute that holds the id of the node which built the directory.
 const OWNER: &str = "user.waggon.node";
@@ -76,7 +83,8 @@ impl AllocDir {
     }
 
     pub(crate) fn make_task_dir(&self, task: &TaskName) -> io::Result<Dir> {
-        if task.as_str().contains('/') || ["", ".", "..", SHARED].contains(&task.as_str()) {
+        let taken = ["", ".", "..", SHARED, DISK, INCOMING];
+        if task.as_str().contains('/') || taken.contains(&task.as_str()) {
             return Err(io::Error::other(format!("a task's directory cannot be named {task:?}")));
         }
         make_dir(&self.open()?, task.as_str(), STICKY)
@@ -120,26 +128,17 @@ impl AllocDir {
 
     /// Forgets the secrets of every task. No process of the allocation may be left.
     pub(crate) fn drop_secrets(&self) {
-        for task in fs::read_dir(&self.0).into_iter().flatten().flatten() {
-            if task.file_name() != SHARED {
-                let secrets = task.path().join(SECRETS);
-                let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
-                while rustix::mount::unmount(&secrets, flags).is_ok() {}
-                let _ = fs::remove_dir_all(secrets);
+        let Ok(root) = self.open() else { return };
+        for task in root.entries().into_iter().flatten().flatten() {
+            let is_dir = task.file_type().is_ok_and(|kind| kind.is_dir());
+            if is_dir && task.file_name() != SHARED {
+                let _ = task.open_dir().and_then(|task| remove_entry(&task, SECRETS));
             }
         }
     }
 
     pub(crate) fn destroy(&self) -> io::Result<()> {
-        self.drop_secrets();
-        match fs::remove_dir_all(&self.0) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                unlock_tree(&self.open()?);
-                fs::remove_dir_all(&self.0)
-            }
-            other => other,
-        }
+        remove_tree(&self.0)
     }
 }
 
@@ -161,14 +160,4 @@ fn make_dir(parent: &Dir, name: &str, mode: u32) -> io::Result<Dir> {
         rustix::fs::fchmod(&dir, Mode::from(mode))?;
     }
     Ok(Dir::from(dir))
-}
-
-/// Without root, a directory that a task made read-only cannot be emptied.
-fn unlock_tree(dir: &Dir) {
-    let entries = dir.entries().into_iter().flatten().flatten();
-    for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-        let writable = cap_std::fs::Permissions::from_std(fs::Permissions::from_mode(0o700));
-        let _ = dir.set_permissions(entry.file_name(), writable);
-        let _ = entry.open_dir().inspect(unlock_tree);
-    }
 }

@@ -1,7 +1,7 @@
 //! The allocations that this node has, and how an assignment changes them.
 //!
-//! Promise: an assignment starts and stops tasks, and never deletes a file. An allocation that has
-//! ended is never run again, whatever a server remembers.
+//! Promise: an assignment starts and stops tasks, and leaves their files to the collector. An
+//! allocation that has ended is never run again, whatever a server remembers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, mpsc, watch};
 use waggon_model::job::{Group, Job};
-use waggon_model::{Alloc, AllocId, ClientStatus, Report, RevisionId};
+use waggon_model::{Alloc, AllocId, ClientStatus, DiskClaim, Epoch, Report, RevisionId};
 use waggon_protocol::Error;
 use waggon_protocol::node_link::Assignment;
 
@@ -34,13 +34,17 @@ type Jobs = BTreeMap<RevisionId, Arc<Job>>;
 pub(crate) struct Assigned {
     pub alloc: Arc<Alloc>,
     pub job: Arc<Job>,
+    /// If servers of this same epoch no longer list it, they have collected it. Others have lost it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    epoch: Option<Epoch>,
 }
 
 impl Assigned {
-    fn new(alloc: &Alloc, jobs: &Jobs) -> Option<Self> {
+    fn new(alloc: &Alloc, jobs: &Jobs, epoch: Epoch) -> Option<Self> {
         let job = jobs.get(&alloc.revision)?.as_placed(alloc);
         job.group(alloc.group.as_str())?;
-        Some(Self { alloc: Arc::new(Alloc { report: None, ..alloc.clone() }), job })
+        let alloc = Arc::new(Alloc { report: None, ..alloc.clone() });
+        Some(Self { alloc, job, epoch: Some(epoch) })
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -65,9 +69,13 @@ pub(crate) struct Resident {
     pub network: watch::Sender<Option<Arc<waggon_network::Attachment>>>,
     /// Held by whoever makes or removes that network.
     pub network_turn: Arc<tokio::sync::Mutex<()>>,
+    /// An heir that reads its disk shares this, and the collector takes it alone.
+    pub files_turn: Arc<RwLock<()>>,
+    /// The servers have collected it, so nobody can ask for its files any more.
+    forgotten: AtomicBool,
     /// The servers know of its end, or no longer know it at all.
     settled: AtomicBool,
-    /// It was running when the servers forgot it, so its files go only when an operator asks.
+    /// The servers lost it while it ran or kept a disk, so its files go only when an operator asks.
     orphaned: AtomicBool,
 }
 
@@ -91,6 +99,29 @@ impl Resident {
 
     pub(crate) fn set_settled(&self, settled: bool) {
         self.settled.store(settled, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_forgotten(&self) -> bool {
+        self.forgotten.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_forgotten(&self) {
+        self.forgotten.store(true, Ordering::Relaxed);
+        self.set_settled(true);
+    }
+
+    /// Why the servers want its sticky disk kept, if they do and it has one.
+    pub(crate) fn disk_claim(&self) -> Option<DiskClaim> {
+        let is_void = self.is_forgotten() || self.is_orphaned() || !self.report.borrow().has_disk();
+        self.orders.borrow().assigned.alloc.disk_claim().filter(|_| !is_void)
+    }
+
+    /// Keeps the collector from the disk of an allocation that has ended. None if it has no disk.
+    pub(crate) async fn hold_disk(&self) -> Option<OwnedRwLockReadGuard<()>> {
+        let in_use = self.files_turn.clone().read_owned().await;
+        // Only a directory that is known to be absent lets an heir start empty.
+        let is_gone = self.dir.path().try_exists().is_ok_and(|exists| !exists);
+        (self.report.borrow().has_disk() && !is_gone).then_some(in_use)
     }
 
     pub(crate) fn is_orphaned(&self) -> bool {
@@ -154,7 +185,7 @@ impl Allocs {
     pub(crate) fn apply(&self, node: &Arc<Node>, assignment: &Assignment, jobs: &Jobs) {
         let mut table = self.0.lock();
         for alloc in &assignment.allocs {
-            match Assigned::new(alloc, jobs) {
+            match Assigned::new(alloc, jobs, assignment.stamp.epoch) {
                 Some(assigned) => table.assign(node, alloc, assigned, assignment.whole),
                 None => {
                     tracing::error!(alloc = %alloc.id, "the servers sent an allocation without its group")
@@ -176,11 +207,15 @@ impl Allocs {
         for id in unknown {
             table.collected.remove(&id);
             if let Some(resident) = table.residents.get(&id) {
+                let assigned = resident.assigned();
+                let is_collected = assigned.epoch == Some(assignment.stamp.epoch);
                 if !resident.has_ended() {
-                    if assignment.whole {
-                        resident.set_orphaned(node, true);
-                    }
-                    tracing::warn!(alloc = %id, "stopping an allocation that the servers do not know; its files stay");
+                    tracing::warn!(alloc = %id, "stopping an allocation that the servers do not know");
+                }
+                if !assignment.whole || (is_collected && resident.has_ended()) {
+                    resident.set_forgotten();
+                } else if !resident.has_ended() || assigned.alloc.is_disk_needed() {
+                    resident.set_orphaned(node, true);
                 }
                 resident.want(Wanted::Stopped);
                 resident.set_settled(true);
@@ -191,7 +226,9 @@ impl Allocs {
     pub(crate) fn remove(&self, resident: &Resident) {
         let mut table = self.0.lock();
         table.residents.remove(&resident.id);
-        table.collected.insert(resident.id, resident.report.borrow().status);
+        if !resident.is_forgotten() {
+            table.collected.insert(resident.id, resident.report.borrow().status);
+        }
     }
 }
 
@@ -201,6 +238,7 @@ impl Table {
         if let Some(resident) = self.residents.get(&alloc.id) {
             resident.orders.send_replace(Orders { assigned, wanted });
             resident.set_orphaned(node, false);
+            resident.forgotten.store(false, Ordering::Relaxed);
             if is_whole {
                 // Held across the post, so that a newer report cannot be overtaken by this one.
                 let report = resident.report.borrow();
@@ -226,11 +264,13 @@ impl Table {
         let resident = Arc::new(Resident {
             id,
             dir: AllocDir::new(&node.config.alloc_dir, id),
+            report: watch::Sender::new(Arc::new(lifecycle.report(orders.assigned.group()))),
             orders: watch::Sender::new(orders),
-            report: watch::Sender::new(Arc::new(lifecycle.report())),
             commands,
             network: watch::Sender::new(node.networks.get(&id.to_string()).map(Arc::new)),
             network_turn: Arc::default(),
+            files_turn: Arc::default(),
+            forgotten: AtomicBool::new(false),
             settled: AtomicBool::new(false),
             orphaned: AtomicBool::new(is_restored && node.store.orphan_mark(id).exists()),
         });

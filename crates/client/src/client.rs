@@ -196,7 +196,7 @@ impl Client {
             consul.settled().await;
         }
         self.shutdown().await;
-        self.node.allocs.all().iter().for_each(|resident| resident.set_settled(true));
+        self.node.allocs.all().iter().for_each(|resident| resident.set_forgotten());
         gc::collect_all(&self.node).await;
         let cgroups = self.node.supervisors.cgroups();
         for _ in (0..CGROUP_TRIES).take_while(|_| cgroups.is_some_and(|it| !it.remove_if_unused()))

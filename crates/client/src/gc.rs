@@ -1,15 +1,16 @@
-//! Deletes the files of allocations that have ended, oldest first, when there are too many or the
-//! disk is filling.
+//! Deletes the files of allocations that have ended: at once if the servers have collected them, and
+//! else oldest first, when there are too many or the disk is filling.
 //!
-//! Promise: nothing goes before the servers know of its end, or while its successor here may still
-//! want its disk. The journal goes last, so a crash midway is finished later.
+//! Promise: nothing goes before the servers know of its end, or while an heir is to get its disk.
+//! The journal goes last, so a crash midway is finished later.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fs, io};
 
-use waggon_model::{AllocId, ClientStatus};
+use waggon_model::{AllocId, ClientStatus, DiskClaim};
+use waggon_protocol::{Error, ErrorKind};
 
 use crate::alloc_dir::AllocDir;
 use crate::allocs::Resident;
@@ -25,13 +26,16 @@ pub(crate) async fn keep_collecting(node: Arc<Node>) {
     loop {
         tokio::time::sleep(SHORTEST_PAUSE).await;
         let mut count = node.allocs.all().iter().filter(|it| !it.is_orphaned()).count();
-        let is_needed = |count| count > node.config.gc.max_allocs || is_disk_filling(&node);
-        if is_needed(count) {
+        let mut is_filling = is_disk_filling(&node);
+        if is_filling || count > node.config.gc.max_allocs {
             collect_strays(&node).await;
-            for resident in collectable(&node) {
-                if !resident.is_orphaned() && is_needed(count) {
-                    count -= usize::from(collect_or_warn(&node, &resident).await);
-                }
+        }
+        for resident in collectable(&node).iter().filter(|it| !it.is_orphaned()) {
+            // A stopped job's disk is worth more than a round number of directories.
+            let is_surplus = count > node.config.gc.max_allocs && resident.disk_claim().is_none();
+            if resident.is_forgotten() || is_filling || is_surplus {
+                count -= usize::from(collect_or_warn(&node, resident).await);
+                is_filling = is_filling && is_disk_filling(&node);
             }
         }
         let _ = tokio::time::timeout(node.config.gc.interval, node.garbage.notified()).await;
@@ -46,17 +50,23 @@ fn is_disk_filling(node: &Node) -> bool {
     })
 }
 
+/// In the order in which they go.
 fn collectable(node: &Node) -> Vec<Arc<Resident>> {
     let mut all = node.allocs.all();
-    let arriving =
-        all.iter().filter(|resident| resident.report.borrow().status == ClientStatus::Pending);
-    let wanted: BTreeSet<_> =
-        arriving.filter_map(|resident| resident.assigned().alloc.previous).collect();
-    all.retain(|resident| resident.is_collectable() && !wanted.contains(&resident.id));
+    let mut wanted = BTreeSet::<AllocId>::new();
+    for heir in all.iter().filter(|it| it.report.borrow().status == ClientStatus::Pending) {
+        wanted.extend(heir.assigned().alloc.disk_sources());
+    }
+    all.retain(|it| it.is_collectable() && !awaits_heir(it) && !wanted.contains(&it.id));
     all.sort_by_cached_key(|resident| {
-        resident.report.borrow().tasks.values().map(|task| task.finished_at).max()
+        let finished = resident.report.borrow().tasks.values().map(|task| task.finished_at).max();
+        (!resident.is_forgotten(), resident.disk_claim().is_some(), finished)
     });
     all
+}
+
+fn awaits_heir(resident: &Resident) -> bool {
+    matches!(resident.disk_claim(), Some(DiskClaim::Needed | DiskClaim::Leaving))
 }
 
 pub(crate) async fn collect_all(node: &Arc<Node>) {
@@ -67,22 +77,27 @@ pub(crate) async fn collect_all(node: &Arc<Node>) {
 }
 
 async fn collect_or_warn(node: &Arc<Node>, resident: &Arc<Resident>) -> bool {
-    let warn = |error: &io::Error| {
-        tracing::warn!("cannot delete {}: {error}", resident.dir.path().display())
-    };
+    let warn =
+        |error: &Error| tracing::warn!("cannot delete {}: {error}", resident.dir.path().display());
     collect(node, resident).await.inspect_err(warn).is_ok()
 }
 
-pub(crate) async fn collect(node: &Arc<Node>, resident: &Arc<Resident>) -> io::Result<()> {
+pub(crate) async fn collect(node: &Arc<Node>, resident: &Arc<Resident>) -> Result<(), Error> {
+    let turn = resident.files_turn.clone().try_write_owned().ok();
+    let Some(turn) = turn.filter(|_| !awaits_heir(resident)) else {
+        let why = "its sticky disk is kept for its replacement; stop the job to let it go";
+        return Err(Error::new(ErrorKind::Conflict, why));
+    };
     let (node, resident) = (node.clone(), resident.clone());
-    blocking(move || {
+    let deleted = blocking(move || {
+        let _turn = turn;
         resident.dir.destroy()?;
         node.store.journal(resident.id).remove()?;
         resident.set_orphaned(&node, false);
         node.allocs.remove(&resident);
         Ok(())
-    })
-    .await
+    });
+    deleted.await.map_err(Error::internal)
 }
 
 /// A stray is a directory that this node made and whose journal is lost.

@@ -35,6 +35,7 @@ mod node;
 mod outbox;
 mod place;
 mod pollable;
+mod removal;
 mod requests;
 mod runner;
 mod sampler;
@@ -58,6 +59,7 @@ pub use credentials::TaskApi;
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
 pub use metrics::Measures;
+pub use removal::remove_tree;
 pub use waggon_drivers::{
     ContainerOptions, DeniedIds, ExecOptions, Flavor, NamespaceMode, RawExecOptions,
     container_problems, supervise_if_asked,

@@ -31,6 +31,7 @@ pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
 pub use java::Java;
 pub use keys::mapped_port;
 pub use names::Dns;
+pub use process::boot_id;
 pub use raw_exec::{RawExec, RawExecOptions};
 pub use signals::Signal;
 pub use supervised::Supervisors;

@@ -66,7 +66,7 @@ pub(crate) fn kill_own_descendants() -> bool {
 }
 
 /// A container shares its host's id, so the start of its first process marks its own boots.
-fn boot_id() -> io::Result<String> {
+pub fn boot_id() -> io::Result<String> {
     let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     Ok(format!("{}/{}", kernel.trim(), Stat::of(1).map_or(0, |init| init.start_ticks)))
 }

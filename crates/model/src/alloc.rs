@@ -64,6 +64,9 @@ pub struct Alloc {
     /// Allocations on its node whose resources it took. It starts once they have exited.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub awaits: Vec<AllocId>,
+    /// Set while its `sticky` or `migrate` disk may still be wanted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Box<StickyDisk>>,
     /// The failures that led to it, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reschedules: Vec<Reschedule>,
@@ -72,6 +75,10 @@ pub struct Alloc {
     pub followup: Option<EvalId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub report: Option<Arc<Report>>,
+    /// When the servers learnt that it started, restarted or ended. The times in its report are
+    /// by its client's clock, so no decision uses those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub status_time: Option<Timestamp>,
     /// An operator's verdict, which outranks its client's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Box<Health>>,
@@ -101,6 +108,27 @@ pub struct Held {
     /// What the references in its `connect` services stood for when it was placed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub facts: BTreeMap<String, String>,
+}
+
+/// An allocation's part in the disk that passes from each occupant of a place to the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StickyDisk {
+    pub claim: DiskClaim,
+    /// Until it has the disk, the earlier allocations that may have it, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<AllocId>,
+}
+
+/// Why a disk is kept after its allocation has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DiskClaim {
+    /// No heir is expected, as while the job is stopped. One that comes in time gets the disk.
+    Spare,
+    /// The job wants its place filled, so an heir will come.
+    Needed,
+    /// An heir has been placed, and has yet to take the disk.
+    Leaving,
 }
 
 /// How many nodes the scheduler looked at for a placement, and the winner's score.
@@ -202,6 +230,24 @@ pub struct Report {
     /// Its client stopped it: it did not end by itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_stopped: bool,
+    /// It has taken its sticky disk from the allocation before it, or has begun a new one.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub took_disk: bool,
+}
+
+impl Report {
+    pub fn has_started(&self) -> bool {
+        self.tasks.values().any(|task| task.started_at.is_some())
+    }
+
+    /// Whether its own directory has the newest data of its place.
+    pub fn has_disk(&self) -> bool {
+        self.took_disk || self.has_started()
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.tasks.values().map(|task| task.restarts).sum()
+    }
 }
 
 /// A client's verdict on an allocation for one deployment. It counts for no other.
@@ -248,6 +294,30 @@ impl Alloc {
     /// Whether it is wanted and has not ended.
     pub fn is_live(&self) -> bool {
         self.stop.is_none() && self.is_holding()
+    }
+
+    pub fn disk_claim(&self) -> Option<DiskClaim> {
+        self.disk.as_ref().map(|disk| disk.claim)
+    }
+
+    /// Whether an heir is to get its disk, so that neither it nor its files may be collected.
+    pub fn is_disk_needed(&self) -> bool {
+        matches!(self.disk_claim(), Some(DiskClaim::Needed | DiskClaim::Leaving))
+    }
+
+    /// Whether its client has said that it has the disk.
+    pub fn has_disk(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.has_disk())
+    }
+
+    /// Only the last report of its client rules that out.
+    pub fn may_have_disk(&self) -> bool {
+        self.report.as_ref().is_none_or(|report| report.has_disk() || !report.status.has_ended())
+    }
+
+    /// Where an allocation of a sticky group looks for its disk, newest first.
+    pub fn disk_sources(&self) -> &[AllocId] {
+        self.disk.as_ref().map_or(self.previous.as_slice(), |disk| &disk.sources)
     }
 
     /// The verdict for the deployment that it is part of now.

@@ -19,16 +19,21 @@ pub struct SignalAlloc {
 
 request!(SignalAlloc -> (), |it| Served::Alloc(it.alloc), Need::Alloc(it.alloc, AllocLifecycle));
 
-/// Restarts tasks in place. It does not count against their restart policy.
+/// Restarts tasks in place, and is answered once their old processes have exited. It does not count
+/// against their restart policy.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RestartAlloc {
     pub alloc: AllocId,
     pub tasks: RestartTasks,
+    /// The tasks are signalled without the group's or their own `shutdown_delay`.
+    #[serde(default)]
+    pub no_shutdown_delay: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum RestartTasks {
     One(TaskName),
+    /// Also those that are waiting out the delay of their restart policy.
     Running,
     /// Also those that have finished, in the order of their `lifecycle`.
     All,
@@ -119,13 +124,16 @@ request!(
     Need::Nodes(if it.changes.is_empty() { Access::Read } else { Access::Write })
 );
 
-/// A client asks for the disk of the allocation that its own `alloc` replaces on another node.
-/// The server checks that, and relays an [`ExportDisk`].
+/// A client asks for the disk that its own `alloc` inherits from another node. The server checks
+/// that, and relays an [`ExportDisk`]. `ErrorKind::NotFound` means that no live node has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FetchPreviousDisk {
     pub node: NodeId,
     pub secret: Secret,
     pub alloc: AllocId,
+    /// One of the allocation's disk sources. None is the newest.
+    #[serde(default)]
+    pub source: Option<AllocId>,
 }
 
 request!(FetchPreviousDisk -> (), |it| Served::Server, Need::BeNode(it.node, &it.secret));

@@ -150,6 +150,8 @@ impl<'a> Planner<'a> {
             self.claim(Capacity::default(), Some(alloc));
             self.plan.steps.push(Step::Stop { alloc: alloc.id, reason: *reason });
         }
+        let claims = wanted.disk_claims.into_iter();
+        self.plan.steps.extend(claims.map(|(alloc, claim)| Step::ClaimDisk { alloc, claim }));
         let mut is_whole = true;
         for group in wanted.groups {
             is_whole &= self.plan_group(group);
@@ -263,9 +265,11 @@ impl<'a> Planner<'a> {
             previous: slot.previous.map(|previous| previous.id),
             next: None,
             awaits: choice.inherits.into_iter().chain(victims.clone()).collect(),
+            disk: None,
             reschedules: slot.reschedules.clone(),
             followup: None,
             report: None,
+            status_time: None,
             verdict: None,
             absence: None,
             create_index: 0,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use waggon_model::{Absence, Alloc, AllocId, ClientStatus, NodeId, Report, StopReason, Trigger};
 
 use crate::txn::Txn;
-use crate::{Change, Delta, Refusal};
+use crate::{Change, Delta, Refusal, SUCCESSION_LEVEL};
 
 impl Txn<'_> {
     /// Changes what the servers want of an allocation, so that its client is told.
@@ -63,6 +63,9 @@ impl Txn<'_> {
                 let mut new = Alloc { report: Some(report), absence, ..(*old).clone() };
                 // One that is back from a disconnected node stands for itself again.
                 new.next = new.next.filter(|_| !new.is_live());
+                if self.state.has_reached(SUCCESSION_LEVEL) && has_turned(&old, &new) {
+                    new.status_time = Some(self.now);
+                }
                 let mut trigger = trigger_of(&old, &new, self.runs_to_completion(&old));
                 // Its client stopped it for want of servers, so its work is still to be done.
                 let was_stopped = new.report.as_ref().is_some_and(|it| it.was_stopped);
@@ -75,7 +78,7 @@ impl Txn<'_> {
         }
     }
 
-    fn runs_to_completion(&self, alloc: &Alloc) -> bool {
+    pub(crate) fn runs_to_completion(&self, alloc: &Alloc) -> bool {
         self.state.revision(alloc.revision).is_some_and(|job| job.kind.is_batch())
     }
 
@@ -87,18 +90,40 @@ impl Txn<'_> {
         self.touch_job(&new.job);
         self.count_in_summary(old.as_deref(), &new);
         self.count_in_deployment(old.as_deref(), &new);
+        if new.disk.is_some() {
+            self.touched_disks.insert(new.id);
+        }
         if old.is_some_and(|old| old.is_present()) && !new.is_present() {
             self.emptier_nodes.insert(new.node);
-            let heir = new.next.and_then(|next| self.state.alloc(next));
-            if let Some(heir) = heir.filter(|heir| heir.held_back) {
-                self.assign(heir.id, |heir| heir.held_back = false);
-            }
+            self.make_way(&new);
+        }
+    }
+
+    /// Lets go on what has waited for an allocation to exit.
+    fn make_way(&mut self, exited: &Alloc) {
+        let Some(next) = exited.next else { return };
+        let heir = self.state.alloc(next).cloned();
+        if heir.as_ref().is_some_and(|heir| heir.held_back) {
+            self.assign(next, |heir| heir.held_back = false);
+        }
+        // The scheduler places no further heir while a replaced allocation is still stopping.
+        let stays = |heir: &Arc<Alloc>| {
+            heir.is_live()
+                && self.state.job(&heir.job).is_some_and(|record| record.is_current(heir))
+                && self.state.node(heir.node).is_some_and(|node| node.active_drain().is_none())
+        };
+        if self.state.has_reached(SUCCESSION_LEVEL)
+            && exited.stop.is_some()
+            && !heir.as_ref().is_some_and(stays)
+        {
+            self.reconsider(&exited.job, Trigger::AllocStop, None);
         }
     }
 
     pub(crate) fn remove_alloc(&mut self, id: AllocId) {
         let old = self.state.store_alloc(id, None);
         self.relist(old.as_deref(), None);
+        self.emptier_nodes.extend(old.iter().filter(|it| it.disk.is_some()).map(|it| it.node));
         self.changes.extend(old.map(Delta::Removed).map(Change::Alloc));
     }
 
@@ -114,6 +139,12 @@ impl Txn<'_> {
             });
         }
     }
+}
+
+/// Whether a report tells of a start, a restart or an end.
+fn has_turned(old: &Alloc, new: &Alloc) -> bool {
+    let stage = |alloc: &Alloc| alloc.report.as_ref().map(|it| (it.status, it.restarts()));
+    stage(old) != stage(new)
 }
 
 /// Why a report needs the scheduler, if it does.

@@ -1,4 +1,5 @@
-//! The phases of a drain. The scheduler moves the allocations; this notices when they are gone.
+//! The phases of a drain. The scheduler moves the allocations; this notices when they and their
+//! migrating disks are gone.
 
 use std::collections::BTreeMap;
 
@@ -61,15 +62,24 @@ impl Txn<'_> {
 
     pub(crate) fn force_drain(&mut self, id: NodeId) {
         self.enter_phase(id, DrainPhase::Forced);
+        self.revisit_drain(id);
+    }
+
+    /// For when a drain that waits only for disks may have less reason to.
+    pub(crate) fn revisit_drain(&mut self, id: NodeId) {
+        if self.state.node(id).is_some_and(|it| self.state.disks_to_leave(it).next().is_some()) {
+            self.emptier_nodes.insert(id);
+        }
     }
 
     pub(crate) fn advance_drain(&mut self, id: NodeId) {
-        let Some(drain) = self.state.node(id).and_then(|node| node.active_drain()) else { return };
+        let Some(node) = self.state.node(id) else { return };
+        let Some(drain) = node.active_drain() else { return };
         let is_system = |alloc: &Alloc| {
             self.state.revision(alloc.revision).is_some_and(|job| job.kind == JobType::System)
         };
         let left = || self.state.allocs_on(id).filter(|alloc| alloc.is_present());
-        if !left().all(|alloc| is_system(alloc)) {
+        if !left().all(|alloc| is_system(alloc)) || self.state.drain_waits_for_disks(node) {
             return;
         }
         if left().count() == 0 || drain.ignore_system_jobs {
@@ -84,6 +94,11 @@ impl Txn<'_> {
         let drain = node.drain.clone().map(|drain| Drain { phase, updated: self.now, ..drain });
         let mut node = Node { drain, ..(**node).clone() };
         if phase == DrainPhase::Complete {
+            let stranded = self.state.disks_to_leave(&node).count();
+            if stranded > 0 {
+                let message = format!("{stranded} disk(s) could not migrate, and are still here");
+                self.add_event(&mut node, "Drain", &message);
+            }
             self.add_event(&mut node, "Drain", "Node drain complete");
         } else {
             self.reconsider_work_on(id, Trigger::NodeDrain);

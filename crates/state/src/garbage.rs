@@ -72,8 +72,14 @@ impl State {
             let is_current = running.is_some_and(|record| record.is_current(alloc));
             is_current && alloc.next.is_none() && (is_batch || alloc.stop.is_none())
         };
+        // A system job's place goes with its node.
+        let is_system = self.current_job(key).is_some_and(|(_, job)| job.kind.is_system());
+        let awaits_heir = |alloc: &Alloc| {
+            alloc.is_disk_needed() && !(is_system && self.node(alloc.node).is_none())
+        };
         let (allocs, kept): (Vec<_>, Vec<_>) = self.allocs_of(key).partition(|alloc| {
-            job || (!alloc.is_holding() && alloc.modify_time <= cutoff && !keeps_its_place(alloc))
+            let is_spent = !alloc.is_holding() && alloc.modify_time <= cutoff;
+            job || (is_spent && !keeps_its_place(alloc) && !awaits_heir(alloc))
         });
         let cited_evals: std::collections::BTreeSet<_> = kept.iter().map(|it| it.eval).collect();
         let evals = self.evals_of(key).filter(|eval| {

@@ -26,6 +26,11 @@ pub fn assert_sound(state: &State) {
     for alloc in state.allocs.values() {
         assert!(state.revision(alloc.revision).is_some(), "{} lost its job", alloc.name());
     }
+    for last in state.allocs.values().filter(|it| it.next.is_none() && it.is_disk_needed()) {
+        for holder in state.disk_holders(last) {
+            assert!(holder.is_disk_needed(), "the disk of {} may be collected", last.name());
+        }
+    }
     for instance in state.instances() {
         let offered =
             state.alloc(instance.alloc).map_or(&[][..], |it| crate::services::offered(it));

@@ -10,7 +10,7 @@ use waggon_model::{
 
 use crate::tables::Revision;
 use crate::txn::Txn;
-use crate::{Change, Delta, Refusal, State};
+use crate::{Change, Delta, Refusal, SUCCESSION_LEVEL, State};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
@@ -243,6 +243,16 @@ impl Txn<'_> {
                     .entry(alloc.group.clone())
                     .or_default()
                     .count_mut(alloc.status()) += 1;
+            }
+            // It may have left children too.
+            if job.is_launcher() && self.state.has_reached(SUCCESSION_LEVEL) {
+                let prefix = format!("{}/", key.id);
+                for child in self.state.jobs_starting_with(&key.namespace, &prefix) {
+                    let body = self.state.revision(child.current.revision);
+                    if body.is_some_and(|child| child.parent_id == key.id) {
+                        *summary.children.count_mut(child.status) += 1;
+                    }
+                }
             }
             self.state.summaries.insert(key.clone(), Arc::new(summary));
         }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use waggon_model::interpolation::Literal;
 use waggon_model::job::{Job, PayloadRule, TextMap};
-use waggon_model::{JobId, JobKey, JobRecord, Timestamp, Trigger};
+use waggon_model::{JobId, JobKey, JobRecord, JobStatus, Timestamp, Trigger};
 
-use crate::Refusal;
 use crate::txn::Txn;
+use crate::{Refusal, SUCCESSION_LEVEL, State};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Dispatch {
@@ -28,6 +28,26 @@ pub struct Dispatch {
 fn child_of(parent: &Job, suffix: &str) -> Job {
     let id = format!("{}/{suffix}", parent.id);
     Job { id: JobId::new(&id), name: Literal(id), parent_id: parent.id.clone(), ..parent.clone() }
+}
+
+impl State {
+    /// A launch that was stopped or purged counts until its last task has exited, as does one from
+    /// before its parent was purged.
+    fn has_launch_under_way(&self, parent: &JobKey) -> bool {
+        if !self.has_reached(SUCCESSION_LEVEL) {
+            let children = self.summary(parent).map(|summary| summary.children).unwrap_or_default();
+            return children.pending + children.running > 0;
+        }
+        let prefix = format!("{}/periodic-", parent.id);
+        let first = JobKey::new(parent.namespace.clone(), JobId::new(&prefix));
+        let mut launches = self.work.range(first..).map(|(key, _)| key).take_while(|key| {
+            key.namespace == parent.namespace && key.id.as_str().starts_with(&prefix)
+        });
+        launches.any(|key| {
+            self.job(key).is_some_and(|record| record.status != JobStatus::Dead)
+                || self.allocs_of(key).any(|alloc| alloc.is_holding())
+        })
+    }
 }
 
 impl Txn<'_> {
@@ -96,8 +116,7 @@ impl Txn<'_> {
         let Some(schedule) = job.schedule().filter(|_| is_due && !record.current.stop) else {
             return;
         };
-        let children = self.state.summary(key).map(|summary| summary.children).unwrap_or_default();
-        let would_overlap = schedule.prohibit_overlap && children.pending + children.running > 0;
+        let would_overlap = schedule.prohibit_overlap && self.state.has_launch_under_way(key);
         let child = periodic_child(job, time);
         self.put_job(JobRecord { last_launch: Some(time), ..(**record).clone() });
         if !would_overlap && self.state.job(&child.key()).is_none() {

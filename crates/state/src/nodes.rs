@@ -98,6 +98,7 @@ impl Txn<'_> {
         (node.status, node.status_time) = (status, self.now);
         self.add_event(&mut node, "Cluster", "Node heartbeat missed");
         self.put_node(node);
+        self.revisit_drain(id);
     }
 
     /// How long an allocation is expected to carry on without its node.

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::{
-    Alloc, AllocId, Capacity, DeploymentId, DeploymentStatus, Eval, EvalId, EvalStatus, Failure,
-    GroupName, JobKey, Reach, Rollout, StopReason, Timestamp, Trigger,
+    Alloc, AllocId, Capacity, DeploymentId, DeploymentStatus, DiskClaim, Eval, EvalId, EvalStatus,
+    Failure, GroupName, JobKey, Reach, Rollout, StopReason, Timestamp, Trigger,
 };
 
 use crate::txn::Txn;
-use crate::{State, Usage};
+use crate::{SUCCESSION_LEVEL, State, Usage};
 
 /// How long after a failed evaluation its job is looked at again.
 const RETRY_AFTER_FAILURE: std::time::Duration = std::time::Duration::from_secs(60);
@@ -52,6 +52,11 @@ pub enum Step {
     Delay {
         allocs: Vec<AllocId>,
         until: Timestamp,
+    },
+    /// Says whether an heir is expected for the sticky disk of a place's last allocation.
+    ClaimDisk {
+        alloc: AllocId,
+        claim: Option<DiskClaim>,
     },
 }
 
@@ -101,7 +106,7 @@ impl Step {
         match self {
             Self::Place(placement) => placement.claims(),
             Self::Stop { alloc, .. } => (None, Some(*alloc)),
-            Self::Update { .. } | Self::Delay { .. } => (None, None),
+            Self::Update { .. } | Self::Delay { .. } | Self::ClaimDisk { .. } => (None, None),
         }
     }
 }
@@ -219,12 +224,16 @@ impl Txn<'_> {
                 let is_live = self.state.alloc(alloc).is_some_and(|alloc| alloc.is_live());
                 let version = self.state.job(&eval.job).map(|record| record.current.clone());
                 let Some(version) = version.filter(|_| is_live) else { return false };
+                let keeps_pace = self.state.has_reached(SUCCESSION_LEVEL);
                 self.assign(alloc, |alloc| {
+                    // A drain goes on waiting for one that has moved and is not yet healthy.
+                    alloc.migrated &= keeps_pace && !alloc.is_healthy();
                     (alloc.revision, alloc.job_version) = (version.revision, version.number);
                     (alloc.eval, alloc.deployment) = (eval.id, deployment);
-                    (alloc.canary, alloc.migrated, alloc.paused) = (false, false, false);
+                    (alloc.canary, alloc.paused) = (false, false);
                 });
             }
+            Step::ClaimDisk { alloc, claim } => self.claim_place(alloc, claim),
             Step::Delay { allocs, until } => {
                 let followup = self.follow_up(eval, Trigger::AllocFailure, until);
                 for alloc in allocs {
@@ -244,6 +253,7 @@ impl Txn<'_> {
             return false;
         }
         let Placement { mut alloc, stops } = placement;
+        self.inherit_disk(&mut alloc);
         for (id, reason) in stops {
             self.stop_alloc(id, reason);
             if let (StopReason::PreemptedBy(_), Some(victim)) = (reason, self.state.alloc(id)) {

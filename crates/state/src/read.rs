@@ -41,6 +41,11 @@ impl State {
         self.header.feature_level
     }
 
+    /// Whether every server knows what came with this feature level.
+    pub fn has_reached(&self, level: u32) -> bool {
+        self.header.feature_level >= level
+    }
+
     pub fn reign(&self) -> u64 {
         self.header.reign
     }

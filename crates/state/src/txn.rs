@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use waggon_model::{JobKey, NodeId, Timestamp};
+use waggon_model::{AllocId, JobKey, NodeId, Timestamp};
 
 use crate::{Applied, Change, Ids, Receipt, Refusal, State};
 
@@ -17,6 +17,8 @@ pub(crate) struct Txn<'a> {
     pub(crate) receipt: Receipt,
     /// Jobs whose status may have changed.
     pub(crate) touched_jobs: BTreeSet<JobKey>,
+    /// Allocations whose sticky disk may have changed hands.
+    pub(crate) touched_disks: BTreeSet<AllocId>,
     /// Nodes whose drain may have advanced.
     pub(crate) emptier_nodes: BTreeSet<NodeId>,
 }
@@ -31,12 +33,16 @@ impl<'a> Txn<'a> {
             changes: Vec::new(),
             receipt: Receipt::default(),
             touched_jobs: BTreeSet::new(),
+            touched_disks: BTreeSet::new(),
             emptier_nodes: BTreeSet::new(),
         }
     }
 
     pub(crate) fn finish(mut self, result: Result<(), Refusal>) -> Applied {
         debug_assert!(result.is_ok() || self.changes.is_empty(), "a refused command wrote");
+        while let Some(alloc) = self.touched_disks.pop_first() {
+            self.settle_disk(alloc);
+        }
         while let Some(node) = self.emptier_nodes.pop_first() {
             self.advance_drain(node);
         }

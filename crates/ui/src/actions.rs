@@ -42,7 +42,15 @@ pub(crate) async fn perform(visit: &Visit) -> Result<Response, Error> {
                 "stop" => {
                     visit.ask(StopAlloc { alloc, no_shutdown_delay: false }).await.map(drop)?
                 }
-                _ => visit.ask(RestartAlloc { alloc, tasks: RestartTasks::Running }).await?,
+                _ => {
+                    visit
+                        .ask(RestartAlloc {
+                            alloc,
+                            tasks: RestartTasks::Running,
+                            no_shutdown_delay: false,
+                        })
+                        .await?
+                }
             }
         }
         (["clients", id, ..], action) => {

@@ -28,7 +28,8 @@ pub(super) fn add(table: &mut Table) {
             (None, true) => RestartTasks::All,
             (None, false) => RestartTasks::Running,
         };
-        Ok(RestartAlloc { alloc: http.path(0)?, tasks })
+        let no_shutdown_delay = http.flag("no_shutdown_delay")?;
+        Ok(RestartAlloc { alloc: http.path(0)?, tasks, no_shutdown_delay })
     });
     for add in [Table::get, Table::put] {
         add(table, "/v1/client/allocation/{}/gc", |http| Ok(CollectAlloc { alloc: http.path(0)? }));

@@ -18,17 +18,19 @@ use waggon_protocol::{Error, ErrorKind};
 
 pub(crate) use stream::{Follow, read_file, read_logs};
 
-use crate::alloc_dir::{AllocDir, SECRETS, SHARED, by_handle};
+use crate::alloc_dir::{AllocDir, DISK, INCOMING, SECRETS, SHARED, by_handle};
 
 /// What browsers read to tell text from other bytes.
 const SNIFF_BYTES: u64 = 512;
 
 pub(crate) fn list(dir: &AllocDir, path: &str) -> Result<Vec<FileInfo>, Error> {
     let entries = fs::read_dir(by_handle(&locate(dir, path)?)).map_err(|it| explain(path, &it))?;
+    let is_top = Path::new(path).file_name().is_none();
     let describe = |entry: fs::DirEntry| {
         Some(info(entry.file_name().to_string_lossy().into_owned(), &entry.metadata().ok()?))
     };
     let mut files: Vec<_> = entries.flatten().filter_map(describe).collect();
+    files.retain(|file| !(is_top && [DISK, INCOMING].contains(&file.name.as_str())));
     files.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(files)
 }

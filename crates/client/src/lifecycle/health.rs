@@ -44,21 +44,42 @@ struct Standard {
     deadline: Duration,
 }
 
+impl Standard {
+    fn new(
+        check: HealthCheck,
+        min_healthy_time: waggon_model::Duration,
+        deadline: waggon_model::Duration,
+    ) -> Option<Self> {
+        (check != HealthCheck::Manual).then(|| Self {
+            minds_checks: check == HealthCheck::Checks,
+            min_healthy_time: min_healthy_time.into(),
+            deadline: deadline.into(),
+        })
+    }
+
+    /// Meets both. The deadline moves on by the time that is added.
+    fn tightened_by(self, other: &Self) -> Self {
+        let added = other.min_healthy_time.saturating_sub(self.min_healthy_time);
+        Self {
+            minds_checks: self.minds_checks || other.minds_checks,
+            min_healthy_time: self.min_healthy_time + added,
+            deadline: self.deadline + added,
+        }
+    }
+}
+
 /// None if the client is not the judge.
 fn standard(context: &Context<'_>) -> Option<Standard> {
-    let (update, migrate) = (context.group.update.as_ref(), context.group.migrate.as_ref());
-    let (check, min_healthy_time, deadline) = if context.alloc.deployment.is_some() {
-        update.map(|it| (it.health_check, it.min_healthy_time, it.healthy_deadline))?
-    } else {
-        let migrate = migrate.filter(|_| context.alloc.migrated);
-        migrate.map(|it| (it.health_check, it.min_healthy_time, it.healthy_deadline))?
-    };
-    let standard = Standard {
-        minds_checks: check == HealthCheck::Checks,
-        min_healthy_time: min_healthy_time.into(),
-        deadline: deadline.into(),
-    };
-    (check != HealthCheck::Manual).then_some(standard)
+    let migrate = context.group.migrate.as_ref().filter(|_| context.alloc.migrated);
+    let for_drain = migrate
+        .and_then(|it| Standard::new(it.health_check, it.min_healthy_time, it.healthy_deadline));
+    if context.alloc.deployment.is_none() {
+        return for_drain;
+    }
+    let update = context.group.update.as_ref()?;
+    let own = Standard::new(update.health_check, update.min_healthy_time, update.healthy_deadline)?;
+    // One verdict paces both the deployment and the drain.
+    Some(for_drain.iter().fold(own, Standard::tightened_by))
 }
 
 impl Lifecycle {

@@ -17,13 +17,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use smol_str::SmolStr;
 use waggon_model::job::{Group, Job, LifecycleHook, PROXY_DRIVER, Task as TaskBlock};
 use waggon_model::{
     Alloc, ClientStatus, Report, ServiceRegistration, TaskEvent, TaskName, Timestamp,
 };
 
 use self::health::{Checks, HealthWatch};
-use self::task::{Action, Event, Phase, Rules, Task};
+use self::task::{Action, Delays, Event, Phase, Rules, Task};
 
 /// What a step may know beyond its own state.
 pub(crate) struct Context<'a> {
@@ -60,6 +61,15 @@ pub(crate) struct Lifecycle {
     ending: Option<Ending>,
     /// Every task is being stopped, to start again from the first hook.
     rewinding: bool,
+    /// That is being done without any `shutdown_delay`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    rewinds_at_once: bool,
+    /// A restart has taken the group's services out of the catalog, until its tasks have exited.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_aside: bool,
+    /// The boot of the host in which it was last known to be wanted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<SmolStr>,
     health: Option<HealthWatch>,
     /// What it offers to the catalog. It is stored so that an agent's restart changes nothing there.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -121,9 +131,14 @@ impl Context<'_> {
             is_meant_to_end: !role.is_sidecar() && (role != Role::Main || self.job.kind.is_batch()),
             kill_timeout: task.kill_timeout.to_std().min(self.max_kill_timeout),
             shutdown_delay: self.delay(task.shutdown_delay),
+            group_delay: self.group_delay(),
             now: self.now,
             random: self.random,
         }
+    }
+
+    fn group_delay(&self) -> Duration {
+        self.delay(self.group.shutdown_delay.unwrap_or_default())
     }
 
     fn delay(&self, delay: waggon_model::Duration) -> Duration {
@@ -147,7 +162,7 @@ impl Lifecycle {
     }
 
     /// Whether a task is still to exit before it starts again.
-    pub(crate) fn is_restarting(&self) -> bool {
+    fn is_restarting(&self) -> bool {
         self.rewinding || self.tasks.values().any(Task::is_being_stopped)
     }
 
@@ -173,8 +188,27 @@ impl Lifecycle {
         Vec::from_iter(action.map(|action| (name.clone(), action)))
     }
 
-    pub(crate) fn restart_all(&mut self) {
+    /// The group's services leave the catalog, and its delay counts, only if no main task runs on.
+    pub(crate) fn restart(
+        &mut self,
+        names: &[TaskName],
+        delays: Delays,
+        context: &Context<'_>,
+    ) -> Actions {
+        let serves_on = self.each(context).any(|(block, task)| {
+            Role::of(block) == Role::Main && task.is_running() && !names.contains(&block.name)
+        });
+        self.is_aside |= !serves_on;
+        let delays =
+            if serves_on && delays == Delays::GroupAndTask { Delays::Task } else { delays };
+        let restart = || Event::RestartAfter("User requested task to restart".to_owned(), delays);
+        names.iter().flat_map(|name| self.step(name, restart(), context)).collect()
+    }
+
+    pub(crate) fn restart_all(&mut self, delays: Delays) {
         self.rewinding = true;
+        self.rewinds_at_once = delays == Delays::Skipped;
+        self.is_aside = true;
     }
 
     /// The allocation's own set-up failed, so no task can run.
@@ -201,6 +235,7 @@ impl Lifecycle {
                 }
             }
             if self.tasks.values().map(|task| &task.phase).eq(&before) {
+                self.is_aside &= self.is_restarting();
                 self.judge_health(context);
                 return actions;
             }
@@ -274,19 +309,21 @@ impl Lifecycle {
         Some(self.running_since? + limit.to_std())
     }
 
-    /// The end of the group's `shutdown_delay`.
+    /// The end of the group's `shutdown_delay`. Whatever ends an allocation unlists its services.
     fn signals_begin(&self, context: &Context<'_>) -> Option<Timestamp> {
-        let ending = self.ending.as_ref()?;
-        let delay = context.group.shutdown_delay.filter(|_| ending.cause == Cause::Stopped);
-        Some(ending.since + context.delay(delay.unwrap_or_default()))
+        Some(self.ending.as_ref()?.since + context.group_delay())
     }
 
     fn order_for(&self, block: &TaskBlock, context: &Context<'_>) -> Option<Event> {
         let (role, task) = (Role::of(block), self.tasks.get(&block.name)?);
         let may_begin = self.arrived && context.wanted != Wanted::Unconfirmed;
         let Some(signals_begin) = self.signals_begin(context) else {
+            let delays = if self.rewinds_at_once { Delays::Skipped } else { Delays::GroupAndTask };
             return match self.rewinding {
-                true => Some(Event::Restart("User requested all tasks to restart".to_owned())),
+                true => {
+                    let reason = "User requested all tasks to restart".to_owned();
+                    Some(Event::RestartAfter(reason, delays))
+                }
                 false => {
                     (may_begin && self.has_mesh(block, context) && self.is_turn_of(role, context))
                         .then_some(Event::Begin)
@@ -332,7 +369,7 @@ impl Lifecycle {
     }
 
     /// The allocation has ended only when every task is gone, because its report frees its ports.
-    pub(crate) fn report(&self) -> Report {
+    pub(crate) fn report(&self, group: &Group) -> Report {
         let tasks = || self.tasks.values();
         let (status, description) = if !self.has_ended() {
             match tasks().any(Task::is_running) || (self.arrived && self.is_ending()) {
@@ -355,6 +392,7 @@ impl Lifecycle {
             health: self.health.as_ref().and_then(HealthWatch::verdict),
             services: self.services.clone(),
             was_stopped: self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped),
+            took_disk: self.arrived && group.ephemeral_disk.is_sticky(),
             ..Report::default()
         }
     }

@@ -57,6 +57,8 @@ pub(crate) enum Phase {
         run: RunId,
         since: Timestamp,
         then: Then,
+        #[serde(default)]
+        delays: Delays,
     },
     Stopping {
         run: RunId,
@@ -83,6 +85,16 @@ pub(crate) enum Then {
     Fail,
 }
 
+/// Which `shutdown_delay` a task serves out before it is signalled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Delays {
+    Skipped,
+    #[default]
+    Task,
+    /// The group's services leave the catalog with it.
+    GroupAndTask,
+}
+
 #[derive(Debug)]
 pub(crate) enum Event {
     Begin,
@@ -97,6 +109,8 @@ pub(crate) enum Event {
     Rebooted,
     Stop,
     Restart(String),
+    /// An operator's restart, which says how long to wait.
+    RestartAfter(String, Delays),
     /// A check has failed for too long.
     Unhealthy(String),
     Note(TaskEvent),
@@ -125,8 +139,19 @@ pub(super) struct Rules<'a> {
     pub is_meant_to_end: bool,
     pub kill_timeout: Duration,
     pub shutdown_delay: Duration,
+    pub group_delay: Duration,
     pub now: Timestamp,
     pub random: f64,
+}
+
+impl Rules<'_> {
+    fn length_of(&self, delays: Delays) -> Duration {
+        match delays {
+            Delays::Skipped => Duration::ZERO,
+            Delays::Task => self.shutdown_delay,
+            Delays::GroupAndTask => self.group_delay.saturating_add(self.shutdown_delay),
+        }
+    }
 }
 
 impl Task {
@@ -167,7 +192,7 @@ impl Task {
 
     pub(super) fn deadline(&self, rules: &Rules<'_>) -> Option<Timestamp> {
         match self.phase {
-            Phase::Lingering { since, .. } => Some(since + rules.shutdown_delay),
+            Phase::Lingering { since, delays, .. } => Some(since + rules.length_of(delays)),
             Phase::Stopping { kill_at: at, .. } | Phase::Resting { until: at } => Some(at),
             _ => None,
         }
@@ -177,6 +202,10 @@ impl Task {
         use {Event::*, Phase::*};
         let now = rules.now;
         let is_due = self.deadline(rules).is_some_and(|deadline| now >= deadline);
+        let (event, delays) = match event {
+            RestartAfter(reason, delays) => (Restart(reason), delays),
+            event => (event, Delays::Task),
+        };
         let (phase, action) = match (std::mem::take(&mut self.phase), event) {
             (Waiting, Begin) => {
                 if self.state.started_at.is_none() && self.state.restarts == 0 {
@@ -200,18 +229,18 @@ impl Task {
             }
             (Starting { run }, NeverStarted) => (Waiting, Some(Action::Forget(run))),
 
-            (Running { run }, Stop) => self.linger(run, Then::End, rules),
+            (Running { run }, Stop) => self.linger(run, Then::End, delays, rules),
             (Running { run }, Restart(reason)) => {
                 self.note(events::restart_signaled(&reason), now);
-                self.linger(run, Then::Restart, rules)
+                self.linger(run, Then::Restart, delays, rules)
             }
             (Running { run }, Unhealthy(reason)) => {
                 self.note(events::restart_signaled(&reason), now);
-                self.linger(run, Then::Retry, rules)
+                self.linger(run, Then::Retry, delays, rules)
             }
             (Running { run }, Failed(failure)) => {
                 self.note(events::failing(*failure.event), now);
-                self.linger(run, Then::Fail, rules)
+                self.linger(run, Then::Fail, delays, rules)
             }
             (Starting { run } | Running { run }, Exited(exit)) => {
                 (self.after_exit(&exit, rules), Some(Action::Forget(run)))
@@ -226,8 +255,8 @@ impl Task {
             (Stopping { run, then, .. }, Tick) if is_due => {
                 (Killed { run, then }, Some(Action::Kill))
             }
-            (Lingering { run, since, then: Then::Restart | Then::Retry }, Stop) => {
-                (Lingering { run, since, then: Then::End }, None)
+            (Lingering { run, since, delays, then: Then::Restart | Then::Retry }, Stop) => {
+                (Lingering { run, since, delays, then: Then::End }, None)
             }
             (Stopping { run, kill_at, then: Then::Restart | Then::Retry }, Stop) => {
                 (Stopping { run, kill_at, then: Then::End }, None)
@@ -246,7 +275,10 @@ impl Task {
             }
 
             (Resting { .. }, Tick) if is_due => (Waiting, None),
-            (Resting { .. }, Restart(_)) => (Waiting, None),
+            (Resting { .. }, Restart(reason)) => {
+                self.note(events::restart_signaled(&reason), now);
+                (Waiting, None)
+            }
             (Waiting | Resting { .. }, Stop) => (self.cancelled(now), None),
             (Dead, Restart(reason)) => {
                 self.note(events::restart_signaled(&reason), now);
@@ -259,7 +291,9 @@ impl Task {
                 (phase, None)
             }
             // An order that does not fit now is given again after the next step.
-            (phase, Begin | Stop | Restart(_) | Unhealthy(_) | Tick) => (phase, None),
+            (phase, Begin | Stop | Restart(_) | RestartAfter(..) | Unhealthy(_) | Tick) => {
+                (phase, None)
+            }
             (phase, Prepared(_) | Started(_) | Failed(_) | Exited(_) | NeverStarted | Rebooted) => {
                 (phase, None)
             }
@@ -298,12 +332,19 @@ impl Task {
         Phase::Dead
     }
 
-    fn linger(&mut self, run: RunId, then: Then, rules: &Rules<'_>) -> (Phase, Option<Action>) {
-        if rules.shutdown_delay.is_zero() {
+    fn linger(
+        &mut self,
+        run: RunId,
+        then: Then,
+        delays: Delays,
+        rules: &Rules<'_>,
+    ) -> (Phase, Option<Action>) {
+        let delay = rules.length_of(delays);
+        if delay.is_zero() {
             return self.signal(run, then, rules);
         }
-        self.note(events::lingering(rules.shutdown_delay), rules.now);
-        (Phase::Lingering { run, since: rules.now, then }, None)
+        self.note(events::lingering(delay), rules.now);
+        (Phase::Lingering { run, since: rules.now, then, delays }, None)
     }
 
     fn signal(&mut self, run: RunId, then: Then, rules: &Rules<'_>) -> (Phase, Option<Action>) {

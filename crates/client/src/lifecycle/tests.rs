@@ -16,6 +16,7 @@ fn play(kind: &str, group: Value, script: &str) -> (String, Report) {
     let job = testing::job(kind, group);
     let mut alloc = testing::alloc(1, &job);
     alloc.deployment = Some(DeploymentId::MIN);
+    alloc.migrated = script.starts_with("migrated");
     let (group, max_kill_timeout) = (&job.groups[0], Duration::from_secs(30));
     let (wanted, now) = (Wanted::Running, Timestamp::default());
     let mut context =
@@ -23,13 +24,19 @@ fn play(kind: &str, group: Value, script: &str) -> (String, Report) {
     let mut life = Lifecycle { arrived: true, ..Lifecycle::new(group, now) };
     let mut story = Vec::new();
     for line in std::iter::once("wait 0").chain(script.split(", ")) {
+        let mut asked = Actions::new();
         match line.split(' ').collect::<Vec<_>>()[..] {
             ["wait", seconds] => {
                 context.now = context.now + Duration::from_secs(seconds.parse().unwrap())
             }
+            ["migrated"] => {}
             ["stop"] => context.wanted = Wanted::Stopped,
             ["confirm"] => context.wanted = Wanted::Running,
-            ["restart"] => life.restart_all(),
+            ["restart"] => life.restart_all(Delays::GroupAndTask),
+            ["restart", "now"] => life.restart_all(Delays::Skipped),
+            ["restart", task] => {
+                asked = life.restart(&[TaskName::new(task)], Delays::GroupAndTask, &context);
+            }
             ["checks", "pass"] => life.list(Vec::new(), None, context.now),
             ["checks", "fail"] => life.list(Vec::new(), Some("it is down".into()), context.now),
             [task, "sickens"] => {
@@ -57,14 +64,16 @@ fn play(kind: &str, group: Value, script: &str) -> (String, Report) {
             }
             _ => panic!("cannot read {line:?}"),
         }
-        story.push(settle(&mut life, &context).join(" "));
+        let mut done: Vec<_> = asked.iter().map(|(task, _)| format!("signal:{task}")).collect();
+        done.extend(settle(&mut life, &context));
+        story.push(done.join(" "));
         assert!(
             life.deadline(&context).is_none_or(|at| at > context.now),
             "{line} leaves a busy loop"
         );
         life = serde_json::from_value(serde_json::to_value(&life).unwrap()).unwrap();
     }
-    (story.join(", "), life.report())
+    (story.join(", "), life.report(group))
 }
 
 fn settle(life: &mut Lifecycle, context: &Context<'_>) -> Vec<String> {
@@ -128,6 +137,38 @@ fn a_stop_waits_for_both_delays_then_signals_then_kills() {
         play("service", group, "stop, wait 1, wait 2, wait 29, wait 1, a exits 137");
     assert_eq!(story, "start:a, , , signal:a, , kill:a, ");
     assert_eq!((report.status, report.health), (ClientStatus::Complete, None));
+}
+
+#[test]
+fn whatever_unlists_a_group_waits_for_its_shutdown_delay() {
+    let story = |tasks: Value, script| {
+        let mut group = json!({"ShutdownDelay": 4 * SECOND, "Tasks": tasks});
+        group["RestartPolicy"] = policy(0, "fail");
+        play("service", group, script).0
+    };
+    let (one, two) = (json!([{"Name": "a"}]), json!([{"Name": "a"}, {"Name": "b"}]));
+    assert_eq!(story(one.clone(), "restart, wait 3, wait 1"), "start:a, , , signal:a");
+    assert_eq!(story(one.clone(), "restart a, wait 3, wait 1"), "start:a, , , signal:a");
+    assert_eq!(story(one, "restart now"), "start:a, signal:a");
+    assert_eq!(story(two.clone(), "restart a"), "start:a start:b, signal:a", "b serves on");
+    assert_eq!(story(two, "b exits 1, wait 3, wait 1"), "start:a start:b, , , signal:a");
+}
+
+#[test]
+fn a_restart_cuts_the_delay_of_the_restart_policy_short() {
+    let group = json!({"RestartPolicy": policy(1, "delay"), "Tasks": [{"Name": "a"}]});
+    assert_eq!(play("service", group, "a exits 1, restart a").0, "start:a, , start:a");
+}
+
+#[test]
+fn what_a_drain_moves_during_a_deployment_meets_the_stricter_standard() {
+    let update = json!({"MinHealthyTime": SECOND, "HealthyDeadline": 2 * SECOND});
+    let migrate = json!({"MinHealthyTime": 5 * SECOND});
+    let group = json!({"Update": update, "Migrate": migrate, "Tasks": [{"Name": "a"}]});
+    let verdict = |script| play("service", group.clone(), script).1.health.map(|it| it.healthy);
+    assert_eq!(verdict("wait 1"), Some(true));
+    assert_eq!(verdict("migrated, wait 4"), None);
+    assert_eq!(verdict("migrated, wait 5"), Some(true));
 }
 
 fn hooked() -> Value {

@@ -18,6 +18,7 @@ use waggon_protocol::alloc_control::RestartTasks;
 
 use crate::allocs::{Assigned, Resident};
 use crate::lifecycle::events;
+use crate::lifecycle::task::Delays;
 use crate::node::Node;
 use crate::runner::Command;
 use crate::setting::Setting;
@@ -45,7 +46,8 @@ pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Arc<Resident>) ->
         if is_replaced {
             // Whatever still runs is in the namespace that has been replaced.
             resident.note(None, events::setup("The allocation's network was made anew"));
-            let _ = resident.ask(|reply| Command::Restart(RestartTasks::Running, reply)).await;
+            let restart = |reply| Command::Restart(RestartTasks::Running, Delays::Task, reply);
+            let _ = resident.ask(restart).await;
         }
         Ok(())
     };
@@ -105,7 +107,7 @@ fn forwards(Setting { node, assigned, .. }: &Setting) -> Vec<Forward> {
 }
 
 pub(crate) fn names(setting: &Setting) -> Names {
-    let Assigned { alloc, job } = &setting.assigned;
+    let Assigned { alloc, job, .. } = &setting.assigned;
     Names {
         node_name: setting.node.info().name.to_string(),
         namespace: alloc.job.namespace.to_string(),

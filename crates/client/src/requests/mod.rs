@@ -16,6 +16,7 @@ use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Items, Options, Rou
 use crate::allocs::Resident;
 use crate::files::{self, Follow};
 use crate::guard::Permit;
+use crate::lifecycle::task::Delays;
 use crate::node::Node;
 use crate::runner::Command;
 use crate::{blocking, gc, host_stats};
@@ -51,10 +52,12 @@ pub(crate) fn router() -> Router<Node> {
             .await
     });
     router.on(|node, it: Allowed<RestartAlloc>| async move {
-        node.allocs.get(it.alloc)?.ask(|reply| Command::Restart(it.request.tasks, reply)).await
+        let RestartAlloc { alloc, tasks, no_shutdown_delay } = it.request;
+        let delays = if no_shutdown_delay { Delays::Skipped } else { Delays::GroupAndTask };
+        node.allocs.get(alloc)?.ask(|reply| Command::Restart(tasks, delays, reply)).await
     });
     router.on_stream(exec::exec_in_task);
-    router.on_stream(crate::disk::export);
+    router.on_stream(crate::disk::transfer::export);
     router.on(collect_alloc);
     router.on(|node, _: Allowed<CollectEndedAllocs>| async move {
         gc::collect_all(&node).await;
@@ -114,7 +117,7 @@ async fn collect_alloc(node: Arc<Node>, it: Allowed<CollectAlloc>) -> Result<(),
             "the allocation has not ended, so its files stay",
         ));
     }
-    gc::collect(&node, &resident).await.map_err(Error::internal)
+    gc::collect(&node, &resident).await
 }
 
 async fn apply_meta(node: Arc<Node>, it: Allowed<ApplyNodeMeta>) -> Result<NodeMeta, Error> {

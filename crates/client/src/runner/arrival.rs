@@ -4,23 +4,41 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use waggon_model::{Alloc, Binding, Capacity};
+use tokio::sync::OwnedRwLockReadGuard;
+use waggon_model::{Alloc, AllocId, Binding, Capacity};
 use waggon_protocol::ErrorKind;
 
+use super::Runner;
 use crate::allocs::Resident;
+use crate::blocking;
+use crate::disk::{self, Origin};
 use crate::lifecycle::{Wanted, events};
 use crate::node::Node;
-use crate::{blocking, disk};
 
-/// Half a minute in all outlasts an election or the restart of the other node's agent.
-const MIGRATION_TRIES: u32 = 10;
-const MIGRATION_PAUSE: Duration = Duration::from_secs(3);
+/// Between two tries to fetch a disk. They go on for as long as its node counts as ready.
+const MIGRATION_PAUSE: Duration = Duration::from_secs(2);
 
-pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(), String> {
+/// The disk that an allocation is about to take.
+pub(super) struct Inheritance {
+    origin: Origin,
+    /// Keeps the collector from a predecessor on this node.
+    _in_use: Option<OwnedRwLockReadGuard<()>>,
+}
+
+impl From<Origin> for Inheritance {
+    fn from(origin: Origin) -> Self {
+        Self { origin, _in_use: None }
+    }
+}
+
+/// Gives no inheritance for a group whose disk is not sticky.
+pub(super) async fn arrive(
+    node: Arc<Node>,
+    resident: Arc<Resident>,
+) -> Result<Option<Inheritance>, String> {
     // One that was stopped before it got here needs no directory, and its runner ends without this.
     let _ = resident.orders.subscribe().wait_for(|orders| orders.wanted == Wanted::Running).await;
     let assigned = resident.assigned();
-    let here = |id: &_| node.allocs.get(*id).ok();
     for other in node.allocs.all() {
         if is_in_the_way(&other, &assigned.alloc) || (other.is_given_up() && is_overfull(&node)) {
             other.ended().await;
@@ -29,39 +47,96 @@ pub(super) async fn arrive(node: Arc<Node>, resident: Arc<Resident>) -> Result<(
     let (dir, id) = (resident.dir.clone(), node.id);
     let built = blocking(move || dir.build(id)).await;
     built.map_err(|error| format!("cannot build {}: {error}", resident.dir.path().display()))?;
-
-    let wanted = assigned.group().ephemeral_disk.clone();
-    let Some(previous) = assigned.alloc.previous.filter(|_| wanted.sticky || wanted.migrate) else {
-        return Ok(());
-    };
-    // The disk is a cache that jobs must be able to lose, so the allocation runs without it.
-    let (dir, short) = (resident.dir.clone(), previous.short());
-    let note = |outcome: &str, why: &dyn std::fmt::Display| {
-        resident
-            .note(None, events::setup(format!("Starting {outcome} the disk of {short}: {why}")));
-    };
-    match here(&previous) {
-        // A predecessor that the servers leave running keeps its files.
-        Some(old) if !old.has_ended() && old.orders.borrow().wanted != Wanted::Stopped => {}
-        Some(old) => {
-            old.ended().await;
-            // What was moved before a failure is whole, and is the only copy, so it stays.
-            if let Err(error) =
-                blocking(move || disk::take_over(&old.dir, &dir, assigned.group())).await
-            {
-                note("without all of", &error);
-            }
-        }
-        None if wanted.migrate => {
-            if let Err(why) = migrate(&node, &resident).await {
-                note("without", &why);
-                let emptied = blocking(move || dir.destroy().and_then(|()| dir.build(id))).await;
-                emptied.map_err(|error| format!("cannot clear a half-copied disk: {error}"))?;
-            }
-        }
-        None => {}
+    match assigned.group().ephemeral_disk.is_sticky() {
+        true => find_disk(&node, &resident).await.map(Some),
+        false => Ok(None),
     }
-    Ok(())
+}
+
+/// An allocation starts empty only if no live node can give it the disk. Any other trouble fails
+/// it, and the disk stays where it is for the next heir.
+async fn find_disk(node: &Node, heir: &Resident) -> Result<Inheritance, String> {
+    let assigned = heir.assigned();
+    let mut last_miss = None;
+    for &source in assigned.alloc.disk_sources() {
+        let why = match node.allocs.get(source) {
+            Ok(local) => {
+                local.ended().await;
+                if let Some(in_use) = local.hold_disk().await {
+                    let origin = Origin::Local(local.dir.clone());
+                    return Ok(Inheritance { origin, _in_use: Some(in_use) });
+                }
+                "it has none".to_owned()
+            }
+            Err(_) if assigned.group().ephemeral_disk.migrate => {
+                match migrate(node, heir, source).await {
+                    Ok(()) => return Ok(Origin::Fetched.into()),
+                    Err(error) if error.kind == ErrorKind::NotFound => error.message,
+                    Err(error) => {
+                        return Err(format!(
+                            "cannot fetch the disk of {}: {error}",
+                            source.short()
+                        ));
+                    }
+                }
+            }
+            Err(_) => "it is not on this node, and the job does not set migrate".to_owned(),
+        };
+        last_miss = Some(format!("Starting without the disk of {}: {why}", source.short()));
+    }
+    last_miss.into_iter().for_each(|miss| heir.note(None, events::setup(miss)));
+    Ok(Origin::Empty.into())
+}
+
+async fn migrate(
+    node: &Node,
+    heir: &Resident,
+    source: AllocId,
+) -> Result<(), waggon_protocol::Error> {
+    heir.note(None, events::setup("Fetching the previous allocation's disk from its node"));
+    let mut last_said = String::new();
+    loop {
+        match disk::transfer::fetch(node, heir, source).await {
+            Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Interrupted) => {
+                let waiting = format!("Waiting for the disk of {}: {error}", source.short());
+                if waiting != last_said {
+                    heir.note(None, events::setup(&waiting));
+                    last_said = waiting;
+                }
+                tokio::time::sleep(MIGRATION_PAUSE.mul_f64(rand::random_range(0.5..1.5))).await;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+impl Runner {
+    /// The runner waits for this, so that its last report says truly whether it has the disk.
+    pub(super) async fn take_disk(&mut self, inheritance: Inheritance) {
+        let (dir, assigned) = (self.resident.dir.clone(), self.orders.assigned.clone());
+        let taken = blocking(move || {
+            let inheritance = inheritance;
+            disk::take(&inheritance.origin, &dir, assigned.group())
+        });
+        let taken = taken.await;
+        self.finish_arrival(taken);
+    }
+
+    /// The agent may have died after the disk had changed hands, and before that was stored.
+    pub(super) async fn resume_taking_disk(&mut self) {
+        if !self.life.arrived && disk::is_taken(&self.resident.dir) {
+            let (dir, assigned) = (self.resident.dir.clone(), self.orders.assigned.clone());
+            let placed = blocking(move || disk::put_in_place(&dir, assigned.group())).await;
+            self.finish_arrival(placed);
+        }
+    }
+
+    fn finish_arrival(&mut self, taken: std::io::Result<()>) {
+        self.life.arrived = taken.is_ok() || disk::is_taken(&self.resident.dir);
+        if let Err(error) = taken {
+            self.life.fail(&format!("cannot take over the sticky disk: {error}"), crate::now());
+        }
+    }
 }
 
 /// The servers name most of those to wait for. They take the room of one that they have lost or
@@ -75,30 +150,16 @@ fn is_in_the_way(other: &Resident, new: &Alloc) -> bool {
         let theirs = held(&orders.assigned.alloc.held.ports);
         held(&new.held.ports).iter().any(|port| theirs.contains(port))
     };
+    let old = &orders.assigned.alloc;
+    let had_its_place = (&old.job, &old.group, old.index, old.canary)
+        == (&new.job, &new.group, new.index, new.canary);
     let is_leaving = orders.wanted == Wanted::Stopped && other.id != new.id;
     new.awaits.contains(&other.id)
-        || (is_leaving && (new.previous == Some(other.id) || shares_a_port()))
+        || (is_leaving && (new.previous == Some(other.id) || had_its_place || shares_a_port()))
 }
 
 fn is_overfull(node: &Node) -> bool {
     let unended = node.allocs.all().into_iter().filter(|it| !it.has_ended());
     let held: Capacity = unended.map(|it| it.orders.borrow().assigned.alloc.held.capacity).sum();
     !held.fits(node.info().usable())
-}
-
-async fn migrate(node: &Node, resident: &Resident) -> Result<(), String> {
-    resident.note(None, events::setup("Fetching the previous allocation's disk from its node"));
-    let mut tries = 1;
-    loop {
-        match disk::fetch(node, resident).await {
-            Err(error)
-                if tries < MIGRATION_TRIES
-                    && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Interrupted) =>
-            {
-                tries += 1;
-                tokio::time::sleep(MIGRATION_PAUSE.mul_f64(rand::random_range(0.5..1.5))).await;
-            }
-            outcome => return outcome.map_err(|error| error.message),
-        }
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
-use waggon_drivers::{Handle, Signal, Usage};
+use waggon_drivers::{Handle, RunId, Signal, Usage};
 use waggon_model::{TaskEvent, TaskName};
 use waggon_protocol::alloc_control::RestartTasks;
 use waggon_protocol::usage::CheckResult;
@@ -13,9 +13,11 @@ use waggon_protocol::{Error, ErrorKind};
 use super::Runner;
 use crate::allocs::Resident;
 use crate::lifecycle::events;
-use crate::lifecycle::task::Event;
+use crate::lifecycle::task::{Delays, Event, Phase, Task};
 use crate::sampler::Sampler;
 use crate::setting::Setting;
+
+const NO_RUNNING_TASK: &str = "the allocation has no running task";
 
 type Reply<T> = oneshot::Sender<Result<T, Error>>;
 
@@ -23,9 +25,15 @@ type Reply<T> = oneshot::Sender<Result<T, Error>>;
 pub(crate) enum Command {
     Signal(Option<TaskName>, Signal, Reply<()>),
     Note(Option<TaskName>, TaskEvent),
-    Restart(RestartTasks, Reply<()>),
+    Restart(RestartTasks, Delays, Reply<()>),
     Checks(Reply<BTreeMap<String, CheckResult>>),
     Running(Option<TaskName>, Reply<Vec<RunningTask>>),
+}
+
+/// A request to restart, which is answered once these runs have ended.
+pub(super) struct PendingRestart {
+    runs: Vec<RunId>,
+    reply: Reply<()>,
 }
 
 pub(crate) struct RunningTask {
@@ -80,12 +88,10 @@ impl Runner {
                 let results = self.offering.as_ref().map(|it| it.services.results(&name));
                 let _ = reply.send(Ok(results.unwrap_or_default()));
             }
-            Command::Restart(tasks, reply) => {
-                if !matches!(tasks, RestartTasks::One(_)) {
-                    self.set_services_aside();
-                }
-                let _ = reply.send(self.restart(tasks));
-            }
+            Command::Restart(tasks, delays, reply) => match self.restart(tasks, delays) {
+                Ok(runs) => self.restarts.push(PendingRestart { runs, reply }),
+                Err(error) => drop(reply.send(Err(error))),
+            },
             Command::Signal(task, signal, reply) => {
                 let tasks = self.some_running(task.as_ref());
                 for RunningTask { name, handle, .. } in tasks.iter().flatten() {
@@ -97,20 +103,43 @@ impl Runner {
         }
     }
 
-    fn restart(&mut self, tasks: RestartTasks) -> Result<(), Error> {
-        let only = match tasks {
+    /// Returns the runs that are to end.
+    fn restart(&mut self, which: RestartTasks, delays: Delays) -> Result<Vec<RunId>, Error> {
+        let only = match &which {
             _ if self.life.is_ending() => return Err(not_running("the allocation is stopping")),
             RestartTasks::One(task) => Some(task),
             RestartTasks::Running => None,
             RestartTasks::All => {
-                self.life.restart_all();
-                return Ok(());
+                self.life.restart_all(delays);
+                return Ok(self.life.tasks.values().filter_map(Task::run).cloned().collect());
             }
         };
-        for task in self.some_running(only.as_ref())? {
-            self.step(&task.name, Event::Restart("User requested task to restart".to_owned()));
+        only.map(|task| self.resident.check_task(task)).transpose()?;
+        let (mut names, mut runs) = (Vec::new(), Vec::new());
+        for (name, task) in &self.life.tasks {
+            let can_restart = task.is_running() || matches!(task.phase, Phase::Resting { .. });
+            if can_restart && only.is_none_or(|only| only == name) {
+                names.push(name.clone());
+                runs.extend(task.run().cloned());
+            }
         }
-        Ok(())
+        match only {
+            Some(task) if names.is_empty() => return Err(not_running(task)),
+            None if names.is_empty() => return Err(not_running(NO_RUNNING_TASK)),
+            _ => {}
+        }
+        let context = super::context(&self.node, &self.orders);
+        self.due.extend(self.life.restart(&names, delays, &context));
+        Ok(runs)
+    }
+
+    /// A caller that restarts one allocation after another must not get ahead of them.
+    pub(super) fn answer_restarts(&mut self) {
+        let is_over = |run: &RunId| self.life.tasks.values().all(|task| task.run() != Some(run));
+        let is_due = |it: &mut PendingRestart| it.reply.is_closed() || it.runs.iter().all(is_over);
+        for PendingRestart { reply, .. } in self.restarts.extract_if(.., is_due) {
+            let _ = reply.send(Ok(()));
+        }
     }
 
     fn running(&self, only: Option<&TaskName>) -> Result<Vec<RunningTask>, Error> {
@@ -131,9 +160,7 @@ impl Runner {
     fn some_running(&self, only: Option<&TaskName>) -> Result<Vec<RunningTask>, Error> {
         match (self.running(only)?, only) {
             (tasks, Some(task)) if tasks.is_empty() => Err(not_running(task)),
-            (tasks, None) if tasks.is_empty() => {
-                Err(not_running("the allocation has no running task"))
-            }
+            (tasks, None) if tasks.is_empty() => Err(not_running(NO_RUNNING_TASK)),
             (tasks, _) => Ok(tasks),
         }
     }

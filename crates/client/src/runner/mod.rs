@@ -6,6 +6,7 @@
 mod arrival;
 mod commands;
 mod prepare;
+mod recovery;
 mod services;
 mod templates;
 
@@ -15,14 +16,14 @@ use std::sync::Arc;
 use futures::future::{AbortHandle, Abortable, BoxFuture, FutureExt, OptionFuture};
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::mpsc;
-use waggon_drivers::{Driver, Exit, Found, Handle, Signal, TaskSpec, Usage};
+use waggon_drivers::{Driver, Found, Handle, Signal, TaskSpec, Usage};
 use waggon_model::TaskName;
 
 pub(crate) use self::commands::{Command, RunningTask};
 use self::prepare::Prepared;
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
-use crate::lifecycle::task::{Action, Event, Failure, Phase};
+use crate::lifecycle::task::{Action, Event, Failure};
 use crate::lifecycle::{Actions, Context, Lifecycle};
 use crate::node::Node;
 use crate::sampler::Sampler;
@@ -31,7 +32,9 @@ use crate::store::Journal;
 
 /// The result of something that was done in the background.
 enum Outcome {
-    Arrived(Result<(), String>),
+    Arrived(Result<Option<arrival::Inheritance>, String>),
+    /// A driver has at last been able to tell what became of a task.
+    Found(TaskName, Found),
     Prepared(TaskName, Box<Prepared>),
     Started(TaskName, Arc<dyn Handle>),
     Rendered(TaskName, templates::Rendering),
@@ -74,6 +77,7 @@ struct Runner {
     due: Actions,
     live: BTreeMap<TaskName, Live>,
     offering: Option<Box<services::Offering>>,
+    restarts: Vec<commands::PendingRestart>,
     background: FuturesUnordered<BoxFuture<'static, Option<Outcome>>>,
 }
 
@@ -97,6 +101,7 @@ pub(crate) async fn run(
         due: Actions::new(),
         live: BTreeMap::new(),
         offering: None,
+        restarts: Vec::new(),
         background: FuturesUnordered::new(),
     });
     if is_restored {
@@ -113,6 +118,7 @@ pub(crate) async fn run(
             return runner.finish().await;
         }
         runner.report();
+        runner.answer_restarts();
         tokio::select! {
             Some(outcome) = runner.background.next() => {
                 let Some(outcome) = outcome else { continue };
@@ -120,7 +126,7 @@ pub(crate) async fn run(
                 for command in Vec::from_iter(std::iter::from_fn(|| commands.try_recv().ok())) {
                     runner.obey(command).await;
                 }
-                runner.absorb(outcome);
+                runner.absorb(outcome).boxed().await;
             }
             Some(command) = commands.recv() => runner.obey(command).await,
             news = services::news(&mut runner.offering, &runner.life, runner.orders.assigned.group()) => {
@@ -157,6 +163,7 @@ impl Runner {
 
     /// Does all that is due, and says how long it is until something else is.
     async fn advance(&mut self) -> Option<std::time::Duration> {
+        self.note_boot();
         loop {
             self.sync_services();
             self.due.extend(self.life.steer(&context(&self.node, &self.orders)));
@@ -188,7 +195,10 @@ impl Runner {
     fn report(&self) {
         let last = || self.resident.report.borrow().network.clone();
         let network = crate::network::status(&self.resident).or_else(last);
-        let report = Arc::new(waggon_model::Report { network, ..self.life.report() });
+        let report = Arc::new(waggon_model::Report {
+            network,
+            ..self.life.report(self.orders.assigned.group())
+        });
         if *self.resident.report.borrow() != report {
             tracing::debug!(alloc = %self.resident.id, status = ?report.status, "allocation changed");
             self.resident.report.send_replace(report.clone());
@@ -291,9 +301,11 @@ impl Runner {
         self.background.push(start.map(Some).boxed());
     }
 
-    fn absorb(&mut self, outcome: Outcome) {
+    async fn absorb(&mut self, outcome: Outcome) {
         match outcome {
-            Outcome::Arrived(Ok(())) => self.life.arrived = true,
+            Outcome::Arrived(Ok(None)) => self.life.arrived = true,
+            Outcome::Arrived(Ok(Some(inheritance))) => self.take_disk(inheritance).await,
+            Outcome::Found(task, found) => self.take_back(task, found).await,
             Outcome::Arrived(Err(why)) => self.life.fail(&why, crate::now()),
             Outcome::Prepared(task, prepared) => {
                 let Prepared { spec, rendered } = *prepared;
@@ -343,41 +355,5 @@ impl Runner {
             )
         });
         self.live.entry(task.clone()).or_default().credentials_watch = Some(work);
-    }
-
-    /// Finds out what became of each task while the agent was down.
-    async fn recover(&mut self) {
-        crate::dns::attend(&self.node, &self.resident).await;
-        for (name, task) in self.life.tasks.clone() {
-            let found = match task.run().zip(self.driver(&name)) {
-                Some((run, driver)) => driver.recover(run).await,
-                None => Ok(Found::NeverStarted),
-            };
-            match found {
-                Ok(Found::NeverStarted) => self.step(&name, Event::NeverStarted),
-                Ok(Found::Rebooted) => self.step(&name, Event::Rebooted),
-                Ok(Found::Ended { started_at, exit }) => {
-                    self.step(&name, Event::Started(started_at.into()));
-                    self.step(&name, Event::Exited(exit));
-                }
-                Ok(Found::Running(handle)) => {
-                    if let Err(Failure { event, .. }) = self.set_up(&name).await {
-                        self.step(&name, Event::Note(*event));
-                    }
-                    self.attach(name.clone(), handle);
-                    self.watch_templates_after_recovery(&name);
-                    // The agent may have died between storing these and doing them.
-                    match task.phase {
-                        Phase::Stopping { .. } => self.due.push((name, Action::SendStopSignal)),
-                        Phase::Killed { .. } => self.due.push((name, Action::Kill)),
-                        _ => {}
-                    }
-                }
-                Err(error) => {
-                    let exit = Exit::lost(format!("cannot find the task again: {error}"));
-                    self.step(&name, Event::Exited(exit));
-                }
-            }
-        }
     }
 }

@@ -30,8 +30,6 @@ pub(super) struct Offering {
     basis: Option<Basis>,
     /// Why some services cannot be offered.
     problems: Vec<String>,
-    /// The whole allocation is being restarted, so the group's services are out until it has stopped.
-    is_aside: bool,
     /// Something was withdrawn that the servers may still list.
     has_withdrawn: bool,
     /// The same for Consul.
@@ -76,10 +74,6 @@ impl Runner {
         }
     }
 
-    pub(super) fn set_services_aside(&mut self) {
-        self.offering.iter_mut().for_each(|offering| offering.is_aside = true);
-    }
-
     /// Before a task is signalled. What the servers have stopped, they have already unlisted.
     pub(super) async fn await_withdrawal(&mut self) {
         let offering = self.offering.as_mut();
@@ -111,14 +105,12 @@ impl Runner {
                 services,
                 basis: None,
                 problems,
-                is_aside: false,
                 has_withdrawn: false,
                 has_withdrawn_from_consul: false,
                 has_consul: self.node.consul.choice(),
                 refusals: self.node.consul.refusals(),
             })
         });
-        offering.is_aside &= self.life.is_restarting();
         let serving = self.serving();
         let basis = self.basis(&offering, &serving);
         if offering.basis.as_ref() != Some(&basis) {
@@ -162,7 +154,7 @@ impl Runner {
             revision: assigned.alloc.revision,
             is_canary: assigned.alloc.canary,
             has_consul: *offering.has_consul.borrow(),
-            offers_group: is_up && has_network && !offering.is_aside,
+            offers_group: is_up && has_network && !self.life.is_aside,
             runs: serving.values().filter(|_| is_up).map(|it| it.run.clone()).collect(),
             network,
         }

@@ -101,6 +101,13 @@ pub struct EphemeralDisk {
     pub size: DiskMb,
 }
 
+impl EphemeralDisk {
+    /// Whether a replacement inherits it. `migrate` implies `sticky`.
+    pub fn is_sticky(&self) -> bool {
+        self.sticky || self.migrate
+    }
+}
+
 #[block(zeroed)]
 pub struct Volume {
     #[key(label)]

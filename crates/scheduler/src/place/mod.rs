@@ -112,6 +112,7 @@ impl<'a> Placer<'a> {
         // These are scored apart, since this slot sees them differently from the next.
         let mut special: Vec<_> = slot.reschedules.iter().map(|it| it.node).collect();
         special.extend(slot.previous.map(|previous| previous.node));
+        special.extend(self.disk_node(slot).filter(|node| !special.contains(node)));
         let mut listed = self.best_listed(fleet, slot, &special, luck);
         if listed.is_none() && !self.is_exhausted {
             self.draw_shortlist(fleet, slot, remaining + special.len());
@@ -122,6 +123,14 @@ impl<'a> Placer<'a> {
             choices.chain(listed).max_by(|a, b| a.search.score.total_cmp(&b.search.score))?;
         let evaluated = (self.shortlist.drawn + special.len()) as u32;
         Some(Choice { search: Search { evaluated, ..best.search }, ..best })
+    }
+
+    /// The node that has the sticky disk which the slot inherits.
+    fn disk_node(&self, slot: &Slot<'a>) -> Option<NodeId> {
+        let previous = slot.previous.filter(|_| self.spec.group.ephemeral_disk.is_sticky())?;
+        // One that is being replaced before it has started will not fetch the disk now.
+        let holders = self.state.disk_holders(previous);
+        Some(holders.last().map_or(previous.node, |holder| holder.node))
     }
 
     /// The predecessor on this node whose resources the slot may take.
@@ -146,8 +155,7 @@ impl<'a> Placer<'a> {
         if slot.reschedules.iter().any(|failed| failed.node == node) {
             score -= DECISIVE;
         }
-        if self.spec.group.ephemeral_disk.sticky && slot.previous.is_some_and(|it| it.node == node)
-        {
+        if self.disk_node(slot) == Some(node) {
             score += 2.0 * DECISIVE;
         }
         let (search, inherits) = (Search { evaluated: 1, score }, inherits.map(|it| it.id));

@@ -6,8 +6,50 @@ use waggon_model::job::{Check, Group, Job, Service, Task};
 
 /// Whether the second version of a group runs anything differently from the first.
 pub fn needs_new_tasks(old: (&Job, &Group), new: (&Job, &Group)) -> bool {
-    let of_job = |job: &Job| (job.name.clone(), job.payload.clone(), job.secrets.clone());
-    of_job(old.0) != of_job(new.0) || essence(old.0, old.1) != essence(new.0, new.1)
+    job_essence(old.0, old.1) != job_essence(new.0, new.1)
+        || essence(old.0, old.1) != essence(new.0, new.1)
+}
+
+/// What a group's tasks are started with from the job itself. Every key is named, so a new one does
+/// not compile until it is put on one side or the other.
+fn job_essence<'a>(job: &'a Job, group: &Group) -> impl PartialEq + use<'a> {
+    let Job {
+        id,
+        name,
+        region,
+        namespace,
+        kind,
+        secrets,
+        parent_id,
+        dispatched,
+        payload,
+        consul_namespace,
+        vault_namespace,
+        // These are compared as part of each task.
+        groups: _,
+        meta: _,
+        // These say only where and when allocations run, or are not kept.
+        priority: _,
+        all_at_once: _,
+        datacenters: _,
+        node_pool: _,
+        constraints: _,
+        affinities: _,
+        spreads: _,
+        update: _,
+        multiregion: _,
+        periodic: _,
+        parameterized: _,
+        dispatch_idempotency_token: _,
+        ui: _,
+        consul_token: _,
+        vault_token: _,
+        nomad_token_id: _,
+    } = job;
+    // `job run` takes it from the caller's environment, so it must not restart tasks without Vault.
+    let uses_vault = group.tasks.iter().any(|task| task.vault.is_some());
+    let namespaces = (namespace, consul_namespace, uses_vault.then_some(vault_namespace));
+    (id, name, region, kind, secrets, parent_id, dispatched, payload, namespaces)
 }
 
 /// A group without what can change under running tasks.

@@ -7,8 +7,10 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use waggon_model::job::HealthCheck;
 use waggon_model::job::Reconcile;
 use waggon_model::{Alloc, ClientStatus, StopReason};
+use waggon_state::SUCCESSION_LEVEL;
 
 use super::reschedule::{Verdict, verdict};
 use super::rollout::Pace;
@@ -33,9 +35,10 @@ pub(super) fn reconcile<'a>(scene: Scene<'a>, allocs: &[&'a Alloc]) -> GroupWant
     group.trim(&mut canaries, wanted_canaries);
     group.refill(&mut canaries, wanted_canaries, &borrowed);
 
-    let Counted { pace, mut wanted, .. } = group;
     let occupants = [regular.occupants, canaries.occupants].concat();
-    let replaced = wanted.slots.iter().filter(|slot| slot.stops_previous.is_some()).count();
+    let replaced = group.wanted.slots.iter().filter(|slot| slot.stops_previous.is_some()).count();
+    group.await_stopping(allocs);
+    let Counted { pace, mut wanted, .. } = group;
     wanted.kept = occupants.len().saturating_sub(replaced + wanted.updates.len()) as u32;
     pace.sum_up(&mut wanted, &occupants, count);
     wanted
@@ -114,8 +117,8 @@ impl<'a> Counted<'a> {
     /// Of two occupants of one place, the greater claim stays. On a tie the original does.
     fn claim(&self, member: &Member<'_>) -> (bool, u64, i64) {
         let alloc = member.alloc;
-        let tasks = alloc.report.iter().flat_map(|report| report.tasks.values());
-        let running_since = tasks.filter_map(|task| task.last_restart.or(task.started_at)).max();
+        let has_started = alloc.report.as_ref().is_some_and(|report| report.has_started());
+        let running_since = has_started.then(|| alloc.status_time.unwrap_or(alloc.create_time));
         let preference = match self.scene.spec.group.disconnect_policy().reconcile {
             Reconcile::KeepOriginal => 0,
             Reconcile::KeepReplacement => alloc.create_time.as_nanos(),
@@ -141,11 +144,13 @@ impl<'a> Counted<'a> {
 
     /// The version that takes an allocation's place.
     fn successor_of(&self, alloc: &Alloc) -> Spec<'a> {
-        let own = self.scene.spec_of(alloc).filter(|_| self.pace.is_holding());
-        own.unwrap_or(self.scene.spec)
+        let fallback = self.pace.is_holding().then(|| self.scene.fallback_for(alloc));
+        fallback.flatten().unwrap_or(self.scene.spec)
     }
 
     fn reschedule(&mut self, alloc: &'a Alloc) {
+        // Even with no attempt left, a new version or a forced reschedule brings an heir.
+        self.wanted.awaiting_heir.push(alloc.id);
         if self.pace.includes(alloc) && self.pace.is_halted() {
             return;
         }
@@ -174,6 +179,7 @@ impl<'a> Counted<'a> {
         let indexes: Vec<_> = indexes.filter(|index| taken.insert(*index)).take(missing).collect();
         for index in indexes {
             let previous = tier.vacated.get(&index).copied();
+            self.wanted.awaiting_heir.extend(previous.map(|previous| previous.id));
             let must_wait =
                 if tier.is_canary { self.pace.is_halted() } else { self.pace.is_holding() };
             match previous {
@@ -189,6 +195,28 @@ impl<'a> Counted<'a> {
                 }
                 _ if must_wait => self.wanted.deferred += 1,
                 _ => self.wanted.slots.push(Slot::new(self.scene.spec, index)),
+            }
+        }
+    }
+
+    /// An heir waits only for the allocation that it replaces. So a place gets no further heir while
+    /// an earlier one is still stopping, and that one's exit causes the next evaluation.
+    fn await_stopping(&mut self, allocs: &[&Alloc]) {
+        if !self.scene.state.has_reached(SUCCESSION_LEVEL) {
+            return;
+        }
+        let stopping =
+            allocs.iter().filter(|it| it.stop.is_some() && it.is_present() && it.next.is_some());
+        let places: BTreeSet<_> = stopping.map(|alloc| (alloc.canary, alloc.index)).collect();
+        let wanted = &mut self.wanted;
+        for slot in wanted.slots.extract_if(.., |slot| places.contains(&(slot.canary, slot.index)))
+        {
+            wanted.deferred += 1;
+            let Some(previous) = slot.previous else { continue };
+            wanted.awaiting_heir.push(previous.id);
+            // It has not started, and now it never should.
+            if let Some(reason) = slot.stops_previous.filter(|_| previous.is_live()) {
+                wanted.stops.push((previous, reason));
             }
         }
     }
@@ -214,12 +242,20 @@ impl<'a> Counted<'a> {
         let is_running = |member: &Member<'_>| matches!(member.standing, Standing::Running(_));
         let is_unproven = |member: &&Member<'_>| {
             let alloc = member.alloc;
-            let is_moving_in = alloc.migrated && alloc.deployment.is_none() && !alloc.is_healthy();
+            let update = scene.spec_of(alloc).and_then(|spec| spec.group.update.as_ref());
+            let is_judged_by_hand = alloc.deployment.is_some()
+                && update.is_some_and(|update| update.health_check == HealthCheck::Manual);
+            let is_moving_in = alloc.migrated && !alloc.is_healthy() && !is_judged_by_hand;
             is_running(member)
                 && (is_moving_in || self.pace.is_on_trial(alloc))
                 && must_leave(scene, alloc) == Leave::Never
         };
-        let at_once = scene.spec.group.migrate.as_ref().map_or(1, |it| it.max_parallel as usize);
+        let mut at_once =
+            scene.spec.group.migrate.as_ref().map_or(1, |it| it.max_parallel as usize);
+        // What moves during a rollout changes its version too, so the stricter pace holds.
+        if !self.pace.is_holding() && tier.occupants.iter().any(Member::is_obsolete) {
+            at_once = at_once.min(self.pace.max_parallel());
+        }
         let mut turns =
             at_once.saturating_sub(empty + tier.occupants.iter().filter(is_unproven).count());
         let leaves = |member: &mut Member<'a>| match must_leave(scene, member.alloc) {
@@ -248,6 +284,9 @@ impl<'a> Counted<'a> {
             true => 0,
             false => self.pace.allowance(&regular.occupants, self.wanted.slots.len()),
         };
+        // Replacing one that has never served costs nothing, and ends a bad version soonest.
+        let mut obsolete = obsolete.to_vec();
+        obsolete.sort_by_key(|alloc| alloc.deployment.is_none() || alloc.is_healthy());
         let (now, later) = obsolete.split_at(allowance.min(obsolete.len()));
         let replace =
             |alloc: &&'a Alloc| Slot::replacing(alloc, self.scene.spec, Some(StopReason::Updated));

@@ -5,6 +5,7 @@
 
 mod compare;
 mod counted;
+mod disks;
 mod per_node;
 mod reschedule;
 mod rollout;
@@ -14,8 +15,8 @@ use std::collections::BTreeMap;
 
 use waggon_model::job::{Group, Job};
 use waggon_model::{
-    Alloc, AllocId, DeploymentId, Eval, JobRecord, NodeId, Reschedule, RevisionId, StopReason,
-    Timestamp,
+    Alloc, AllocId, DeploymentId, DeploymentStatus, DiskClaim, Eval, JobRecord, NodeId, Reschedule,
+    RevisionId, StopReason, Timestamp,
 };
 use waggon_state::{Ids, RolloutStep, State};
 
@@ -29,6 +30,8 @@ pub(crate) struct Wanted<'a> {
     /// Allocations of a job or a group that is no longer to run.
     pub(crate) orphans: Vec<(&'a Alloc, StopReason)>,
     pub(crate) rollout: Option<RolloutStep>,
+    /// The claims on sticky disks that are to change.
+    pub(crate) disk_claims: Vec<(AllocId, Option<DiskClaim>)>,
 }
 
 pub(crate) struct GroupWanted<'a> {
@@ -47,6 +50,8 @@ pub(crate) struct GroupWanted<'a> {
     pub(crate) deployment: Option<DeploymentId>,
     /// It should run on every node that suits it, and none does.
     pub(crate) suits_no_node: bool,
+    /// Allocations that will be replaced, though not by one of `slots`.
+    awaiting_heir: Vec<AllocId>,
     progress: Progress,
 }
 
@@ -104,6 +109,7 @@ impl<'a> GroupWanted<'a> {
             kept: 0,
             deployment: None,
             suits_no_node: false,
+            awaiting_heir: Vec::new(),
             progress: Progress::default(),
         }
     }
@@ -126,6 +132,24 @@ impl<'a> Scene<'a> {
         let job = self.state.revision(alloc.revision)?;
         let group = job.group(alloc.group.as_str())?;
         Some(Spec { revision: alloc.revision, version: alloc.job_version, job, group })
+    }
+
+    /// The version that takes an allocation's place while the current one may not spread. That is
+    /// its own, unless its own has failed and been superseded: then it is the newest stable one.
+    fn fallback_for(&self, alloc: &Alloc) -> Option<Spec<'a>> {
+        let has_failed = !self.record.is_current(alloc)
+            && self.state.deployments_of(&alloc.job).any(|deployment| {
+                deployment.status == DeploymentStatus::Failed
+                    && deployment.job_version == alloc.job_version
+                    && deployment.job_create_index == self.record.create_index
+            });
+        let stable = || {
+            let version = self.record.versions().find(|version| version.stable)?;
+            let job = self.state.revision(version.revision)?;
+            let group = job.group(alloc.group.as_str())?;
+            Some(Spec { revision: version.revision, version: version.number, job, group })
+        };
+        has_failed.then(stable).flatten().or_else(|| self.spec_of(alloc))
     }
 }
 
@@ -161,5 +185,6 @@ pub(crate) fn reconcile<'a>(
     let reason = if current.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
     let orphans = by_group.into_values().flatten().filter(|alloc| alloc.is_live());
     wanted.orphans = orphans.map(|alloc| (alloc, reason)).collect();
+    wanted.disk_claims = disks::claims(state, &eval.job, &wanted);
     wanted
 }

@@ -43,6 +43,11 @@ pub(super) fn reconcile<'a>(
             Standing::Running(_) if !suits() => Some(StopReason::NodeUnfit),
             _ => None,
         };
+        let is_unwanted = |reason| matches!(reason, StopReason::NotNeeded | StopReason::NodeUnfit);
+        let may_return = !matches!(member.standing, Standing::Settled | Standing::History);
+        if alloc.disk.is_some() && may_return && !stop.or(alloc.stop).is_some_and(is_unwanted) {
+            wanted.awaiting_heir.push(alloc.id);
+        }
         if let Some(reason) = stop {
             wanted.stops.push((alloc, reason));
         } else if keeps_its_node(scene, &member) {
@@ -66,7 +71,7 @@ pub(super) fn reconcile<'a>(
         canaries_wanted -= usize::from(canary);
         // While the new version is held back, a node still gets the one that the others run.
         let proven =
-            obsolete.first().filter(|_| pace.is_holding()).and_then(|it| scene.spec_of(it));
+            obsolete.first().filter(|_| pace.is_holding()).and_then(|it| scene.fallback_for(it));
         let slot = Slot::new(proven.unwrap_or(scene.spec), 0);
         let stops_previous = previous.map(|_| StopReason::Rescheduled);
         wanted.slots.push(Slot { node: Some(node), previous, stops_previous, canary, ..slot });

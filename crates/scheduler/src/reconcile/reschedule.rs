@@ -25,19 +25,15 @@ pub(super) fn verdict(
     policy: Option<&ReschedulePolicy>,
 ) -> Verdict {
     let Some(policy) = policy else { return Verdict::Never };
-    let tasks = alloc.report.iter().flat_map(|report| report.tasks.values());
-    let finished = tasks.filter_map(|task| task.finished_at).max();
-    // A client's clock may be ahead.
-    let failed = finished.map_or(alloc.modify_time, |time| time.min(alloc.modify_time));
+    let failed = alloc.status_time.unwrap_or(alloc.modify_time);
     let delay = next_delay(policy, &alloc.reschedules, failed);
-    let is_recent = |it: &&Reschedule| failed.since(it.time) < policy.interval.to_std();
     let mut history: Vec<_> = match policy.unlimited {
         true => alloc.reschedules[alloc.reschedules.len().saturating_sub(KEPT_WHEN_UNLIMITED)..]
             .to_vec(),
-        false => alloc.reschedules.iter().filter(is_recent).copied().collect(),
+        false => recent_attempts(policy, alloc, failed).copied().collect(),
     };
     if scene.eval.trigger != Trigger::ForceReschedule {
-        if !policy.unlimited && history.len() >= policy.attempts as usize {
+        if !has_attempt_left(policy, alloc, failed) {
             return Verdict::Never;
         }
         let due = failed + delay.to_std();
@@ -51,6 +47,19 @@ pub(super) fn verdict(
     }
     history.push(Reschedule { time: scene.now, alloc: alloc.id, node: alloc.node, delay });
     Verdict::Now(history)
+}
+
+pub(super) fn has_attempt_left(policy: &ReschedulePolicy, alloc: &Alloc, at: Timestamp) -> bool {
+    policy.unlimited || recent_attempts(policy, alloc, at).count() < policy.attempts as usize
+}
+
+fn recent_attempts<'a>(
+    policy: &ReschedulePolicy,
+    alloc: &'a Alloc,
+    at: Timestamp,
+) -> impl Iterator<Item = &'a Reschedule> + use<'a> {
+    let interval = policy.interval.to_std();
+    alloc.reschedules.iter().filter(move |attempt| at.since(attempt.time) < interval)
 }
 
 fn next_delay(policy: &ReschedulePolicy, history: &[Reschedule], failed: Timestamp) -> Duration {

@@ -51,7 +51,9 @@ impl<'a> Pace<'a> {
         let replaces = members.iter().any(|member| member.is_obsolete() && !member.alloc.canary);
         let canaries = match (rollout, strategy) {
             (Some(rollout), _) if rollout.awaits_promotion() => rollout.desired_canaries,
-            (None, Some(strategy)) if is_opening && replaces => canaries(strategy.canary),
+            (None, Some(strategy)) if is_opening && replaces && !is_rollback(scene) => {
+                canaries(strategy.canary)
+            }
             _ => 0,
         };
         let deployment = rollout.and(current).map(|deployment| (deployment.id, deployment.status));
@@ -76,6 +78,12 @@ impl<'a> Pace<'a> {
         self.canaries > 0 || self.is_halted()
     }
 
+    /// How many allocations may be changing to the current version at a time.
+    pub(super) fn max_parallel(&self) -> usize {
+        let is_rolling = self.is_opening || self.status() == Some(DeploymentStatus::Running);
+        self.strategy.filter(|_| is_rolling).map_or(usize::MAX, |it| it.max_parallel as usize)
+    }
+
     pub(super) fn includes(&self, alloc: &Alloc) -> bool {
         self.deployment.is_some_and(|(id, _)| alloc.deployment == Some(id))
     }
@@ -94,14 +102,13 @@ impl<'a> Pace<'a> {
 
     /// How many obsolete allocations may be replaced now, while `placing` others are placed.
     pub(super) fn allowance(&self, occupants: &[Member<'_>], placing: usize) -> usize {
-        let is_rolling = self.is_opening || self.status() == Some(DeploymentStatus::Running);
-        match self.strategy.filter(|_| is_rolling) {
+        match self.max_parallel() {
             _ if self.is_halted() => 0,
-            None => usize::MAX,
-            Some(_) if occupants.iter().any(|member| self.is_unhealthy(member)) => 0,
-            Some(strategy) => {
+            usize::MAX => usize::MAX,
+            _ if occupants.iter().any(|member| self.is_unhealthy(member)) => 0,
+            at_once => {
                 let on_trial = occupants.iter().filter(|member| self.is_on_trial(member.alloc));
-                (strategy.max_parallel as usize).saturating_sub(on_trial.count() + placing)
+                at_once.saturating_sub(on_trial.count() + placing)
             }
         }
     }
@@ -136,6 +143,14 @@ impl<'a> Pace<'a> {
             has_unhealthy: occupants.iter().any(|member| self.is_unhealthy(member)),
         };
     }
+}
+
+/// Whether `auto_revert` made the current version, which it does in the command that fails a
+/// deployment. That version has proven itself, so it needs no canaries and nobody to promote them.
+fn is_rollback(scene: Scene<'_>) -> bool {
+    scene.state.deployments_of(&scene.eval.job).next().is_some_and(|last| {
+        last.status == DeploymentStatus::Failed && last.modify_index == scene.record.current.index
+    })
 }
 
 /// Also tells each group which deployment its new allocations join.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use waggon_model::job::JobType;
 use waggon_model::{Alloc, ClientStatus, DrainPhase, NodeStatus, StopReason};
 
+use super::reschedule::has_attempt_left;
 use super::{Scene, needs_new_tasks};
 use crate::feasibility::Requirements;
 
@@ -77,7 +78,7 @@ fn standing_of(scene: Scene<'_>, alloc: &Alloc, age_of: impl FnOnce(&Alloc) -> A
     match (alloc.stop, alloc.status()) {
         _ if alloc.next.is_some() => Standing::History,
         (None, Is::Pending | Is::Running) => Standing::Running(age_of(alloc)),
-        (None, Is::Unknown) if scene.spec.group.disconnect_policy().replace => Standing::Vacated,
+        (None, Is::Unknown) if may_be_copied(scene, alloc) => Standing::Vacated,
         (None, Is::Unknown) => Standing::Settled,
         (None, Is::Complete) | (Some(Why::Drained), _) if is_this_batch => Standing::Settled,
         (None, Is::Complete) if scene.spec.job.kind.is_batch() => Standing::History,
@@ -88,8 +89,24 @@ fn standing_of(scene: Scene<'_>, alloc: &Alloc, age_of: impl FnOnce(&Alloc) -> A
         }
         // It may still hold a port that its successor needs.
         (Some(_), Is::Pending | Is::Running) => Standing::Vacated,
+        // It was superseded while it waited for its own predecessor, so its place is still to fill.
+        (Some(Why::Updated), _) if !alloc.report.as_ref().is_some_and(|it| it.has_started()) => {
+            Standing::Vacated
+        }
+        // Whatever next takes its place inherits its disk.
+        (Some(Why::JobStopped | Why::NotNeeded | Why::NodeUnfit), _) if alloc.disk.is_some() => {
+            Standing::Vacated
+        }
+        (Some(Why::Updated), _) if alloc.is_disk_needed() => Standing::Vacated,
         (Some(_), _) => Standing::History,
     }
+}
+
+/// Whether work that may still run on a disconnected node gets a second copy meanwhile.
+fn may_be_copied(scene: Scene<'_>, alloc: &Alloc) -> bool {
+    let group = scene.spec.group;
+    group.disconnect_policy().replace
+        && group.reschedule.as_ref().is_none_or(|policy| has_attempt_left(policy, alloc, scene.now))
 }
 
 /// A node that returns is ready a moment before it says what still runs on it. A replacement made

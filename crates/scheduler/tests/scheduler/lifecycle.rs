@@ -1,7 +1,10 @@
 //! Failures, lost nodes, drains, and what is left to collect.
 
 use serde_json::json;
-use waggon_model::{ClientStatus, DrainPhase, Duration, JobStatus, NodeStatus, Report};
+use waggon_model::{
+    ClientStatus, DrainPhase, Duration, JobStatus, NodeStatus, Report, TaskName, TaskState,
+    Timestamp,
+};
 use waggon_state::{Command, Cutoffs, DrainOrder};
 
 use crate::world::{NONE, World, job, key, memory};
@@ -39,6 +42,28 @@ fn failed_work_moves_after_its_delay_until_its_attempts_are_spent() {
         (tried.as_str(), world.state.job(&key("flaky")).unwrap().status),
         ("abc", JobStatus::Dead)
     );
+}
+
+#[test]
+fn the_reschedule_delay_runs_by_the_servers_clock() {
+    for hours in [-3, 3] {
+        let mut world = World::new(1, 1);
+        world.pass(86_400);
+        world.submit(job("web", NONE, json!({"Update": {"MaxParallel": 0}}), NONE));
+        let alloc = world.live("web")[0].clone();
+        let finished_at =
+            Some(Timestamp::from_nanos(world.now.as_nanos() + hours * 3_600e9 as i64));
+        let tasks = [(TaskName::new("t"), TaskState { finished_at, ..TaskState::default() })];
+        let report =
+            Report { status: ClientStatus::Failed, tasks: tasks.into(), ..Report::default() };
+        let reports = vec![(alloc.id, report.into())];
+        world.apply(Command::ReportAllocs { node: alloc.node, reports }).unwrap();
+        for (seconds, copies) in [(0, 0), (29, 0), (1, 1)] {
+            world.pass(seconds);
+            world.schedule();
+            assert_eq!(world.live("web").len(), copies);
+        }
+    }
 }
 
 #[test]

@@ -6,5 +6,6 @@ mod model;
 mod placement;
 mod rollouts;
 mod services;
+mod succession;
 mod waiting;
 mod world;

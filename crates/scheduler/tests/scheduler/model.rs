@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::json;
-use waggon_model::{ClientStatus, DeploymentAction, DeploymentStatus, Duration, IdPrefix};
+use waggon_model::{Alloc, ClientStatus, DeploymentAction, DeploymentStatus, Duration, IdPrefix};
 use waggon_state::{Command, DrainOrder};
 
 use crate::lifecycle::{collect_all, drain};
@@ -33,7 +33,9 @@ fn submit_random(world: &mut World, name: &str, release: u64) {
     };
     let count = pick(world, if name == "x" { 6 } else { 4 });
     let lost_after = pick(world, 2) * 100_000_000_000;
-    let group = json!({"Count": count, "Update": update, "Networks": [port], "Disconnect": {"LostAfter": lost_after}});
+    let mut group = json!({"Count": count, "Update": update, "Networks": [port]});
+    group["Disconnect"] = json!({"LostAfter": lost_after});
+    group["EphemeralDisk"] = json!({"Migrate": pick(world, 4) > 0});
     world.register(job(
         name,
         json!({}),
@@ -92,8 +94,23 @@ fn let_some_clients_report(world: &mut World) {
         if let Some((status, healthy)) =
             world.next_report(&alloc, true).filter(|_| pick(world, 2) == 0)
         {
+            if (alloc.status(), status) == (ClientStatus::Pending, ClientStatus::Running) {
+                assert_predecessors_are_gone(world, &alloc);
+            }
             world.report(&alloc, status, healthy);
         }
+    }
+}
+
+/// Holds when an allocation starts.
+fn assert_predecessors_are_gone(world: &World, heir: &Alloc) {
+    for earlier in world.state.allocs_of(&heir.job) {
+        let had_its_place = (earlier.canary, earlier.index) == (heir.canary, heir.index)
+            && earlier.create_index < heir.create_index;
+        let is_stopping = earlier.next.is_some()
+            && earlier.stop.is_some()
+            && earlier.status() == ClientStatus::Running;
+        assert!(!(had_its_place && is_stopping), "{} runs twice", heir.name());
     }
 }
 
@@ -125,7 +142,7 @@ fn assert_careful(world: &World, batch: &waggon_scheduler::Batch) {
         };
         let replaced = plan.steps.iter().filter(replaces).count();
         let deployment = world.state.current_deployment(key);
-        let is_on_trial = |it: &&std::sync::Arc<waggon_model::Alloc>| {
+        let is_on_trial = |it: &&std::sync::Arc<Alloc>| {
             it.is_live() && it.is_present() && record.is_current(it) && !it.is_healthy()
         };
         let stops = |id| {
@@ -186,6 +203,8 @@ fn simulate(seed: u64) {
         assert_eq!((settled, world.live(name).len()), (count, count), "{name} did not converge");
         assert!(count == 0 || world.deployment(name).status == DeploymentStatus::Successful);
         assert_orderly(&world, name);
+        let mut ended = world.state.allocs_of(&key(name)).filter(|it| !it.is_live());
+        assert!(ended.all(|it| !it.is_disk_needed()), "{name} keeps a disk for ever");
     }
 }
 

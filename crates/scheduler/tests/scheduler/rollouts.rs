@@ -93,6 +93,45 @@ fn a_missed_deadline_reverts_and_none_runs_during_a_pause() {
 }
 
 #[test]
+fn a_rollback_needs_no_canaries() {
+    let mut world = deployed(2, json!({"Canary": 1}));
+    world.submit(app("v1", 2, json!({"AutoRevert": true})));
+    world.run(false);
+    world.pass(600);
+    world.run(true);
+    assert_eq!(
+        (world.versions("app"), world.deployment("app").status),
+        ("22".into(), DeploymentStatus::Successful)
+    );
+}
+
+#[test]
+fn a_version_whose_deployment_failed_is_not_started_again_beside_later_canaries() {
+    let mut world = deployed(2, json!({}));
+    world.submit(app("bad", 2, json!({})));
+    world.run(false);
+    world.pass(600);
+    world.submit(app("next", 2, json!({"Canary": 1})));
+    world.run(false);
+    world.report(&world.live("app")[0], ClientStatus::Failed, Some(false));
+    world.pass(30);
+    world.run(false);
+    assert_eq!(world.versions("app"), "020");
+}
+
+#[test]
+fn a_key_of_the_job_that_tasks_start_with_replaces_them() {
+    let with_vault = |keys| job("app", keys, NONE, json!({"Vault": {"Role": "app"}}));
+    let without = |keys| job("app", keys, NONE, NONE);
+    let replaces = |old: Job, new: Job| {
+        waggon_scheduler::needs_new_tasks((&old, &old.groups[0]), (&new, &new.groups[0]))
+    };
+    assert!(replaces(with_vault(NONE), with_vault(json!({"VaultNamespace": "blue"}))));
+    assert!(replaces(without(NONE), without(json!({"ConsulNamespace": "blue"}))));
+    assert!(!replaces(without(NONE), without(json!({"VaultNamespace": "blue", "Priority": 9}))));
+}
+
+#[test]
 fn a_failed_deployment_withdraws_its_canaries_and_nothing_else() {
     let mut world = deployed(2, json!({}));
     world.submit(app("v1", 2, json!({"Canary": 2, "ProgressDeadline": 0})));

@@ -8,7 +8,7 @@ use waggon_model::job::{Job, JobDraft};
 use waggon_model::*;
 use waggon_scheduler::{Batch, Scheduler};
 use waggon_state::invariants::assert_sound;
-use waggon_state::{Command, Entry, Ids, Outcome, Registration, State};
+use waggon_state::{Command, Entry, FEATURE_LEVEL, Ids, Outcome, Registration, State};
 
 pub(crate) struct World {
     pub(crate) state: State,
@@ -50,6 +50,12 @@ pub(crate) const NONE: Value = Value::Null;
 impl World {
     /// Each node has 1,000 MHz, 1,000 MB and one address, and is named by a letter from "a" on.
     pub(crate) fn new(seed: u64, nodes: u8) -> Self {
+        let mut world = Self::at_level_1(seed, nodes);
+        world.apply(Command::RaiseFeatureLevel(FEATURE_LEVEL)).unwrap();
+        world
+    }
+
+    pub(crate) fn at_level_1(seed: u64, nodes: u8) -> Self {
         let (state, ids) = (State::default(), Ids::new([seed, !seed]));
         let scheduler = Scheduler::new(state.clone(), [seed + 1, seed + 2]);
         let mut world = Self {
@@ -153,8 +159,11 @@ impl World {
         let health =
             healthy.map(|healthy| Health { deployment: alloc.deployment, healthy, time: self.now });
         let finished_at = status.has_ended().then_some(self.now);
-        let task =
-            TaskState { started_at: Some(alloc.create_time), finished_at, ..TaskState::default() };
+        let is_cancelled = status == ClientStatus::Complete
+            && alloc.stop.is_some()
+            && !alloc.report.as_ref().is_some_and(|report| report.has_started());
+        let started_at = (!is_cancelled).then_some(alloc.create_time);
+        let task = TaskState { started_at, finished_at, ..TaskState::default() };
         let report = Report {
             status,
             health,

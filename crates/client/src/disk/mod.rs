@@ -1,0 +1,119 @@
+//! Passes an allocation's `alloc/data` and each task's `local` on to its heir.
+//!
+//! Invariant: the disk changes hands in one rename, of the directory `.disk`. Its parts are gathered
+//! there before and put in place after, and both steps can be repeated. So after a crash at any
+//! moment, one allocation has all of it.
+
+pub(crate) mod archive;
+pub(crate) mod transfer;
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use cap_std::fs::Dir;
+use waggon_model::job::Group;
+
+use crate::alloc_dir::{AllocDir, DATA, DISK, INCOMING, LOCAL};
+use crate::removal::remove_entry;
+
+/// Where an allocation's disk comes from.
+pub(crate) enum Origin {
+    /// It begins a new one.
+    Empty,
+    /// An allocation on this node, which has ended.
+    Local(AllocDir),
+    /// It has been copied from another node, whole.
+    Fetched,
+}
+
+fn parts(group: &Group) -> Vec<PathBuf> {
+    let locals = group.tasks.iter().map(|task| Path::new(task.name.as_str()).join(LOCAL));
+    locals.chain([DATA.into()]).collect()
+}
+
+fn is_real_dir(root: &Dir, path: impl AsRef<Path>) -> bool {
+    root.symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir())
+}
+
+pub(crate) fn is_taken(dir: &AllocDir) -> bool {
+    dir.open().is_ok_and(|root| is_real_dir(&root, DISK))
+}
+
+/// Makes `heir` the owner of the disk.
+pub(crate) fn take(origin: &Origin, heir: &AllocDir, group: &Group) -> io::Result<()> {
+    let new = heir.open()?;
+    match origin {
+        Origin::Empty => return new.create_dir_all(DISK),
+        Origin::Fetched => new.rename(INCOMING, &new, DISK)?,
+        Origin::Local(owner) => {
+            let old = owner.open()?;
+            gather(&old, group)?;
+            old.rename(DISK, &new, DISK)?;
+        }
+    }
+    put_in_place(heir, group)?;
+    // The servers let the earlier copy go once they hear of this one.
+    std::fs::File::open(heir.path())?.sync_all()
+}
+
+fn gather(root: &Dir, group: &Group) -> io::Result<()> {
+    root.create_dir_all(DISK)?;
+    for part in parts(group).iter().filter(|part| is_real_dir(root, part)) {
+        let gathered = Path::new(DISK).join(part);
+        if !is_real_dir(root, &gathered) {
+            root.create_dir_all(gathered.parent().unwrap_or(&gathered))?;
+            root.rename(part, root, &gathered)?;
+        }
+    }
+    Ok(())
+}
+
+/// Moves the parts that are in `.disk` to where the tasks see them.
+pub(crate) fn put_in_place(dir: &AllocDir, group: &Group) -> io::Result<()> {
+    let root = dir.open()?;
+    let Ok(gathered) = root.open_dir(DISK) else { return Ok(()) };
+    group.tasks.iter().try_for_each(|task| dir.make_task_dir(&task.name).map(drop))?;
+    for part in parts(group).iter().filter(|part| is_real_dir(&gathered, part)) {
+        let Some((parent, name)) = part.parent().zip(part.file_name()) else { continue };
+        // No task has run, so whatever is there is empty or left from a copy that broke off.
+        remove_entry(&root.open_dir(parent)?, name)?;
+        gathered.rename(part, &root, part)?;
+    }
+    // What is left belongs to tasks that the group no longer has.
+    gathered.entries()?.try_for_each(|entry| remove_entry(&gathered, entry?.file_name()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use serde_json::json;
+    use waggon_model::{AllocId, NodeId};
+
+    use super::*;
+
+    #[test]
+    fn a_handover_that_broke_off_at_any_step_leaves_one_owner_with_every_part() {
+        let job = crate::testing::job("service", json!({"Tasks": [{"Name": "app"}]}));
+        let group = &job.groups[0];
+        for steps_done in 0..3 {
+            let temp = tempfile::tempdir().unwrap();
+            let [old, first, second] =
+                [1, 2, 3].map(|id| AllocDir::new(temp.path(), AllocId::from_u128(id)));
+            [&old, &first, &second].iter().for_each(|dir| dir.build(NodeId::MIN).unwrap());
+            fs::create_dir_all(old.path().join("app/local")).unwrap();
+            parts(group)
+                .iter()
+                .for_each(|it| fs::write(old.path().join(it).join("f"), "").unwrap());
+            if steps_done > 0 {
+                gather(&old.open().unwrap(), group).unwrap();
+            }
+            if steps_done > 1 {
+                fs::rename(old.path().join(DISK), first.path().join(DISK)).unwrap();
+            }
+            let owner = if is_taken(&first) { first } else { old };
+            take(&Origin::Local(owner), &second, group).unwrap();
+            assert!(parts(group).iter().all(|part| second.path().join(part).join("f").exists()));
+        }
+    }
+}

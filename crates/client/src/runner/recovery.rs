@@ -1,0 +1,117 @@
+//! Finds out what became of an allocation while the agent was down.
+//!
+//! Promise: a task whose driver cannot tell is neither taken for ended nor started again. Its driver
+//! is asked until it can.
+
+use std::time::Duration;
+
+use futures::FutureExt;
+use waggon_drivers::Found;
+use waggon_model::TaskName;
+
+use super::{Outcome, Runner};
+use crate::lifecycle::task::{Action, Event, Failure, Phase, Task};
+use crate::lifecycle::{Wanted, events};
+
+/// Between two questions to a driver that could not tell.
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// Servers that are there answer within this time, and may have replaced the allocation.
+const SERVERS_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Runner {
+    pub(super) async fn recover(&mut self) {
+        self.resume_taking_disk().await;
+        crate::dns::attend(&self.node, &self.resident).await;
+        for (name, task) in self.life.tasks.clone() {
+            let found = match task.run().zip(self.driver(&name)) {
+                Some((run, driver)) => driver.recover(run).await,
+                None => Ok(Found::NeverStarted),
+            };
+            match found {
+                Ok(found) => self.take_back(name, found).await,
+                Err(error) => {
+                    let why = format!("Cannot tell yet whether the task still runs: {error}");
+                    tracing::warn!(alloc = %self.resident.id, task = %name, "{why}");
+                    self.step(&name, Event::Note(events::driver(why)));
+                    self.keep_asking(name, &task);
+                }
+            }
+        }
+        self.carry_on_unconfirmed();
+    }
+
+    fn keep_asking(&mut self, name: TaskName, task: &Task) {
+        let Some((run, driver)) = task.run().cloned().zip(self.driver(&name)) else { return };
+        let asking = async move {
+            loop {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                if let Ok(found) = driver.recover(&run).await {
+                    return Some(Outcome::Found(name, found));
+                }
+            }
+        };
+        self.background.push(asking.boxed());
+    }
+
+    pub(super) async fn take_back(&mut self, name: TaskName, found: Found) {
+        match found {
+            Found::NeverStarted => self.step(&name, Event::NeverStarted),
+            Found::Rebooted => self.step(&name, Event::Rebooted),
+            Found::Ended { started_at, exit } => {
+                self.step(&name, Event::Started(started_at.into()));
+                self.step(&name, Event::Exited(exit));
+            }
+            Found::Running(handle) => {
+                if let Err(Failure { event, .. }) = self.set_up(&name).await {
+                    self.step(&name, Event::Note(*event));
+                }
+                self.attach(name.clone(), handle);
+                self.watch_templates_after_recovery(&name);
+                // These may have been stored and then not done.
+                match self.life.tasks.get(&name).map(|task| &task.phase) {
+                    Some(Phase::Stopping { .. }) => self.due.push((name, Action::SendStopSignal)),
+                    Some(Phase::Killed { .. }) => self.due.push((name, Action::Kill)),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// An agent that restarts looks after its tasks as it would have done had it stayed up. After a
+    /// reboot, only work that the servers never run elsewhere starts without their word.
+    fn carry_on_unconfirmed(&mut self) {
+        let assigned = &self.orders.assigned;
+        let stays_here =
+            assigned.job.kind.is_system() || !assigned.group().disconnect_policy().replace;
+        let is_same_boot = self.life.boot.is_some() && self.life.boot.as_deref() == this_boot();
+        let still_runs = self.live.values().any(|live| live.handle.is_some());
+        if !self.life.arrived || !(stays_here || is_same_boot || still_runs) {
+            return;
+        }
+        let resident = self.resident.clone();
+        let carry_on = async move {
+            tokio::time::sleep(SERVERS_PATIENCE).await;
+            resident.orders.send_if_modified(|orders| {
+                let is_unconfirmed = orders.wanted == Wanted::Unconfirmed;
+                if is_unconfirmed {
+                    orders.wanted = Wanted::Running;
+                }
+                is_unconfirmed
+            });
+            None
+        };
+        self.background.push(carry_on.boxed());
+    }
+
+    /// Stores that the allocation is meant to run in this boot of the host.
+    pub(super) fn note_boot(&mut self) {
+        if self.orders.wanted == Wanted::Running && self.life.boot.as_deref() != this_boot() {
+            self.life.boot = this_boot().map(Into::into);
+        }
+    }
+}
+
+fn this_boot() -> Option<&'static str> {
+    static BOOT: std::sync::OnceLock<Option<String>> = std::sync::OnceLock::new();
+    BOOT.get_or_init(|| waggon_drivers::boot_id().ok()).as_deref()
+}
