@@ -36,6 +36,35 @@ def test_the_healthy_deadline_does_not_run_while_paused(agent):
     until(verdict, "a healthy allocation")
 
 
+def fail_a_release(agent, name):
+    """The stable version has a canary. The bad one is still restarting when it is rolled back."""
+    slowly = block("restart", attempts=2, delay="4s", mode="fail")
+    again = block("reschedule", delay="5s", delay_function="constant", unlimited=True)
+    deadlines = {"healthy_deadline": "3s", "progress_deadline": "6s"}
+    releases = [("exec sleep 600", 1, "successful"), ("exit 3", 0, "failed")]
+    for version, (script, canary, outcome) in enumerate(releases):
+        rules = update(canary=canary, auto_revert=True, **deadlines)
+        agent.submit(job(name, group(rules, again, slowly, task(script), count=2)))
+        deployment(agent, name, version, outcome)
+
+
+@pytest.mark.beyond("Nomad waits for a promotion")
+def test_an_automatic_rollback_needs_no_promotion(agent):
+    fail_a_release(agent, "undo")
+    deployment(agent, "undo", 2, "successful")
+
+
+@pytest.mark.beyond("Nomad starts it again")
+def test_a_version_that_was_rolled_back_is_never_started_again(agent):
+    fail_a_release(agent, "ghost")
+
+    def bad():
+        return [a for a in agent.allocs("ghost") if a["JobVersion"] == 1]
+
+    before = len(bad())
+    stays(lambda: len(bad()) == before, "no new allocation of the bad version", 20)
+
+
 def test_scaling_policies_are_listed_and_shown(agent):
     start(agent, "web", block("scaling", min=1, max=7), task())
     row = agent.cli("scaling", "policy", "list", "-job", "web").stdout.splitlines()[1].split()
