@@ -13,6 +13,10 @@ use waggon_model::{
 use crate::txn::Txn;
 use crate::{SUCCESSION_LEVEL, State};
 
+fn sources_of(alloc: &Alloc) -> &[AllocId] {
+    alloc.disk.as_ref().map_or(&[], |disk| &disk.sources)
+}
+
 impl State {
     fn has_sticky_group(&self, alloc: &Alloc) -> bool {
         let group = self.revision(alloc.revision).and_then(|job| job.group(alloc.group.as_str()));
@@ -31,8 +35,7 @@ impl State {
 
     /// The allocations that may have the disk of this one's place, newest first.
     pub fn disk_holders<'a>(&'a self, last: &'a Alloc) -> Vec<&'a Alloc> {
-        let sources = last.disk.iter().flat_map(|disk| &disk.sources);
-        let earlier = sources.filter_map(|id| self.alloc(*id)).map(AsRef::as_ref);
+        let earlier = sources_of(last).iter().filter_map(|id| self.alloc(*id)).map(AsRef::as_ref);
         let mut holders = Vec::new();
         for alloc in std::iter::once(last).chain(earlier).filter(|alloc| alloc.may_have_disk()) {
             holders.push(alloc);
@@ -91,7 +94,7 @@ impl Txn<'_> {
             return;
         };
         if claim.is_none() {
-            for source in self.sources_of(alloc) {
+            for source in sources_of(alloc).to_vec() {
                 self.claim_disk(source, None);
             }
         }
@@ -108,24 +111,35 @@ impl Txn<'_> {
         if is_finished && self.runs_to_completion(&alloc) {
             return self.claim_place(id, None);
         }
-        let mut sources = self.sources_of(&alloc);
         let claim = match disk.claim {
             _ if alloc.has_disk() => None,
             DiskClaim::Needed if alloc.is_live() => Some(DiskClaim::Leaving),
             claim => Some(claim),
         };
-        sources.iter().for_each(|source| self.claim_disk(*source, claim));
-        sources.retain(|_| claim.is_some());
-        if sources != disk.sources {
-            let disk = Some(Box::new(StickyDisk { claim: disk.claim, sources }));
+        disk.sources.iter().for_each(|source| self.claim_disk(*source, claim));
+        if claim.is_none() && !disk.sources.is_empty() {
+            let disk = Some(Box::new(StickyDisk { claim: disk.claim, sources: Vec::new() }));
             self.put_alloc(Alloc { disk, ..(*alloc).clone() });
         }
     }
 
-    /// A source that is back from a disconnected node has no successor, and claims its disk itself.
-    fn sources_of(&self, alloc: &Alloc) -> Vec<AllocId> {
-        let is_replaced = |id: &AllocId| self.state.alloc(*id).is_some_and(|it| it.next.is_some());
-        alloc.disk.iter().flat_map(|disk| &disk.sources).copied().filter(is_replaced).collect()
+    /// One that is back from a disconnected node keeps its own disk, and its replacements get none.
+    pub(crate) fn reclaim_disk(&mut self, original: AllocId, replacement: AllocId) {
+        let is_sticky =
+            self.state.alloc(original).is_some_and(|it| self.state.has_sticky_group(it));
+        if !is_sticky || !self.state.has_reached(SUCCESSION_LEVEL) {
+            return;
+        }
+        self.claim_disk(original, Some(DiskClaim::Needed));
+        let mut next = Some(replacement);
+        while let Some(heir) = next.and_then(|id| self.state.alloc(id)).cloned() {
+            if sources_of(&heir).contains(&original) {
+                self.assign(heir.id, |heir| {
+                    heir.disk.iter_mut().for_each(|disk| disk.sources.retain(|id| *id != original));
+                });
+            }
+            next = heir.next;
+        }
     }
 
     fn claim_disk(&mut self, id: AllocId, claim: Option<DiskClaim>) {
@@ -144,7 +158,11 @@ impl Txn<'_> {
         let is_last = |alloc: &Alloc| alloc.next.is_none() && self.state.has_sticky_group(alloc);
         let allocs: Vec<_> = self.state.allocs.values().filter(|it| is_last(it)).cloned().collect();
         for alloc in allocs {
-            let sources = Vec::from_iter(alloc.previous.filter(|_| !alloc.has_disk()));
+            let is_its_source = |id: &AllocId| {
+                self.state.alloc(*id).is_some_and(|previous| previous.next == Some(alloc.id))
+            };
+            let sources = alloc.previous.filter(|id| !alloc.has_disk() && is_its_source(id));
+            let sources = Vec::from_iter(sources);
             let disk = Some(Box::new(StickyDisk { claim: DiskClaim::Needed, sources }));
             self.assign(alloc.id, |alloc| alloc.disk = disk);
             if !alloc.is_live() {

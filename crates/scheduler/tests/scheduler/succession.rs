@@ -120,6 +120,22 @@ fn a_stopped_job_gets_its_disk_back_and_a_purged_one_does_not() {
 }
 
 #[test]
+fn work_that_is_back_from_a_disconnected_node_claims_its_disk_again() {
+    let mut world = World::new(1, 2);
+    let policy = json!({"LostAfter": 60 * SECOND, "Reconcile": "keep_original"});
+    let group = json!({"EphemeralDisk": {"Sticky": true}, "Disconnect": policy});
+    world.submit(job("store", NONE, group, NONE));
+    world.run(true);
+    let first = world.live("store")[0].clone();
+    world.apply(Command::MarkNodesDown(vec![first.node])).unwrap();
+    world.run(true);
+    assert_eq!(claim(&world, first.id), None);
+    world.add_node(0, |_| {});
+    world.run(true);
+    assert_eq!(claim(&world, first.id), Some(DiskClaim::Needed));
+}
+
+#[test]
 fn disks_from_before_the_feature_level_get_claims_with_it() {
     let mut world = World::at_level_1(1, 1);
     world.submit(store("first"));
