@@ -42,7 +42,8 @@ pub(crate) fn keystore(file: &[u8]) -> bool {
 }
 
 pub(crate) fn node_file(file: &[u8]) -> bool {
-    stored(&[("node.json", file), ("index", file)], waggon_client::fuzz::state_dir)
+    stored(&[("index", file)], waggon_client::fuzz::state_dir);
+    stored(&[("node.json", file)], waggon_client::fuzz::state_dir)
 }
 
 pub(crate) fn journal(file: &[u8]) -> bool {

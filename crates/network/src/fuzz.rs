@@ -5,7 +5,7 @@ pub fn cni_config(text: &str) -> bool {
 }
 
 pub fn network_record(file: &[u8]) -> bool {
-    serde_json::from_slice::<crate::networks::Record>(file).is_ok()
+    waggon_record::decode::<crate::networks::Record>(file, crate::networks::FORMAT).is_ok()
 }
 
 pub fn conntrack_tuple(attributes: &[u8]) -> bool {

@@ -10,11 +10,12 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
+use waggon_record::Flaw;
 
 use crate::firewall::{Alarm, Firewall, Needs};
 use crate::{BridgeConfig, CniConfig, Redirect, bridge, cni, namespace, program, step};
 
-const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug)]
 pub enum Mode {
@@ -93,14 +94,18 @@ impl Networks {
             let path = entry?.path();
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let Some(name) = name.strip_suffix(".json") else { continue };
-            // Only a power cut tears a record, and that has removed what it describes.
-            let mut record: Record = serde_json::from_slice(&fs::read(&path)?).unwrap_or_default();
-            if record.format > FORMAT {
-                let (path, format) = (path.display(), record.format);
-                let why =
-                    format!("{path} has format {format}, and this waggon reads up to {FORMAT}");
-                return Err(io::Error::other(why));
-            }
+            let mut record = match waggon_record::decode(&fs::read(&path)?, FORMAT) {
+                Ok(record) => record,
+                // A power cut tears a record, and also removes what it describes.
+                Err(Flaw::Torn) if namespace::identity(&namespace::path_of(name)).is_none() => {
+                    Record::default()
+                }
+                Err(newer @ Flaw::Newer { .. }) => return Err(newer.at(&path)),
+                Err(flaw) => {
+                    let cure = "Remove it, and restart that allocation, which gets a new network";
+                    return Err(io::Error::other(format!("{}. {cure}", flaw.at(&path))));
+                }
+            };
             record.ready.take_if(|it| namespace::identity(&it.namespace) != Some(it.identity));
             records.insert(name.to_owned(), record);
         }
@@ -205,12 +210,17 @@ impl Networks {
 
     /// When it returns, the network's ports lead nowhere and its address is free.
     pub async fn detach(&self, name: &str) -> io::Result<()> {
-        let Some(record) = self.records.borrow().get(name).cloned() else { return Ok(()) };
+        let path = namespace::path_of(name);
+        // A namespace has no record if the operator has removed a damaged one.
+        let unrecorded =
+            || namespace::identity(&path).map(|_| Record { is_bridged: true, ..Record::default() });
+        let Some(record) = self.records.borrow().get(name).cloned().or_else(unrecorded) else {
+            return Ok(());
+        };
         let unready = Record { ready: None, ..record.clone() };
         // A full disk must not keep the ports open.
         self.records.send_modify(|records| drop(records.insert(name.to_owned(), unready.clone())));
         let _ = self.save(name, unready);
-        let path = namespace::path_of(name);
         let namespace = namespace::identity(&path).map(|_| path.as_path());
         if let Some(plugins) = &record.cni {
             let forwards = &record.forwards;
@@ -240,9 +250,7 @@ impl Networks {
 
     fn save(&self, name: &str, record: Record) -> io::Result<()> {
         let path = self.record_path(name);
-        let (fresh, bytes) = (path.with_extension("new"), serde_json::to_vec(&record)?);
-        let written = fs::write(&fresh, bytes).and_then(|()| fs::rename(fresh, &path));
-        step(format!("write {}", path.display()), written)?;
+        step(format!("write {}", path.display()), waggon_record::save(&path, &record))?;
         self.records.send_modify(|records| drop(records.insert(name.to_owned(), record)));
         Ok(())
     }
@@ -286,4 +294,25 @@ fn needs(records: &Records) -> Option<Needs> {
         }
     }
     needs
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_changed_port_in_a_record_is_refused_and_a_torn_record_is_empty() {
+        let dir = tempfile::tempdir().unwrap();
+        let cni = || CniConfig { path: String::new(), config_dir: dir.path().into() };
+        let open = || Networks::open(dir.path(), "node", BridgeConfig::default(), cni());
+        let forwards = vec![Forward { host: "10.0.0.1:25000".parse().unwrap(), to: 80 }];
+        open().unwrap().save("a", Record { forwards, ..Record::default() }).unwrap();
+        let path = dir.path().join("a.json");
+        let text = fs::read_to_string(&path).unwrap();
+        assert_eq!(open().unwrap().records.borrow()["a"].forwards.len(), 1);
+        fs::write(&path, text.replace("25000", "25001")).unwrap();
+        assert!(open().err().unwrap().to_string().contains("a.json is damaged"));
+        fs::write(&path, &text[..20]).unwrap();
+        assert!(open().unwrap().records.borrow()["a"].forwards.is_empty());
+    }
 }

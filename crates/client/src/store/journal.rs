@@ -11,8 +11,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use waggon_record::{encode, save_synced};
 
-use super::{FORMAT, check_format, line, replace};
+use super::{FORMAT, decode};
 use crate::StartError;
 use crate::allocs::Assigned;
 use crate::lifecycle::Lifecycle;
@@ -57,9 +58,9 @@ impl Journal {
             lines.extend([Line::Format(FORMAT), Line::Assigned(Cow::Borrowed(assigned))]);
         }
         lines.push(Line::Lifecycle(Cow::Borrowed(lifecycle)));
-        let mut bytes = Vec::new();
-        lines.iter().try_for_each(|it| line::write(&mut bytes, it))?;
-        let written = if is_rewrite { replace(&self.path, &bytes) } else { file.write_all(&bytes) };
+        let bytes = lines.iter().map(encode).collect::<io::Result<Vec<_>>>()?.concat();
+        let written =
+            if is_rewrite { save_synced(&self.path, &bytes) } else { file.write_all(&bytes) };
         self.grown = match written {
             Ok(()) if is_rewrite => 0,
             Ok(()) => self.grown + bytes.len(),
@@ -71,18 +72,13 @@ impl Journal {
     /// None if a power cut left too little of it; the servers then send the allocation again.
     pub(super) fn read(&self) -> Result<Option<Stored>, StartError> {
         let bytes = fs::read(&self.path).map_err(StartError::at(&self.path))?;
-        let damaged = |cause| StartError::Damaged {
-            path: self.path.clone(),
-            cause,
-            then: "that allocation's tasks start again, with their files as they are",
-        };
+        let then = "that allocation's tasks start again, with their files as they are";
         let (mut assigned, mut lifecycle) = (None, None);
         for line in bytes.split(|&byte| byte == b'\n') {
-            let Some(line) = line::read(line).map_err(damaged)? else { continue };
-            match serde_json::from_slice(&line).map_err(|it| damaged(it.to_string()))? {
-                Line::Format(_) => check_format(&self.path, &line)?,
-                Line::Assigned(it) => assigned = Some(it.into_owned()),
-                Line::Lifecycle(it) => lifecycle = Some(it.into_owned()),
+            match decode(&self.path, line, then)? {
+                None | Some(Line::Format(_)) => {}
+                Some(Line::Assigned(it)) => assigned = Some(it.into_owned()),
+                Some(Line::Lifecycle(it)) => lifecycle = Some(it.into_owned()),
             }
         }
         let Some((assigned, lifecycle)) = assigned.zip(lifecycle) else {

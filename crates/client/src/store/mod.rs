@@ -12,28 +12,32 @@
 //! `node.json` is synced to disk. The rest survives any crash of the agent; what a power cut takes
 //! of its last seconds, the servers send again.
 
+mod index;
 mod journal;
-mod line;
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use waggon_model::{AllocId, ClusterId, Epoch, NodeId, Secret};
 use waggon_protocol::node_link::Stamp;
+use waggon_record::Flaw;
 
 pub(crate) use journal::{Journal, Stored};
 
+use self::index::IndexFile;
 use crate::StartError;
 
 const FORMAT: u32 = 1;
 const NODE: &str = "node.json";
 const ALLOCS: &str = "allocs";
 const RUNS: &str = "runs";
+const NETWORKS: &str = "networks";
 /// What a Nomad client leaves in this directory.
 const NOMAD_FILES: [&str; 2] = ["state.db", "client-id"];
 
@@ -42,7 +46,7 @@ pub(crate) struct NodeFile {
     format: u32,
     pub id: NodeId,
     pub secret: Secret,
-    /// Of the two above. Without it, a flipped bit would make this another node.
+    /// Of the two above. It is all the checksum that a file of release 0.1 has.
     #[serde(default)]
     sha256: Option<String>,
     #[serde(default)]
@@ -59,12 +63,18 @@ pub(crate) struct NodeFile {
     pub found_consul: bool,
 }
 
+impl NodeFile {
+    fn save(&self, path: &Path) -> io::Result<()> {
+        waggon_record::save_synced(path, &waggon_record::encode(self)?)
+    }
+}
+
 pub(crate) struct Store {
     dir: PathBuf,
     /// Open for as long as the lock is held.
     _lock: File,
     node: Mutex<NodeFile>,
-    index: File,
+    index: IndexFile,
 }
 
 impl Store {
@@ -79,17 +89,10 @@ impl Store {
             fs::TryLockError::Error(cause) => StartError::at(dir)(cause),
         })?;
         let node = Mutex::new(read_or_make_node(&dir.join(NODE))?);
-        let rest = || {
-            make_dir(&dir.join(ALLOCS), 0o700)?;
-            make_dir(&dir.join(RUNS), 0o700)?;
-            File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(dir.join("index"))
-        };
-        let index = rest().map_err(StartError::at(dir))?;
+        let index = IndexFile::open(&dir.join("index"))?;
+        for name in [ALLOCS, RUNS, NETWORKS] {
+            make_dir(&dir.join(name), 0o700).map_err(StartError::at(dir))?;
+        }
         Ok(Self { dir: dir.to_owned(), _lock: lock, node, index })
     }
 
@@ -98,7 +101,7 @@ impl Store {
     }
 
     pub(crate) fn networks_dir(&self) -> PathBuf {
-        self.dir.join("networks")
+        self.dir.join(NETWORKS)
     }
 
     pub(crate) fn node(&self) -> NodeFile {
@@ -110,7 +113,7 @@ impl Store {
         let mut node = self.node.lock();
         let mut changed = node.clone();
         change(&mut changed);
-        replace(&self.dir.join(NODE), &serde_json::to_vec(&changed)?)?;
+        changed.save(&self.dir.join(NODE))?;
         *node = changed;
         Ok(())
     }
@@ -118,10 +121,7 @@ impl Store {
     /// That of the last assignment.
     pub(crate) fn stamp(&self) -> Option<Stamp> {
         let (cluster, epoch) = self.node.lock().cluster?;
-        let mut text = [0; 32];
-        let length = self.index.read_at(&mut text, 0).unwrap_or(0);
-        let index = String::from_utf8_lossy(&text[..length]).trim().parse().unwrap_or(0);
-        Some(Stamp { cluster, epoch, index })
+        Some(Stamp { cluster, epoch, index: self.index.get() })
     }
 
     /// Blocks until the change is on disk.
@@ -134,14 +134,13 @@ impl Store {
         // The old epoch's index must never be read as one of the new.
         if self.stamp().is_some_and(|old| (old.cluster, old.epoch) != (cluster, epoch)) {
             self.set_index(0)?;
-            self.index.sync_data()?;
+            self.index.sync()?;
         }
         self.change_node(|node| (node.cluster, node.dns_label) = (Some((cluster, epoch)), label))
     }
 
-    /// One write of a fixed width, which no crash can tear.
     pub(crate) fn set_index(&self, index: u64) -> io::Result<()> {
-        self.index.write_all_at(format!("{index:20}\n").as_bytes(), 0)
+        self.index.set(index)
     }
 
     pub(crate) fn journal(&self, alloc: AllocId) -> Journal {
@@ -175,18 +174,18 @@ pub(crate) fn make_dir(dir: &Path, mode: u32) -> io::Result<()> {
 fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
     match fs::read(path) {
         Ok(bytes) => {
-            let damaged = |cause| StartError::Damaged {
+            let then = "this client joins as a new node; the old one's tasks are replaced";
+            let damaged = |cause: &str| StartError::Damaged {
                 path: path.to_owned(),
-                cause,
-                then: "this client joins as a new node; the old one's tasks are replaced",
+                cause: cause.to_owned(),
+                then,
             };
-            check_format(path, &bytes)?;
             let node: NodeFile =
-                serde_json::from_slice(&bytes).map_err(|it| damaged(it.to_string()))?;
-            match node.sha256.as_ref().is_none_or(|it| *it == sum(node.id, &node.secret)) {
-                true => Ok(node),
-                false => Err(damaged("its checksum does not match".into())),
+                decode(path, &bytes, then)?.ok_or_else(|| damaged("it is cut short"))?;
+            if node.sha256.as_ref().is_some_and(|it| *it != sum(node.id, &node.secret)) {
+                return Err(damaged("its checksum does not match"));
             }
+            Ok(node)
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let [id, secret] = rand::random::<[u128; 2]>().map(NodeId::from_u128);
@@ -202,8 +201,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
                 cloud: None,
                 found_consul: false,
             };
-            let write = || replace(path, &serde_json::to_vec(&node)?);
-            write().map_err(StartError::at(path))?;
+            node.save(path).map_err(StartError::at(path))?;
             Ok(node)
         }
         Err(cause) => Err(StartError::at(path)(cause)),
@@ -215,27 +213,45 @@ fn sum(id: NodeId, secret: &Secret) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
 }
 
-/// Looks at nothing but the format, so that a newer file is called newer and not damaged.
-fn check_format(path: &Path, json: &[u8]) -> Result<(), StartError> {
-    #[derive(Deserialize)]
-    struct Header {
-        format: u32,
-    }
-    match serde_json::from_slice(json) {
-        Ok(Header { format }) if format > FORMAT => {
-            Err(StartError::NewerFormat { path: path.to_owned(), format, known: FORMAT })
+/// `None` if it is torn. `then` says what follows if the operator removes a damaged file.
+fn decode<T: DeserializeOwned>(
+    path: &Path,
+    line: &[u8],
+    then: &'static str,
+) -> Result<Option<T>, StartError> {
+    match waggon_record::decode(line, FORMAT) {
+        Ok(record) => Ok(Some(record)),
+        Err(Flaw::Torn) => Ok(None),
+        Err(Flaw::Damaged(cause)) => Err(StartError::Damaged { path: path.into(), cause, then }),
+        Err(Flaw::Newer { format, known }) => {
+            Err(StartError::NewerFormat { path: path.into(), format, known })
         }
-        _ => Ok(()),
     }
 }
 
-/// After a crash or a power cut the file has its old content or its new.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let fresh = path.with_extension("new");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&fresh)?;
-    file.write_all(bytes)?;
-    file.sync_data()?;
-    fs::rename(fresh, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_changed_word_in_the_metadata_or_number_in_the_index_is_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open(dir.path()).unwrap();
+        store.join(ClusterId::MIN, Epoch::MIN, None).unwrap();
+        store.change_node(|node| drop(node.meta.insert("rack".into(), Some("r2".into())))).unwrap();
+        store.set_index(u64::MAX).and_then(|()| store.set_index(4711)).unwrap();
+        drop(store);
+        for (name, old, new) in [(NODE, "r2", "r3"), ("index", "4711", "4712")] {
+            let path = dir.path().join(name);
+            let text = fs::read_to_string(&path).unwrap();
+            fs::write(&path, text.replace(old, new)).unwrap();
+            let error = Store::open(dir.path()).err().unwrap().to_string();
+            assert!(error.contains(&format!("{name} is damaged: its checksum")), "{error}");
+            fs::write(&path, text).unwrap();
+        }
+        let index = || Store::open(dir.path()).unwrap().stamp().unwrap().index;
+        assert_eq!(index(), 4711);
+        fs::write(dir.path().join("index"), format!("{:20}\n", 102)).unwrap();
+        assert_eq!(index(), 102, "as release 0.1 wrote it");
+    }
 }

@@ -17,6 +17,7 @@ use super::task::Image;
 use super::{Flavor, credentials};
 use crate::Progress;
 
+const FORMAT: u32 = 1;
 /// A task keeps its last ten events, so news of a pull must not push out the rest.
 const PROGRESS_PAUSE: Duration = Duration::from_secs(30);
 
@@ -38,8 +39,8 @@ struct Stored {
 impl Brought {
     /// A list that is lost or damaged only means that its images stay.
     pub(super) fn open(path: PathBuf) -> Self {
-        let stored = serde_json::from_slice(&fs::read(&path).unwrap_or_default());
-        Self { path, stored: Mutex::new(Stored { format: 1, ..stored.unwrap_or_default() }) }
+        let stored = waggon_record::decode(&fs::read(&path).unwrap_or_default(), FORMAT);
+        Self { path, stored: Mutex::new(Stored { format: FORMAT, ..stored.unwrap_or_default() }) }
     }
 
     fn lock(&self) -> MutexGuard<'_, Stored> {
@@ -49,7 +50,7 @@ impl Brought {
     fn change(&self, change: impl FnOnce(&mut Stored)) {
         let mut stored = self.lock();
         change(&mut stored);
-        let _ = serde_json::to_vec(&*stored).map(|bytes| fs::write(&self.path, bytes));
+        let _ = waggon_record::save(&self.path, &*stored);
     }
 
     fn add(&self, name: &str, id: String) {

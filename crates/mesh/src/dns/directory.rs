@@ -5,8 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -178,24 +177,11 @@ async fn on_disk<T: Send + 'static>(
 }
 
 pub(super) fn load(file: &Path) -> io::Result<CatalogNews> {
-    match serde_json::from_slice(&std::fs::read(file)?)? {
-        Stored { format: FORMAT, catalog } => Ok(catalog),
-        Stored { format, .. } => {
-            Err(io::Error::other(format!("its format is {format}, not {FORMAT}")))
-        }
-    }
+    let stored = waggon_record::decode::<Stored>(&std::fs::read(file)?, FORMAT);
+    stored.map(|stored| stored.catalog).map_err(|flaw| flaw.at(file))
 }
 
 /// With no sync: a copy that a power cut has spoilt is refused, and the servers send a new one.
 pub(super) fn save(file: &Path, catalog: CatalogNews) -> io::Result<()> {
-    let (fresh, bytes) =
-        (file.with_extension("new"), serde_json::to_vec(&Stored { format: FORMAT, catalog })?);
-    std::fs::File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(&fresh)?
-        .write_all(&bytes)?;
-    std::fs::rename(fresh, file)
+    waggon_record::save(file, &Stored { format: FORMAT, catalog })
 }

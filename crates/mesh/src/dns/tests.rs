@@ -182,5 +182,7 @@ fn the_stored_copy_is_read_back_unless_its_format_is_newer() {
     assert_eq!(directory::load(&file).unwrap().edits, catalog().edits);
     let text = std::fs::read_to_string(&file).unwrap();
     std::fs::write(&file, text.replace("\"format\":1", "\"format\":2")).unwrap();
-    assert_eq!(directory::load(&file).unwrap_err().to_string(), "its format is 2, not 1");
+    assert!(directory::load(&file).unwrap_err().to_string().contains("has format 2"));
+    std::fs::write(&file, text.replace("\"whole\":true", "\"whole\":false")).unwrap();
+    assert!(directory::load(&file).unwrap_err().to_string().contains("is damaged"));
 }

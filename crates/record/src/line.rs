@@ -2,29 +2,28 @@
 //!
 //! Promise: a line that a crash cut short is told from one that the disk has spoiled.
 
-use serde::Serialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 
 const OPENING: &[u8] = br#","crc":"#;
 /// Those of the largest `u32`. Shorter sums are padded with spaces.
 const DIGITS: usize = 10;
+const MISMATCH: &str = "its checksum does not match";
 
 fn digits(body: &[u8]) -> String {
-    let mut crc = flate2::Crc::new();
-    crc.update(body);
-    format!("{:DIGITS$}", crc.sum())
+    format!("{:DIGITS$}", crc32fast::hash(body))
 }
 
-pub(super) fn write(bytes: &mut Vec<u8>, object: &impl Serialize) -> serde_json::Result<()> {
-    let start = bytes.len();
-    serde_json::to_writer(&mut *bytes, object)?;
+pub(super) fn write(object: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut bytes = serde_json::to_vec(object)?;
     bytes.pop();
-    let sum = digits(&bytes[start..]);
+    let sum = digits(&bytes);
     bytes.extend([OPENING, sum.as_bytes(), b"}\n"].concat());
-    Ok(())
+    Ok(bytes)
 }
 
-/// The object without its checksum, or None if the line is torn. Early builds wrote no checksum.
+/// The object without its checksum, or None if the line is torn. Release 0.1 wrote most
+/// records with no checksum.
 pub(super) fn read(line: &[u8]) -> Result<Option<Vec<u8>>, String> {
     // Pages that a power cut kept from the disk read as zeros.
     if line.ends_with(&[0]) || line.windows(2).any(|pair| pair == [0, 0]) {
@@ -36,11 +35,16 @@ pub(super) fn read(line: &[u8]) -> Result<Option<Vec<u8>>, String> {
             return Ok(Some([body, b"}"].concat()));
         }
         if end.starts_with(OPENING) && end.ends_with(b"}") {
-            return Err("a line's checksum does not match".into());
+            return Err(MISMATCH.into());
         }
     }
-    match serde_json::from_slice::<IgnoredAny>(line) {
-        Ok(_) => Ok(Some(line.to_vec())),
+    #[derive(Deserialize)]
+    struct Summed {
+        crc: Option<IgnoredAny>,
+    }
+    match serde_json::from_slice(line) {
+        Ok(Summed { crc: None }) => Ok(Some(line.to_vec())),
+        Ok(Summed { crc: Some(_) }) => Err(MISMATCH.into()),
         Err(cause) if cause.is_eof() || is_cut_in_a_number(line) => Ok(None),
         Err(cause) => Err(cause.to_string()),
     }
@@ -57,9 +61,7 @@ mod tests {
 
     fn sample() -> (Vec<u8>, Vec<u8>) {
         let object = serde_json::json!({"task": {"Job *": ["é\n\u{1}", -1.5e-30, true, null]}});
-        let mut bytes = Vec::new();
-        write(&mut bytes, &object).unwrap();
-        (serde_json::to_vec(&object).unwrap(), bytes)
+        (serde_json::to_vec(&object).unwrap(), write(&object).unwrap())
     }
 
     #[test]
