@@ -2,7 +2,7 @@
 //!
 //! Promise: no entry lands outside the handle, whatever its name and whatever links are there or
 //! are swapped in meanwhile. Bytes and files are counted as they are written, never taken from a
-//! header.
+//! header. An archive that is cut short or empty is an error.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
@@ -20,6 +20,9 @@ use crate::place::Owner;
 const STEP_BYTES: u64 = 1024 * 1024;
 /// Linux's `PATH_MAX`.
 const MAX_LINK_BYTES: u64 = 4096;
+const TAR_BLOCK_BYTES: usize = 512;
+/// tar pads to a record, by default of 10 KiB. So much does not count against the size limit.
+const FREE_PADDING_BYTES: u64 = 1024 * 1024;
 
 /// Where the entries come from, which decides how far they are believed.
 #[derive(Clone, Copy)]
@@ -58,10 +61,16 @@ fn refusal(path: &Path, why: &str) -> io::Error {
     io::Error::other(format!("the entry {:?} {why}", path.display()))
 }
 
+fn empty() -> io::Error {
+    io::Error::other("the archive is empty")
+}
+
 impl Unpacker {
     pub(crate) fn tar(&mut self, reader: impl Read) -> io::Result<()> {
-        for entry in tar::Archive::new(reader).entries()? {
+        let (mut archive, mut is_empty) = (tar::Archive::new(reader), true);
+        for entry in archive.entries()? {
             let mut entry = entry?;
+            is_empty = false;
             let (path, header) = (entry.path()?.into_owned(), entry.header().clone());
             let link = entry.link_name()?.unwrap_or_default().into_owned();
             let content = match header.entry_type() {
@@ -80,11 +89,30 @@ impl Unpacker {
             self.modified = seconds.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
             self.add(&path, content, header.mode()?, owner)?;
         }
-        Ok(())
+        match self.origin {
+            Origin::Download(_) if is_empty => Err(empty()),
+            Origin::Download(_) => self.read_end_of_tar(archive.into_inner()),
+            Origin::PreviousAlloc => Ok(()),
+        }
+    }
+
+    /// Two blocks of zeros end a tar. The library stops at the first, and also where the input does.
+    fn read_end_of_tar(&mut self, mut rest: impl Read) -> io::Result<()> {
+        let mut block = Vec::new();
+        rest.by_ref().take(TAR_BLOCK_BYTES as u64).read_to_end(&mut block)?;
+        if block != [0; TAR_BLOCK_BYTES] {
+            return Err(io::Error::other("the archive is cut short: it lacks tar's end marker"));
+        }
+        // A compressed file has its checksum after the padding.
+        self.bytes_left = self.bytes_left.saturating_add(FREE_PADDING_BYTES);
+        self.copy(&mut rest, &mut io::sink())
     }
 
     pub(crate) fn zip(&mut self, reader: impl Read + Seek) -> io::Result<()> {
         let mut archive = zip::ZipArchive::new(reader)?;
+        if archive.is_empty() {
+            return Err(empty());
+        }
         for index in 0..archive.len() {
             let mut entry = archive.by_index(index)?;
             let path = PathBuf::from(entry.name()?.replace('\\', "/"));

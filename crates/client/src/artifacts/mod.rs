@@ -4,13 +4,16 @@
 //! there only through [`Unpacker`]. Dropping the future stops the work.
 
 mod checksum;
+mod decompress;
 mod git;
 mod http;
 mod s3;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::io::{self, BufReader, Seek};
 use std::path::{Path, PathBuf};
 
 use reqwest::StatusCode;
@@ -19,13 +22,11 @@ use tokio_util::sync::CancellationToken;
 use waggon_model::job::{Artifact, ArtifactMode};
 
 use self::checksum::Checksum;
-use self::source::{Compression, Packing, Protocol, Source};
+use self::decompress::{Trailer, decompress};
+use self::source::{Packing, Protocol, Source};
 use crate::place::{Owner, Place};
 use crate::unpack::{Entry, Origin, Unpacker};
 use crate::{ArtifactConfig, blocking};
-
-/// `xz -9` needs 65 MiB to unpack. A file that asks for far more is built to exhaust the agent.
-const MAX_XZ_KB: u32 = 256 * 1024;
 
 pub(crate) struct Request<'a> {
     pub artifact: &'a Artifact,
@@ -213,72 +214,10 @@ fn unpack(unpacker: &mut Unpacker, file: File, packing: Packing, name: &str) -> 
     let file = BufReader::new(file);
     match packing {
         Packing::Zip => unpacker.zip(file),
-        Packing::Tar(compression) => {
-            /// tar pads to a record, by default of 10 KiB.
-            const MAX_PADDING_BYTES: u64 = 1 << 20;
-            let mut content = decompress(file, compression)?;
-            unpacker.tar(&mut content)?;
-            // The checksum follows tar's padding. bsdtar pads the gzip stream too, which is harmless.
-            match io::copy(&mut content.take(MAX_PADDING_BYTES), &mut io::sink()) {
-                Err(error) if error.to_string().contains("checksum") => Err(error),
-                _ => Ok(()),
-            }
-        }
+        Packing::Tar(compression) => unpacker.tar(decompress(file, compression, Trailer::Any)?),
         Packing::File(compression) => {
-            let content = Entry::File(&mut decompress(file, compression)?);
+            let content = Entry::File(&mut decompress(file, compression, Trailer::Zeros)?);
             unpacker.add(name.as_ref(), content, 0o644, Owner::default())
         }
-    }
-}
-
-fn decompress(
-    file: BufReader<File>,
-    compression: Option<Compression>,
-) -> io::Result<Box<dyn Read>> {
-    Ok(match compression {
-        None => Box::new(file),
-        Some(Compression::Gzip) => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        Some(Compression::Bzip2) => Box::new(bzip2::bufread::MultiBzDecoder::new(file)),
-        Some(Compression::Xz) => {
-            Box::new(lzma_rust2::XzReader::new_mem_limit(file, true, MAX_XZ_KB))
-        }
-        Some(Compression::Zstd) => Box::new(ZstdFrames(zstd_frame(file)?)),
-    })
-}
-
-type ZstdFrame =
-    ruzstd::decoding::StreamingDecoder<BufReader<File>, ruzstd::decoding::FrameDecoder>;
-
-/// The next frame that holds data. `pzstd` and seekable files put others between them.
-fn zstd_frame(mut file: BufReader<File>) -> io::Result<Option<ZstdFrame>> {
-    while !file.fill_buf()?.is_empty() {
-        let mut header = [0; 8];
-        file.read_exact(&mut header)?;
-        let [0x50..=0x5f, 0x2a, 0x4d, 0x18, length @ ..] = header else {
-            file.seek_relative(-8)?;
-            return ZstdFrame::new(file).map(Some).map_err(io::Error::other);
-        };
-        file.seek_relative(u32::from_le_bytes(length).into())?;
-    }
-    Ok(None)
-}
-
-/// The decoder stops after one frame, which would cut a file of several short without a word.
-struct ZstdFrames(Option<ZstdFrame>);
-
-impl Read for ZstdFrames {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while let Some(frame) = &mut self.0 {
-            let count = frame.read(buffer)?;
-            if count > 0 || buffer.is_empty() {
-                return Ok(count);
-            }
-            let stated = frame.decoder.get_checksum_from_data();
-            if stated.is_some() && stated != frame.decoder.get_calculated_checksum() {
-                return Err(io::Error::other("its zstd checksum does not match"));
-            }
-            self.0 = self.0.take().map_or(Ok(None), |frame| zstd_frame(frame.into_inner()))?;
-        }
-        Ok(0)
     }
 }
