@@ -21,7 +21,7 @@ use crate::outbox::Outbox;
 use crate::sampler::Sampler;
 use crate::store::{self, Store};
 use crate::watcher::Watcher;
-use crate::{CGROUP_ROOT, Config, StartError, env, fingerprint, gc, requests, session};
+use crate::{CGROUP_ROOT, Config, StartError, fingerprint, gc, inherited, requests, session};
 
 /// The time that a restarted agent has to reach the servers before it counts as cut off.
 const FIRST_LEASE: Duration = Duration::from_secs(10);
@@ -72,7 +72,7 @@ impl Client {
         let node = Arc::new(Node {
             id: identity.id,
             secret: identity.secret,
-            inherited_env: env::inherited(&config),
+            inherited_env: inherited::variables(&config),
             drivers: node::drivers(&config, &info, &supervisors),
             info: watch::Sender::new(Arc::new(info)),
             servers,

@@ -16,15 +16,10 @@ use crate::Config;
 use crate::alloc_dir::{AllocDir, LOCAL, SECRETS, SHARED};
 use crate::network::ports;
 
-/// The agent's own credentials, which no task inherits unless `env.denylist` is set.
-const DEFAULT_DENYLIST: &str = "CONSUL_TOKEN,CONSUL_HTTP_TOKEN,CONSUL_HTTP_TOKEN_FILE,VAULT_TOKEN,\
-    NOMAD_TOKEN,WAGGON_TOKEN,NOMAD_LICENSE,AWS_ACCESS_KEY_ID,AWS_SECRET_ACCESS_KEY,\
-    AWS_SESSION_TOKEN,GOOGLE_APPLICATION_CREDENTIALS";
-
 /// Everything that a task's environment is made from.
 pub(crate) struct Sources<'a> {
     pub config: &'a Config,
-    /// From [`inherited`].
+    /// From [`crate::inherited::variables`].
     pub inherited: &'a TextMap,
     pub node: &'a NodeInfo,
     pub alloc: &'a Alloc,
@@ -45,15 +40,6 @@ pub(crate) struct TaskEnv {
     secrets: TextMap,
     node: NodeInfo,
     region: Region,
-}
-
-/// The agent's variables that tasks get too.
-pub(crate) fn inherited(config: &Config) -> TextMap {
-    let denied = config.option_list("env.denylist", DEFAULT_DENYLIST);
-    let all = std::env::vars_os()
-        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    // With the first, a task would speak to systemd in the agent's name.
-    all.filter(|(name, _)| name != "NOTIFY_SOCKET" && !denied.contains(&name.as_str())).collect()
 }
 
 impl TaskEnv {

@@ -27,6 +27,7 @@ pub mod fuzz;
 mod gc;
 mod guard;
 mod host_stats;
+mod inherited;
 mod lifecycle;
 mod mesh;
 mod metrics;
