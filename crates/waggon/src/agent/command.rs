@@ -62,6 +62,7 @@ impl AgentCommand {
 pub(crate) fn on_runtime(main: impl Future<Output = Result<()>>) -> Result<()> {
     #[cfg(target_env = "gnu")]
     super::heaps::limit();
+    super::umask::reset();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
     let result = runtime.block_on(main);
     // A thread that is stuck in a slow call must not keep the process alive.

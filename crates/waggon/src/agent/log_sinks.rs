@@ -94,7 +94,11 @@ impl LogFile {
             path.push("nomad.log");
         }
         path.parent().map(fs::create_dir_all).transpose()?;
-        let file = File::options().create(true).append(true).mode(mode).open(&path)?;
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .mode(super::umask::narrowed(mode))
+            .open(&path)?;
         Ok(Self { path, limits, mode, size: file.metadata()?.len(), file, opened: Instant::now() })
     }
 

@@ -22,6 +22,7 @@ mod roles;
 mod settings;
 mod task_settings;
 mod tls;
+mod umask;
 mod vault;
 
 use std::fs::{DirBuilder, File, TryLockError};
