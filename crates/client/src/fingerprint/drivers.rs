@@ -12,9 +12,12 @@ use crate::setting::Setting;
 
 /// Longer than a container engine takes to restart or to start with its host.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// An engine answers in milliseconds. One that hangs must not keep the node out of its cluster.
+const FIRST_LOOK: Duration = Duration::from_secs(5);
 
-/// A driver that is slow to answer is added after the node has registered. But a node with work
-/// waits for it, so that the servers never see that work on a node without its driver.
+/// A node registers with its container engines, so that a job finds them as soon as it is ready.
+/// Any other driver that is slow to answer is added later. But a node with work waits for it, so
+/// that the servers never see that work on a node without its driver.
 pub(crate) async fn detect(node: &Arc<Node>) {
     // The proxies' driver is not offered, so that no job can ask for it.
     let offered = node.drivers.iter().filter(|it| it.name() != waggon_model::job::PROXY_DRIVER);
@@ -24,7 +27,13 @@ pub(crate) async fn detect(node: &Arc<Node>) {
                 && resident.assigned().group().tasks.iter().any(|task| task.driver == driver.name())
         };
         let is_due = !driver.is_slow_to_detect() || node.allocs.all().iter().any(uses_it);
-        let is_healthy = if is_due { Some(look(node, &**driver).await) } else { None };
+        let is_healthy = match (is_due, driver.isolation()) {
+            (true, _) => Some(look(node, &**driver).await),
+            (false, Isolation::Image) => {
+                tokio::time::timeout(FIRST_LOOK, look(node, &**driver)).await.ok()
+            }
+            (false, _) => None,
+        };
         node.spawn(follow(node.clone(), driver.clone(), is_healthy));
     }
 }
