@@ -174,11 +174,13 @@ impl Client {
         self.router.serves(request_name)
     }
 
-    /// Leaves every task running, for the next agent to take back.
+    /// Leaves every task running for the next agent to take back, unless the host is shutting down.
     pub async fn shutdown(&self) {
         self.node.shutdown.cancel();
         self.node.loops.close();
         self.node.loops.wait().await;
+        let max_kill_timeout = self.node.config.max_kill_timeout;
+        self.node.supervisors.stop_tasks_if_host_shuts_down(max_kill_timeout).await;
         join_all(self.node.drivers.iter().map(|driver| driver.finish_forgetting())).await;
         self.node.supervisors.stop_spawner().await;
     }

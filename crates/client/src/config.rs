@@ -68,6 +68,8 @@ pub struct Config {
     /// Its agent has `ports.consul`.
     pub serves_consul_api: bool,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
+    /// Files and directories of the agent, which no isolated task sees.
+    pub private_paths: Vec<PathBuf>,
     /// `client.options`: the allow and deny lists of drivers, users and variables.
     pub options: BTreeMap<String, String>,
     pub raw_exec: RawExecOptions,
@@ -218,6 +220,7 @@ impl Config {
             consul: None,
             serves_consul_api: false,
             chroot_env: waggon_drivers::default_chroot_env(),
+            private_paths: Vec::new(),
             options: BTreeMap::new(),
             raw_exec: RawExecOptions::default(),
             exec: ExecOptions::default(),

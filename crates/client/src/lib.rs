@@ -63,7 +63,7 @@ pub use metrics::Measures;
 pub use removal::remove_tree;
 pub use waggon_drivers::{
     ContainerOptions, DeniedIds, ExecOptions, Flavor, NamespaceMode, RawExecOptions,
-    container_problems, supervise_if_asked,
+    config_problems, supervise_if_asked,
 };
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";

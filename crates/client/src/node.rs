@@ -108,9 +108,14 @@ pub(crate) fn drivers(
     info: &NodeInfo,
     supervisors: &Arc<Supervisors>,
 ) -> Vec<Arc<dyn Driver>> {
+    let logins = [&config.docker, &config.podman].into_iter().filter_map(|it| it.auth_config());
+    let own = [config.state_dir.as_path(), &config.alloc_dir].into_iter().chain(logins);
+    let mut private_paths = config.private_paths.clone();
+    private_paths.extend(own.filter_map(|path| std::path::absolute(path).ok()));
     let isolated = |options: &waggon_drivers::ExecOptions| Exec {
         options: options.clone(),
         chroot_env: config.chroot_env.clone(),
+        private_paths: private_paths.clone(),
         supervisors: supervisors.clone(),
     };
     let containers = |options: &ContainerOptions| {

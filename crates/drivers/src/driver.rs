@@ -69,7 +69,12 @@ pub trait Driver: Send + Sync {
 
     fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>>;
 
+    /// An error means that it could not be found out, and that the run may live. Ask again later.
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>>;
+
+    /// For a run that must stop while `recover` gives errors: kills it by its name alone, if it can.
+    /// Only `recover` says whether that worked.
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()>;
 
     /// Drops what is kept about a run that has ended. Call it once the end is stored elsewhere.
     fn forget(&self, run: &RunId);
@@ -188,6 +193,7 @@ pub struct TaskSpec {
     /// `None` discards the output.
     pub logs: Option<Logs>,
     pub limits: Limits,
+    pub stop: Stop,
     pub mounts: Vec<Mount>,
     pub names: Names,
     /// `None` is the host's.
@@ -199,6 +205,15 @@ pub struct TaskSpec {
     /// For a container that has a network of its own and is given no servers. The first is
     /// [`Dns::AGENT`].
     pub spare_name_servers: Vec<String>,
+}
+
+/// How a task is stopped when its host or its engine shuts down.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Stop {
+    /// `None` leaves it to the driver.
+    pub signal: Option<Signal>,
+    /// From that signal to `SIGKILL`.
+    pub timeout: Duration,
 }
 
 /// What a task belongs to.
@@ -289,13 +304,24 @@ pub struct Exit {
     /// Why the true exit code is unknown.
     #[serde(default)]
     pub lost: Option<String>,
+    /// A shutdown of its host or of its engine ended it, so it has neither finished nor failed.
+    #[serde(default)]
+    pub interrupted: bool,
     pub at: SystemTime,
 }
 
 impl Exit {
-    pub fn lost(why: impl Into<String>) -> Self {
+    pub fn with_code(code: i32) -> Self {
         let at = SystemTime::now();
-        Self { code: -1, signal: 0, oom_killed: false, lost: Some(why.into()), at }
+        Self { code, signal: 0, oom_killed: false, lost: None, interrupted: false, at }
+    }
+
+    pub fn lost(why: impl Into<String>) -> Self {
+        Self { lost: Some(why.into()), ..Self::with_code(-1) }
+    }
+
+    pub(crate) fn interrupted_by(self, cause: &str) -> Self {
+        Self { interrupted: true, at: self.at, ..Self::lost(format!("{cause} stopped it")) }
     }
 
     pub fn is_success(&self) -> bool {
@@ -310,7 +336,7 @@ pub enum Found {
         started_at: SystemTime,
         exit: Exit,
     },
-    /// The host went down while the task ran.
+    /// The host went down while the task ran, or stopped it on the way down.
     Rebooted,
 }
 

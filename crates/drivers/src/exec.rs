@@ -16,7 +16,7 @@ use crate::{
     StartError, Supervisors, TaskSpec, capabilities, names,
 };
 
-const NAME: &str = "exec";
+pub(crate) const NAME: &str = "exec";
 const DEFAULT_USER: &str = "nobody";
 /// `mount_setattr`, which makes a whole tree of mounts read-only, came with this release.
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
@@ -68,9 +68,45 @@ pub fn default_chroot_env() -> BTreeMap<PathBuf, PathBuf> {
     system.into_iter().chain(resolvers).map(|path| (path.into(), path.into())).collect()
 }
 
+/// The keys that isolated drivers share, read without regard to any node.
+pub(crate) struct JailConfig {
+    pid_mode: Option<NamespaceMode>,
+    ipc_mode: Option<NamespaceMode>,
+    cap_add: CapabilitySet,
+    cap_drop: CapabilitySet,
+    work_dir: PathBuf,
+}
+
+impl JailConfig {
+    pub(crate) fn read(keys: &mut Keys) -> Result<Self, StartError> {
+        let mut mode = |key| {
+            let mode = keys.text(key)?.map(|text| text.parse::<NamespaceMode>()).transpose();
+            mode.map_err(|why| keys.refuse(key, why))
+        };
+        let (pid_mode, ipc_mode) = (mode("pid_mode")?, mode("ipc_mode")?);
+        let available = capabilities::available();
+        let mut set = |key| {
+            capabilities::parse(&keys.list(key)?, available).map_err(|why| keys.refuse(key, why))
+        };
+        let (cap_add, cap_drop) = (set("cap_add")?, set("cap_drop")?);
+        let work_dir = keys.absolute_path("work_dir")?.unwrap_or_else(|| "/".into());
+        Ok(Self { pid_mode, ipc_mode, cap_add, cap_drop, work_dir })
+    }
+}
+
+/// The command with its arguments, and the rest of an `exec` task's `config`.
+pub(crate) fn read(keys: &mut Keys) -> Result<(Vec<String>, JailConfig), StartError> {
+    let (command, args) = (keys.required("command"), keys.list("args")?);
+    let jail = JailConfig::read(keys)?;
+    keys.finish()?;
+    Ok(([vec![command?], args].concat(), jail))
+}
+
 pub struct Exec {
     pub options: ExecOptions,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
+    /// Files and directories of the agent, which are hidden where `chroot_env` would show them.
+    pub private_paths: Vec<PathBuf>,
     pub supervisors: Arc<Supervisors>,
 }
 
@@ -91,17 +127,18 @@ impl Exec {
         }
     }
 
-    /// Reads the keys that isolated drivers share, and refuses any that is then left.
-    pub(crate) fn isolate(&self, task: &TaskSpec, keys: &mut Keys) -> Result<Launch, StartError> {
-        let mut is_private = |key, default| {
-            let mode = keys.text(key)?.map_or(Ok(default), |text| text.parse());
-            mode.map(|mode| mode == NamespaceMode::Private).map_err(|why| keys.refuse(key, why))
-        };
-        let private_pids = is_private("pid_mode", self.options.default_pid_mode)?;
-        let private_ipc = is_private("ipc_mode", self.options.default_ipc_mode)?;
-        let (bounding, ambient) = self.capabilities(keys)?;
-        let work_dir = keys.absolute_path("work_dir")?.unwrap_or_else(|| "/".into());
-        keys.finish()?;
+    /// `keys` is what `config` was read from.
+    pub(crate) fn isolate(
+        &self,
+        task: &TaskSpec,
+        config: JailConfig,
+        keys: &Keys,
+    ) -> Result<Launch, StartError> {
+        let is_private =
+            |mode: Option<_>, default| mode.unwrap_or(default) == NamespaceMode::Private;
+        let private_pids = is_private(config.pid_mode, self.options.default_pid_mode);
+        let private_ipc = is_private(config.ipc_mode, self.options.default_ipc_mode);
+        let (bounding, ambient) = self.capabilities(&config, keys)?;
         if let Some(why) = self.obstacle() {
             return Err(StartError::Config(format!("this node cannot isolate tasks: {why}")));
         }
@@ -114,6 +151,7 @@ impl Exec {
             root: task.task_dir.clone(),
             shared_dir: task.shared_dir.clone(),
             chroot_env: self.chroot_env.clone().into_iter().collect(),
+            private_paths: self.private_paths.clone(),
             mounts: [name_files(task)?, task.mounts.clone()].concat(),
             private_pids,
             private_ipc,
@@ -121,20 +159,21 @@ impl Exec {
             ambient_capabilities: ambient.bits(),
         });
         let plain = self.supervisors.plain_launch(task, Vec::new());
-        Ok(Launch { jail, task_dir: "/".into(), work_dir, ..plain })
+        Ok(Launch { jail, task_dir: "/".into(), work_dir: config.work_dir, ..plain })
     }
 
     /// What root holds, and what another user holds: low ports, and what the job adds by name.
-    fn capabilities(&self, keys: &mut Keys) -> Result<(CapabilitySet, CapabilitySet), StartError> {
+    fn capabilities(
+        &self,
+        config: &JailConfig,
+        keys: &Keys,
+    ) -> Result<(CapabilitySet, CapabilitySet), StartError> {
         let available = capabilities::available();
         let of_plugin = |why| StartError::Config(format!("this node's allow_caps {why}"));
         let allowed =
             capabilities::parse(&self.options.allow_caps, available).map_err(of_plugin)?;
         let default = capabilities::default_set();
-        let mut read = |key| {
-            capabilities::parse(&keys.list(key)?, available).map_err(|why| keys.refuse(key, why))
-        };
-        let (added, dropped) = (read("cap_add")?, read("cap_drop")?);
+        let (added, dropped) = (config.cap_add, config.cap_drop);
         let forbidden = added - (allowed & available);
         if !forbidden.is_empty() {
             let names = capabilities::names(forbidden);
@@ -180,16 +219,18 @@ impl Driver for Exec {
     fn start(&self, task: TaskSpec) -> BoxFuture<'_, Result<Arc<dyn Handle>, StartError>> {
         Box::pin(async move {
             let mut keys = Keys::new(NAME, task.config.clone());
-            let (command, args) = (keys.text("command")?, keys.list("args")?);
-            let launch = self.isolate(&task, &mut keys)?;
-            let command = command.ok_or_else(|| keys.refuse("command", "is required"))?;
-            let argv = [vec![command], args].concat();
+            let (argv, config) = read(&mut keys)?;
+            let launch = self.isolate(&task, config, &keys)?;
             self.supervisors.launch(&task, Launch { argv, ..launch }).await
         })
     }
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
         Box::pin(self.supervisors.recover(run))
+    }
+
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()> {
+        Box::pin(self.supervisors.kill(run))
     }
 
     fn forget(&self, run: &RunId) {

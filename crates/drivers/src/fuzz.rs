@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use crate::container::run::Facts;
+use crate::container::facts::Facts;
 use crate::supervisor::record::Record;
 use crate::supervisor::relay::Frames;
 use crate::supervisor::wire::{Answer, Ask};
 
 pub fn supervisor_record(file: &Path) -> bool {
-    Record::read(file).is_ok()
+    Record::read(file).is_ok_and(|record| record.flaw.is_none())
 }
 
 pub fn supervisor_message(line: &[u8]) -> bool {
@@ -16,7 +16,7 @@ pub fn supervisor_message(line: &[u8]) -> bool {
 }
 
 pub fn container_record(file: &[u8]) -> bool {
-    serde_json::from_slice::<Facts>(file).is_ok()
+    Facts::decode(file).is_ok()
 }
 
 /// It counts as accepted if there was any output.

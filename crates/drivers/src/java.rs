@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 
+use crate::exec::JailConfig;
 use crate::keys::Keys;
 use crate::supervisor::wire::Launch;
 use crate::{Driver, DriverStatus, Exec, Found, Handle, Isolation, RunId, StartError, TaskSpec};
 
-const NAME: &str = "java";
+pub(crate) const NAME: &str = "java";
 /// A runtime answers in under a second; one that hangs must not hold up the fingerprint for ever.
 const VERSION_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -45,24 +46,32 @@ fn status_from(version_text: &str) -> Option<DriverStatus> {
     Some(status)
 }
 
+/// The runtime's arguments, and the rest of a `java` task's `config`.
+pub(crate) fn read(keys: &mut Keys) -> Result<(Vec<String>, JailConfig), StartError> {
+    let has_program = keys.has("class") || keys.has("jar_path");
+    let (class, class_path) = (keys.text("class")?, keys.text("class_path")?);
+    let jar = keys.text("jar_path")?;
+    let (mut arguments, args) = (keys.list("jvm_options")?, keys.list("args")?);
+    let jail = JailConfig::read(keys)?;
+    keys.finish()?;
+    if !has_program {
+        return Err(keys.refuse("jar_path", "is required unless `class` is set"));
+    }
+    for (flag, value) in [("-cp", class_path), ("-jar", jar)] {
+        arguments.extend(value.into_iter().flat_map(|value| [flag.to_owned(), value]));
+    }
+    arguments.extend(class.into_iter().chain(args));
+    Ok((arguments, jail))
+}
+
 impl Java {
     fn plan(&self, task: &TaskSpec) -> Result<Launch, StartError> {
         let mut keys = Keys::new(NAME, task.config.clone());
-        let (class, class_path) = (keys.text("class")?, keys.text("class_path")?);
-        let jar = keys.text("jar_path")?;
-        let (jvm_options, args) = (keys.list("jvm_options")?, keys.list("args")?);
-        let launch = self.0.isolate(task, &mut keys)?;
-        if class.is_none() && jar.is_none() {
-            return Err(keys.refuse("jar_path", "is required unless `class` is set"));
-        }
+        let (arguments, config) = read(&mut keys)?;
+        let launch = self.0.isolate(task, config, &keys)?;
         let runtime = find_runtime()
             .ok_or(StartError::Launch("there is no java on the agent's PATH".to_owned()))?;
-        let mut argv = vec![runtime.to_string_lossy().into_owned()];
-        argv.extend(jvm_options);
-        for (flag, value) in [("-cp", class_path), ("-jar", jar)] {
-            argv.extend(value.into_iter().flat_map(|value| [flag.to_owned(), value]));
-        }
-        argv.extend(class.into_iter().chain(args));
+        let argv = [vec![runtime.to_string_lossy().into_owned()], arguments].concat();
         Ok(Launch { argv, ..launch })
     }
 }
@@ -102,6 +111,10 @@ impl Driver for Java {
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
         self.0.recover(run)
+    }
+
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()> {
+        self.0.kill(run)
     }
 
     fn forget(&self, run: &RunId) {

@@ -21,11 +21,28 @@ pub(crate) struct Keys {
     path: String,
     unread: BTreeMap<String, Value>,
     known: Vec<&'static str>,
+    /// References are still in the text, so what a string with one will say is not known.
+    is_unresolved: bool,
 }
 
 impl Keys {
     pub(crate) fn new(driver: &'static str, config: BTreeMap<String, Value>) -> Self {
-        Self { driver, path: String::new(), unread: config, known: Vec::new() }
+        Self {
+            driver,
+            path: String::new(),
+            unread: config,
+            known: Vec::new(),
+            is_unresolved: false,
+        }
+    }
+
+    /// For a job as it is written. A string with a reference reads as if it were left out.
+    pub(crate) fn unresolved(driver: &'static str, config: BTreeMap<String, Value>) -> Self {
+        Self { is_unresolved: true, ..Self::new(driver, config) }
+    }
+
+    fn is_known(&self, text: &str) -> bool {
+        !(self.is_unresolved && text.contains("${"))
     }
 
     pub(crate) fn refuse(&self, key: &str, why: impl std::fmt::Display) -> StartError {
@@ -41,7 +58,14 @@ impl Keys {
     pub(crate) fn text(&mut self, key: &'static str) -> Result<Option<String>, StartError> {
         let Some(value) = self.take(key) else { return Ok(None) };
         let text = as_text(value).ok_or_else(|| self.refuse(key, "must be a string"))?;
-        Ok(Some(text).filter(|text| !text.is_empty()))
+        Ok(Some(text).filter(|text| !text.is_empty() && self.is_known(text)))
+    }
+
+    /// Look at the result after [`Self::finish`] to have a misspelt key named as such.
+    pub(crate) fn required(&mut self, key: &'static str) -> Result<String, StartError> {
+        let is_set = self.has(key);
+        let text = self.text(key)?.or(is_set.then(String::new));
+        text.ok_or_else(|| self.refuse(key, "is required"))
     }
 
     pub(crate) fn list(&mut self, key: &'static str) -> Result<Vec<String>, StartError> {
@@ -50,7 +74,8 @@ impl Keys {
             Some(Value::Array(items)) => items.into_iter().map(as_text).collect(),
             Some(_) => None,
         };
-        items.ok_or_else(|| self.refuse(key, "must be a list of strings"))
+        let items = items.ok_or_else(|| self.refuse(key, "must be a list of strings"))?;
+        Ok(items.into_iter().filter(|item| self.is_known(item)).collect())
     }
 
     pub(crate) fn absolute_path(
@@ -114,6 +139,7 @@ impl Keys {
                 Value::Array(items) => left.extend(items.into_iter().rev()),
                 Value::Object(map) => blocks.push(Self {
                     path: format!("{}{key}.", self.path),
+                    is_unresolved: self.is_unresolved,
                     ..Self::new(self.driver, map.into_iter().collect())
                 }),
                 _ => return Err(self.refuse(key, "must be a block")),
@@ -150,12 +176,15 @@ impl Keys {
 
     pub(crate) fn map(&mut self, key: &'static str) -> Result<HashMap<String, String>, StartError> {
         let entries = self.merged(key)?.into_iter().flat_map(|block| block.unread);
-        let texts: Option<_> = entries.map(|(name, value)| Some((name, as_text(value)?))).collect();
-        texts.ok_or_else(|| self.refuse(key, "must map names to strings or numbers"))
+        let texts: Option<HashMap<_, _>> =
+            entries.map(|(name, value)| Some((name, as_text(value)?))).collect();
+        let texts =
+            texts.ok_or_else(|| self.refuse(key, "must map names to strings or numbers"))?;
+        Ok(texts.into_iter().filter(|(_, text)| self.is_known(text)).collect())
     }
 
     pub(crate) fn finish(&self) -> Result<(), StartError> {
-        let Some(key) = self.unread.keys().next() else { return Ok(()) };
+        let Some(key) = self.unread.keys().find(|key| self.is_known(key)) else { return Ok(()) };
         let help = match self.known.len() {
             ..=MOST_LISTED => format!("; the keys are {}", self.known.join(", ")),
             _ => waggon_model::job::suggestion(key, self.known.clone()),

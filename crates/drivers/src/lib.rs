@@ -15,17 +15,20 @@ mod keys;
 mod names;
 mod process;
 mod raw_exec;
+mod shutdown;
 mod signals;
 mod supervised;
 mod supervisor;
 mod sys;
 mod users;
+mod validate;
 
 pub use cgroups::{CgroupVersion, Cgroups, format_cpu_list, parse_cpu_list};
-pub use container::{ContainerOptions, Containers, Flavor, container_problems};
+pub use container::{ContainerOptions, Containers, Flavor};
 pub use driver::{
     Driver, DriverAddress, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs,
-    Mount, Names, OwnNetwork, Port, Progress, Propagation, RunId, StartError, TaskSpec, Usage,
+    Mount, Names, OwnNetwork, Port, Progress, Propagation, RunId, StartError, Stop, TaskSpec,
+    Usage,
 };
 pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
 pub use java::Java;
@@ -38,3 +41,4 @@ pub use supervised::Supervisors;
 pub use supervisor::logs::log_file_indexes;
 pub use supervisor::supervise_if_asked;
 pub use users::{DeniedIds, User};
+pub use validate::config_problems;

@@ -3,6 +3,7 @@
 //! Promise: a process is known by boot id, PID and start time, so a reused PID is never signalled.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -28,9 +29,17 @@ impl ProcessId {
         boot_id().is_ok_and(|boot| boot == self.boot)
     }
 
-    pub(crate) fn is_alive(&self) -> bool {
-        Stat::of(self.pid).is_some_and(|stat| stat.start_ticks == self.start_ticks)
-            && self.is_from_this_boot()
+    pub(crate) fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// False also where `/proc` cannot be read, as when descriptors have run out.
+    pub(crate) fn has_ended(&self) -> bool {
+        let is_gone = match Stat::of(self.pid) {
+            Some(stat) => stat.start_ticks != self.start_ticks || stat.is_zombie,
+            None => matches!(fs::exists(format!("/proc/{}", self.pid)), Ok(false)),
+        };
+        is_gone || !self.is_from_this_boot()
     }
 
     /// Kills what is left of the session that this process led.
@@ -67,12 +76,18 @@ pub(crate) fn kill_own_descendants() -> bool {
 
 /// A container shares its host's id, so the start of its first process marks its own boots.
 pub fn boot_id() -> io::Result<String> {
+    static ID: OnceLock<String> = OnceLock::new();
+    if let Some(id) = ID.get() {
+        return Ok(id.clone());
+    }
     let kernel = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    Ok(format!("{}/{}", kernel.trim(), Stat::of(1).map_or(0, |init| init.start_ticks)))
+    let init = Stat::of(1).map_or(0, |init| init.start_ticks);
+    Ok(ID.get_or_init(|| format!("{}/{init}", kernel.trim())).clone())
 }
 
 struct Stat {
     pid: i32,
+    is_zombie: bool,
     parent: i32,
     session: i32,
     user_ticks: u64,
@@ -91,6 +106,8 @@ impl Stat {
         let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
             pid,
+            // A process whose first thread has ended shows as one too, while others run.
+            is_zombie: fields.first() == Some(&"Z") && field(20)? <= 1,
             parent: field(4)? as i32,
             session: field(6)? as i32,
             user_ticks: field(14)? + field(16)?,

@@ -5,17 +5,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use serde_json::Value;
 
 use crate::keys::Keys;
 use crate::supervisor::wire::Launch;
 use crate::{
     CgroupVersion, DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, RunId, StartError,
-    Supervisors, TaskSpec,
+    Supervisors, TaskSpec, cgroups,
 };
 
-const NAME: &str = "raw_exec";
-const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+pub(crate) const NAME: &str = "raw_exec";
 
 /// The `config` of `plugin "raw_exec"`.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +23,36 @@ pub struct RawExecOptions {
     pub denied_ids: DeniedIds,
     /// Names of variables, in which `*` matches anything.
     pub denied_envvars: Vec<String>,
+}
+
+/// A task's `config`, read without regard to any node.
+pub(crate) struct TaskConfig {
+    argv: Vec<String>,
+    work_dir: Option<PathBuf>,
+    oom_score_adj: u16,
+    denied_envvars: Vec<String>,
+    /// The cgroups that the job names in place of the task's own, for each version.
+    v1_cgroups: Vec<PathBuf>,
+    v2_cgroup: Option<PathBuf>,
+}
+
+impl TaskConfig {
+    pub(crate) fn read(keys: &mut Keys) -> Result<Self, StartError> {
+        let (command, args) = (keys.required("command"), keys.list("args")?);
+        let work_dir = keys.absolute_path("work_dir")?;
+        let oom_score_adj = match keys.text("oom_score_adj")?.map(|text| text.parse()) {
+            None => 0,
+            Some(Ok(score @ 0..=1000)) => score,
+            Some(_) => return Err(keys.refuse("oom_score_adj", "must be from 0 to 1000")),
+        };
+        let (denied_envvars, root) = (keys.list("denied_envvars")?, Path::new(cgroups::ROOT));
+        let v2_cgroup = keys.text("cgroup_v2_override")?.map(|path| root.join(path));
+        let v1 = keys.map("cgroup_v1_override")?.into_iter();
+        let v1_cgroups = v1.map(|(controller, path)| root.join(controller).join(path)).collect();
+        keys.finish()?;
+        let argv = [vec![command?], args].concat();
+        Ok(Self { argv, work_dir, oom_score_adj, denied_envvars, v1_cgroups, v2_cgroup })
+    }
 }
 
 pub struct RawExec {
@@ -39,53 +67,25 @@ impl RawExec {
     }
 
     fn plan(&self, task: &TaskSpec) -> Result<Launch, StartError> {
-        let mut keys = Keys::new(NAME, task.config.clone());
-        let (command, args) = (keys.text("command")?, keys.list("args")?);
-        let work_dir = keys.absolute_path("work_dir")?;
-        let oom_score_adj = match keys.text("oom_score_adj")?.map(|text| text.parse()) {
-            None => 0,
-            Some(Ok(score @ 0..=1000)) => score,
-            Some(_) => return Err(keys.refuse("oom_score_adj", "must be from 0 to 1000")),
+        let config = TaskConfig::read(&mut Keys::new(NAME, task.config.clone()))?;
+        let denied = [config.denied_envvars, self.options.denied_envvars.clone()].concat();
+        let foreign_cgroups = match self.supervisors.cgroups().map(crate::Cgroups::version) {
+            Some(CgroupVersion::V1) => config.v1_cgroups,
+            Some(CgroupVersion::V2) | None => Vec::from_iter(config.v2_cgroup),
         };
-        let denied = [keys.list("denied_envvars")?, self.options.denied_envvars.clone()].concat();
-        let foreign_cgroups = self.foreign_cgroups(&mut keys)?;
-        keys.finish()?;
-        let command = command.ok_or_else(|| keys.refuse("command", "is required"))?;
         if !task.mounts.is_empty() {
             let why = "raw_exec cannot mount volumes; use the exec driver, or the host's path";
             return Err(StartError::Config(why.to_owned()));
         }
         self.options.denied_ids.check(task.user.as_ref())?;
 
-        let mut launch = self.supervisors.plain_launch(task, [vec![command], args].concat());
+        let mut launch = self.supervisors.plain_launch(task, config.argv);
         launch.env.retain(|name, _| !denied.iter().any(|pattern| matches(pattern, name)));
         if self.options.no_cgroups || !foreign_cgroups.is_empty() {
             launch.cgroup = None;
         }
-        let work_dir = work_dir.unwrap_or(launch.work_dir);
-        Ok(Launch { work_dir, oom_score_adj, foreign_cgroups, ..launch })
-    }
-
-    /// The cgroups that the job names for this node's version, in place of the task's own.
-    fn foreign_cgroups(&self, keys: &mut Keys) -> Result<Vec<PathBuf>, StartError> {
-        const V1_KEY: &str = "cgroup_v1_override";
-        let root = Path::new(CGROUP_ROOT);
-        let v2 = keys.text("cgroup_v2_override")?.map(|path| root.join(path));
-        // A block arrives as a list of one map.
-        let maps = match keys.take(V1_KEY) {
-            Some(Value::Array(blocks)) => blocks,
-            other => Vec::from_iter(other),
-        };
-        let mut v1 = Vec::new();
-        for map in maps {
-            let paths: std::collections::BTreeMap<String, String> = serde_json::from_value(map)
-                .map_err(|_| keys.refuse(V1_KEY, "must map controllers to paths"))?;
-            v1.extend(paths.iter().map(|(controller, path)| root.join(controller).join(path)));
-        }
-        Ok(match self.supervisors.cgroups().map(crate::Cgroups::version) {
-            Some(CgroupVersion::V1) => v1,
-            Some(CgroupVersion::V2) | None => Vec::from_iter(v2),
-        })
+        let work_dir = config.work_dir.unwrap_or(launch.work_dir);
+        Ok(Launch { work_dir, oom_score_adj: config.oom_score_adj, foreign_cgroups, ..launch })
     }
 }
 
@@ -128,6 +128,10 @@ impl Driver for RawExec {
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
         Box::pin(self.supervisors.recover(run))
+    }
+
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()> {
+        Box::pin(self.supervisors.kill(run))
     }
 
     fn forget(&self, run: &RunId) {

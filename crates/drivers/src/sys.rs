@@ -73,8 +73,8 @@ pub(crate) fn ignore_children() {
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 }
 
-/// Blocks every signal, and returns a descriptor that is readable when a child has ended.
-pub(crate) fn block_signals_and_watch_children() -> io::Result<OwnedFd> {
+/// Blocks every signal, and returns a descriptor for those of a child's end and of a shutdown.
+pub(crate) fn block_signals_and_watch() -> io::Result<OwnedFd> {
     // SAFETY: the set is initialised before it is read, and the new descriptor has no other owner.
     unsafe {
         let mut set = mem::zeroed();
@@ -82,11 +82,23 @@ pub(crate) fn block_signals_and_watch_children() -> io::Result<OwnedFd> {
         libc::sigprocmask(libc::SIG_SETMASK, &set, ptr::null_mut());
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         libc::sigemptyset(&mut set);
-        libc::sigaddset(&mut set, libc::SIGCHLD);
+        for signal in [libc::SIGCHLD, libc::SIGTERM, libc::SIGCONT] {
+            libc::sigaddset(&mut set, signal);
+        }
         let fd = libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
         checked(fd.into())?;
         Ok(OwnedFd::from_raw_fd(fd))
     }
+}
+
+/// The number of a signal that waits at that descriptor, and the PID of its sender.
+pub(crate) fn next_signal(signals: &OwnedFd) -> Option<(i32, u32)> {
+    use libc::signalfd_siginfo as Info;
+    let mut info = [0; size_of::<Info>()];
+    rustix::io::read(signals, &mut info).ok()?;
+    let field = |offset: usize| info[offset..].first_chunk().copied().map(u32::from_ne_bytes);
+    let signal = field(mem::offset_of!(Info, ssi_signo))?;
+    Some((signal.cast_signed(), field(mem::offset_of!(Info, ssi_pid))?))
 }
 
 /// Ignored and blocked signals survive `exec`, and would make a task deaf to its stop signal.

@@ -59,7 +59,12 @@ impl Node {
 
     fn exec(&self) -> Exec {
         let (options, chroot_env) = (ExecOptions::default(), default_chroot_env());
-        Exec { options, chroot_env, supervisors: self.supervisors.clone() }
+        Exec {
+            options,
+            chroot_env,
+            private_paths: Vec::new(),
+            supervisors: self.supervisors.clone(),
+        }
     }
 
     fn task(&self, run: u32, config: Value) -> TaskSpec {
@@ -74,6 +79,7 @@ impl Node {
             log_dir: File::open(self.path("alloc/logs")).unwrap().into(),
             logs: Some(Logs { task: "t".into(), max_files: 2, max_file_bytes: 1 << 20 }),
             limits: Limits { memory_max_bytes: Some(32 << 20), ..Limits::default() },
+            stop: Stop { signal: "usr1".parse().ok(), timeout: Duration::from_millis(200) },
             mounts: Vec::new(),
             names: waggon_drivers::Names::default(),
             network: None,
@@ -100,6 +106,36 @@ impl Node {
         self.stdout().lines().next().unwrap().to_owned()
     }
 
+    fn edit_record(&self, edit: impl FnOnce(String) -> String) {
+        let path = self.runs.join(format!("{}.record", RunId::new("alloc", 1)));
+        fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
+    async fn recover(&self) -> std::io::Result<Found> {
+        self.raw_exec().recover(&RunId::new("alloc", 1)).await
+    }
+
+    /// Waits until the run is no longer found running.
+    async fn ended(&self) -> Exit {
+        let mut ticks = tokio::time::interval(Duration::from_millis(5));
+        loop {
+            match self.recover().await {
+                Ok(Found::Ended { exit, .. }) => return exit,
+                Ok(Found::Running(_)) | Err(_) => drop(ticks.tick().await),
+                Ok(Found::NeverStarted | Found::Rebooted) => panic!("it has no exit"),
+            }
+        }
+    }
+
+    /// Makes the record one of an earlier boot, with no checksums, as release 0.1 wrote them.
+    fn reboot(&self) {
+        let older = |line: &str| {
+            let body = line.rsplit_once(",\"crc\"").unwrap().0;
+            body.replace("\"boot\":\"", "\"boot\":\"earlier ") + "}\n"
+        };
+        self.edit_record(|text| text.lines().map(older).collect());
+    }
+
     async fn stop(self) {
         self.supervisors.stop_spawner().await;
         until(|| self.supervisors.cgroups().unwrap().remove_if_unused()).await;
@@ -118,6 +154,11 @@ async fn until(mut condition: impl FnMut() -> bool) {
 
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+fn kill(pid: &str, signal: rustix::process::Signal) {
+    let pid = rustix::process::Pid::from_raw(pid.parse().unwrap()).unwrap();
+    rustix::process::kill_process(pid, signal).unwrap();
 }
 
 #[tokio::test]
@@ -185,10 +226,119 @@ async fn a_task_whose_supervisor_dies_is_stopped_and_fails() {
     let handle = node.raw_exec().start(task).await.unwrap();
     let line = node.first_line().await;
     let (supervisor, child) = line.split_once(' ').unwrap();
-    let supervisor = rustix::process::Pid::from_raw(supervisor.parse().unwrap()).unwrap();
-    rustix::process::kill_process(supervisor, rustix::process::Signal::KILL).unwrap();
+    kill(supervisor, rustix::process::Signal::KILL);
     assert_eq!(handle.wait().await.lost.unwrap(), "the task's supervisor died");
     until(|| !is_alive(child)).await;
+}
+
+#[tokio::test]
+async fn a_shutdown_sends_the_kill_signal_then_kills_and_the_exit_is_not_the_tasks_own() {
+    use rustix::process::Signal as Raw;
+    for then in ["exit 0", ":"] {
+        let node = Node::new();
+        let script =
+            format!("trap 'echo bye; {then}' USR1; echo $PPID; while :; do sleep 9 & wait; done");
+        node.raw_exec().start(node.script(&script)).await.unwrap();
+        let supervisor = node.first_line().await;
+        [Raw::STOP, Raw::TERM, Raw::CONT].into_iter().for_each(|it| kill(&supervisor, it));
+        let exit = node.ended().await;
+        assert!(exit.interrupted && !exit.is_success() && node.stdout().ends_with("bye\n"));
+        node.reboot();
+        assert!(matches!(node.recover().await, Ok(Found::Rebooted)));
+    }
+}
+
+#[tokio::test]
+async fn a_stray_sigterm_stops_no_task_and_counts_only_if_the_host_then_restarts() {
+    let node = Node::new();
+    let script = "trap 'exit 0' INT; kill $PPID; echo up; sleep 600 & wait";
+    let handle = node.raw_exec().start(node.script(script)).await.unwrap();
+    node.first_line().await;
+    assert!(matches!(node.recover().await, Ok(Found::Running(_))));
+    handle.signal(Signal::INT).await;
+    assert!(node.ended().await.is_success());
+    node.reboot();
+    assert!(matches!(node.recover().await, Ok(Found::Rebooted)));
+}
+
+#[tokio::test]
+async fn a_task_that_finished_before_the_shutdown_stays_finished() {
+    let node = Node::new();
+    node.raw_exec().start(node.script("true")).await.unwrap().wait().await;
+    node.reboot();
+    assert!(node.ended().await.is_success());
+}
+
+#[tokio::test]
+async fn a_task_with_a_damaged_record_is_taken_back_from_its_supervisor() {
+    let edits: [fn(String) -> String; 3] =
+        [|it| it.replace("pid", "pie"), |_| "noise\n".into(), |_| String::new()];
+    for edit in edits {
+        let node = Node::new();
+        node.raw_exec().start(node.script("exec sleep 600")).await.unwrap();
+        node.edit_record(edit);
+        let Ok(Found::Running(handle)) = node.recover().await else { panic!("not running") };
+        handle.signal(Signal::INT).await;
+        assert_eq!((handle.wait().await.code, node.ended().await.code), (130, 130));
+    }
+}
+
+#[tokio::test]
+async fn a_record_of_a_newer_format_is_an_error_until_its_supervisor_is_gone() {
+    let node = Node::new();
+    node.raw_exec().start(node.script("echo $$; exec sleep 600")).await.unwrap();
+    let task = node.first_line().await;
+    node.edit_record(|text| text.replace("\"format\":1", "\"format\":2"));
+    assert!(node.recover().await.err().unwrap().to_string().contains(".record has format 2"));
+    assert!(node.supervisors.sweep(|_| false).await.is_err() && is_alive(&task));
+    node.raw_exec().kill(&RunId::new("alloc", 1)).await;
+    assert!(node.ended().await.lost.unwrap().contains("has format 2"));
+}
+
+#[tokio::test]
+async fn what_a_dead_supervisor_left_is_killed_also_with_no_record() {
+    let Some(node) = Node::as_root() else { return };
+    let task = node.script("setsid sleep 600 & echo $PPID $!; wait");
+    node.raw_exec().start(task).await.unwrap();
+    let line = node.first_line().await;
+    let (supervisor, daemon) = line.split_once(' ').unwrap();
+    node.edit_record(|_| "noise\n".into());
+    kill(supervisor, rustix::process::Signal::KILL);
+    assert!(node.ended().await.lost.unwrap().contains("is damaged") && !is_alive(daemon));
+    node.stop().await;
+}
+
+#[tokio::test]
+async fn an_isolated_task_sees_no_private_file_even_once_that_is_replaced() {
+    let Some(node) = Node::as_root() else { return };
+    for dir in ["host/conf.d/deep", "host/tls/more"] {
+        fs::create_dir_all(node.path(dir)).unwrap();
+    }
+    let private = ["host/conf.d/deep/a", "host/agent.hcl", "host/tls/key", "host/tls/more/key"];
+    for file in private {
+        fs::write(node.path(file), "secret\n").unwrap();
+    }
+    fs::write(node.path("host/tls/ca"), "public\n").unwrap();
+    std::os::unix::fs::symlink("tls/key", node.path("host/link")).unwrap();
+    let mut exec = node.exec();
+    let named = ["host/conf.d", "host/link", private[0], private[1], private[3], "none"];
+    exec.private_paths = named.map(|path| node.path(path)).into();
+    // The job has a file of its own in the second, and the third is a private file itself.
+    fs::create_dir_all(node.path("task/x/mixed/own")).unwrap();
+    exec.chroot_env.insert(node.path("host"), "/x/whole".into());
+    exec.chroot_env.insert(node.path("host/../host"), "/x/mixed".into());
+    exec.chroot_env.insert(node.path("host/tls/key"), "/x/key".into());
+    let script = "trap 'find /x -type f -exec cat {} +; exit' INT; echo up; sleep 600 & wait";
+    let handle = exec.start(node.script(script)).await.unwrap();
+    node.first_line().await;
+    for file in private {
+        fs::write(node.path("new"), "secret\n").unwrap();
+        fs::rename(node.path("new"), node.path(file)).unwrap();
+    }
+    handle.signal(Signal::INT).await;
+    handle.wait().await;
+    assert_eq!(node.stdout(), "up\npublic\npublic\n");
+    node.stop().await;
 }
 
 #[tokio::test]

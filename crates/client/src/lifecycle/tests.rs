@@ -54,6 +54,7 @@ fn play(kind: &str, group: Value, script: &str) -> (String, Report) {
             [task, "exits", code] => {
                 let at = UNIX_EPOCH + context.now.since(now);
                 let exit = Exit {
+                    interrupted: false,
                     code: code.parse().unwrap(),
                     signal: 0,
                     oom_killed: false,

@@ -73,6 +73,10 @@ impl Driver for ProxyDriver {
         self.0.recover(run)
     }
 
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()> {
+        self.0.kill(run)
+    }
+
     fn forget(&self, run: &RunId) {
         self.0.forget(run);
     }

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::FutureExt;
 use waggon_drivers::{
-    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, StartError, TaskSpec,
+    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, StartError, Stop, TaskSpec,
 };
 use waggon_model::job::{MemoryMax, NetworkMode, PropagationMode, VolumeMount};
 
@@ -159,6 +159,10 @@ impl Setting {
             run: RunId::new(self.assigned.alloc.id, rand::random()),
             mounts: mounts.collect::<Result<_, _>>()?,
             limits: self.limits(),
+            stop: Stop {
+                signal: self.stop_signal,
+                timeout: task.kill_timeout.to_std().min(self.node.config.max_kill_timeout),
+            },
             user: self.user.clone(),
             user_name: Some(task.user.clone()).filter(|name| !name.is_empty()),
             task_dir: self.dir.task_path(&task.name),

@@ -4,6 +4,7 @@
 //! PARENT/supervisors    the spawner and every supervisor, outside the agent's own cgroup
 //! PARENT/shared/RUN     tasks that share the cores which nobody has reserved
 //! PARENT/reserved/RUN   tasks with cores of their own
+//! PARENT/reserved/RUN.container   an empty cpuset, which stands for a container with such cores
 //! ```
 //!
 //! Invariant: the tree is the only record of which cores are reserved, so a crash loses nothing.
@@ -18,6 +19,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use task::TaskCgroup;
 
+use crate::RunId;
+
+pub(crate) const ROOT: &str = "/sys/fs/cgroup";
 const SUPERVISORS: &str = "supervisors";
 const SHARED: &str = "shared";
 const RESERVED: &str = "reserved";
@@ -136,21 +140,74 @@ impl Cgroups {
         dirs.map(|dir| dir.join(SUPERVISORS)).collect()
     }
 
+    pub(crate) fn reserved_cores(&self) -> io::Result<BTreeSet<u16>> {
+        let mut cores = BTreeSet::new();
+        for entry in fs::read_dir(self.cpuset.join(RESERVED))? {
+            let dir = entry?.path();
+            match read(&dir, "cpuset.cpus") {
+                Ok(list) => cores.extend(parse_cpu_list(&list)),
+                // It is one of the pool's own files, or a cgroup that is just coming or going.
+                Err(_) if !dir.join("cpuset.cpus").exists() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(cores)
+    }
+
+    fn reservation_of_container(&self, run: &RunId) -> PathBuf {
+        self.cpuset.join(RESERVED).join(format!("{run}.container"))
+    }
+
+    pub(crate) fn reserve_for_container(
+        &self,
+        run: &RunId,
+        cores: &BTreeSet<u16>,
+    ) -> io::Result<()> {
+        let dir = self.reservation_of_container(run);
+        make_dir(&dir)?;
+        write(&dir, "cpuset.cpus", &format_cpu_list(cores.iter().copied()))?;
+        self.share_free_cores()
+    }
+
+    /// Returns whether the run had reserved any.
+    pub(crate) fn release_for_container(&self, run: &RunId) -> io::Result<bool> {
+        match fs::remove_dir(self.reservation_of_container(run)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            removed => removed.and_then(|()| self.share_free_cores()).map(|()| true),
+        }
+    }
+
     /// Gives the shared pool every core that no task has reserved.
     fn share_free_cores(&self) -> io::Result<()> {
         // Supervisors do this side by side; without the lock, an older view could be written last.
         let lock = fs::File::open(&self.cpuset)?;
         lock.lock()?;
         let all = self.cores()?;
-        let mut free = all.clone();
-        for task in fs::read_dir(self.cpuset.join(RESERVED))?.flatten() {
-            let taken = parse_cpu_list(&read(&task.path(), "cpuset.cpus").unwrap_or_default());
-            free.retain(|core| !taken.contains(core));
-        }
+        let free = &all - &self.reserved_cores()?;
         // The kernel refuses an empty set for a cgroup that has processes.
         let cores = if free.is_empty() { all } else { free };
         write(&self.cpuset.join(SHARED), "cpuset.cpus", &format_cpu_list(cores))
     }
+}
+
+/// Changes the cpuset of the container that the process `pid` is in, behind its engine's back.
+pub(crate) fn set_cores_of_container(pid: i32, container: &str, list: &str) -> io::Result<()> {
+    let memberships = read(Path::new(&format!("/proc/{pid}")), "cgroup")?;
+    let dir = cpuset_of_container(&memberships, container);
+    write(&dir.ok_or_else(|| io::Error::other("it has no cpuset of its own"))?, "cpuset.cpus", list)
+}
+
+/// Each line of `memberships` is `NUMBER:CONTROLLERS:PATH`, and that of v2 names no controller.
+fn cpuset_of_container(memberships: &str, container: &str) -> Option<PathBuf> {
+    let path_in = |controller| {
+        memberships.lines().find_map(|line| {
+            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+            let is_meant = controllers.split(',').any(|it| it == controller);
+            is_meant.then(|| Path::new(ROOT).join(controller).join(path))
+        })
+    };
+    let dir = path_in("cpuset").or_else(|| path_in(""))?;
+    Some(dir).filter(|dir| dir.to_string_lossy().contains(container))
 }
 
 /// Moves the calling process, which has one thread, into the cgroup at `dir`.
@@ -217,6 +274,15 @@ pub fn format_cpu_list(cores: impl IntoIterator<Item = u16>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_containers_own_cpuset_is_found() {
+        let found = |memberships| cpuset_of_container(memberships, "c1");
+        let path = |path| Some(Path::new(ROOT).join(path));
+        assert_eq!(found("3:cpuset:/docker/c1\n0::/c1\n"), path("cpuset/docker/c1"));
+        assert_eq!(found("0::/a.slice/docker-c1.scope\n"), path("a.slice/docker-c1.scope"));
+        assert_eq!(found("3:cpuset:/\n0::/c1\n"), None);
+    }
 
     #[test]
     fn cpu_lists_round_trip() {

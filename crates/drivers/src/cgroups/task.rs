@@ -31,6 +31,17 @@ impl TaskCgroup {
         Self { node: node.clone(), run: run.clone(), reserves_cores: !limits.cores.is_empty() }
     }
 
+    /// The cgroup that the run has now, in either pool.
+    pub(crate) fn find(node: &Cgroups, run: &RunId) -> Option<Self> {
+        let in_pool =
+            |reserves_cores| Self { node: node.clone(), run: run.clone(), reserves_cores };
+        [false, true].into_iter().map(in_pool).find(|it| it.below(&node.freezer).exists())
+    }
+
+    pub(crate) fn reserves_cores(&self) -> bool {
+        self.reserves_cores
+    }
+
     fn below(&self, hierarchy: &Path) -> PathBuf {
         let pool = if self.reserves_cores { RESERVED } else { SHARED };
         hierarchy.join(pool).join(self.run.to_string())

@@ -2,21 +2,24 @@
 //!
 //! Promise: nothing is kept open between calls, so an engine may come, go and restart at any time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::error::Error as _;
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use bollard::Docker;
 use bollard::errors::Error;
-use bollard::models::{ContainerCreateBody, ContainerInspectResponse};
-use bollard::query_parameters::{CreateContainerOptions, EventsOptions, RemoveContainerOptions};
+use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerSummary};
+use bollard::query_parameters::{
+    CreateContainerOptions, EventsOptions, ListContainersOptions, RemoveContainerOptions,
+};
 use futures::StreamExt;
 
 use super::images::Brought;
 use super::request::Site;
 use super::{ContainerOptions, Flavor};
-use crate::{DriverStatus, Supervisors};
+use crate::{Cgroups, DriverStatus, Supervisors};
 
 /// An engine that takes longer to say its version is in no state to run tasks.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(15);
@@ -31,6 +34,8 @@ pub(super) struct Engine {
     pub core_mhz: f64,
     pub supervisors: Arc<Supervisors>,
     pub brought: Brought,
+    /// The node's attributes from the last look at the engine.
+    pub attributes: Mutex<BTreeMap<String, String>>,
 }
 
 pub(super) fn status_of(error: &Error) -> Option<u16> {
@@ -80,6 +85,31 @@ impl Engine {
             Some(_) => explain(error),
             None => format!("cannot reach {name} at {endpoint}: {}", explain(error)),
         }
+    }
+
+    pub(super) fn failure(&self, error: &Error) -> io::Error {
+        io::Error::other(self.trouble(error))
+    }
+
+    /// The cores that the node has for tasks, or none if it has no cgroups.
+    pub(super) fn node_cores(&self) -> io::Result<BTreeSet<u16>> {
+        self.supervisors.cgroups().map_or(Ok(BTreeSet::new()), Cgroups::cores)
+    }
+
+    /// Whether its containers run on when it stops.
+    pub(super) async fn has_live_restore(&self) -> Result<bool, Error> {
+        Ok(self.api()?.info().await?.live_restore_enabled == Some(true))
+    }
+
+    /// The containers with that label, whether or not they run.
+    pub(super) async fn list(
+        &self,
+        label: &str,
+        value: &str,
+    ) -> Result<Vec<ContainerSummary>, Error> {
+        let filters = Some(HashMap::from([("label".to_owned(), vec![format!("{label}={value}")])]));
+        let all = ListContainersOptions { all: true, filters, ..Default::default() };
+        self.api()?.list_containers(Some(all)).await
     }
 
     /// `None` if the engine has no such container.
@@ -141,7 +171,10 @@ impl Engine {
         let on = |is_on: bool| is_on.then(|| "true".to_owned());
         found.push(("privileged.enabled", on(options.allows_privileged)));
         found.push(("volumes.enabled", on(options.allows_volumes)));
-        if let Ok(info) = api.info().await {
+        let (info, bridge) = (api.info().await, api.inspect_network("bridge", None).await);
+        let has_failed =
+            info.is_err() || bridge.as_ref().is_err_and(|error| status_of(error) != Some(404));
+        if let Ok(info) = info {
             let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
             runtimes.sort_unstable();
             found.push(("runtimes", Some(runtimes.join(","))));
@@ -155,7 +188,7 @@ impl Engine {
                 ));
             }
         }
-        if let Ok(bridge) = api.inspect_network("bridge", None).await {
+        if let Ok(bridge) = bridge {
             let ranges = bridge.ipam.and_then(|ipam| ipam.config).unwrap_or_default();
             found.push(("bridge_ip", ranges.into_iter().find_map(|range| range.gateway)));
         }
@@ -163,7 +196,13 @@ impl Engine {
         let mut status = DriverStatus::healthy(name);
         let named =
             |(key, value): (&str, Option<String>)| Some((format!("driver.{name}.{key}"), value?));
+        let mut last = self.attributes.lock().unwrap_or_else(PoisonError::into_inner);
+        // A call that failed has not said that what it gave before is gone.
+        if has_failed {
+            status.attributes.extend(last.clone());
+        }
         status.attributes.extend(found.into_iter().filter_map(named));
+        last.clone_from(&status.attributes);
         Ok(status)
     }
 

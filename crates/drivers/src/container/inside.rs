@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bollard::container::LogOutput;
 use bollard::exec::{StartExecOptions, StartExecResults};
@@ -15,7 +15,7 @@ use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
 use super::engine::Engine;
-use super::run::own_pid;
+use super::facts::own_pid;
 use crate::process::ProcessId;
 use crate::{ExecIo, Exit, Usage};
 
@@ -25,16 +25,12 @@ const RESIZE_PAUSE: Duration = Duration::from_millis(100);
 const EXIT_PAUSE: Duration = Duration::from_millis(20);
 
 impl Engine {
-    fn failure(&self, error: bollard::errors::Error) -> io::Error {
-        io::Error::other(self.trouble(&error))
-    }
-
     pub(super) async fn usage(&self, container: &str) -> io::Result<Usage> {
-        let api = self.api().map_err(|error| self.failure(error))?;
+        let api = self.api().map_err(|error| self.failure(&error))?;
         let once = StatsOptions { stream: false, one_shot: true };
         let stats = api.stats(container, Some(once)).boxed().next().await;
         let stats =
-            stats.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(|error| self.failure(error))?;
+            stats.ok_or(io::ErrorKind::UnexpectedEof)?.map_err(|error| self.failure(&error))?;
         let (cpu, memory) =
             (stats.cpu_stats.unwrap_or_default(), stats.memory_stats.unwrap_or_default());
         let (time, throttling) =
@@ -84,7 +80,7 @@ pub(super) async fn exec(
     argv: Vec<String>,
     ExecIo { stdin, stdout, stderr, tty }: ExecIo,
 ) -> io::Result<Exit> {
-    let failure = |error| engine.failure(error);
+    let failure = |error| engine.failure(&error);
     let api = engine.api().map_err(failure)?;
     let terminal = tty.then(|| pass_through(&stdin)).transpose()?;
     let wanted = ExecConfig {
@@ -135,14 +131,7 @@ pub(super) async fn exec(
         let found = api.inspect_exec(&id).await.map_err(failure)?;
         if found.running != Some(true) {
             leash.command = None;
-            let code = found.exit_code.unwrap_or(-1) as i32;
-            return Ok(Exit {
-                code,
-                signal: 0,
-                oom_killed: false,
-                lost: None,
-                at: SystemTime::now(),
-            });
+            return Ok(Exit::with_code(found.exit_code.unwrap_or(-1) as i32));
         }
         tokio::time::sleep(EXIT_PAUSE).await;
     }

@@ -3,46 +3,47 @@
 //! Promise: every container carries the node's id, and no other is ever touched. An engine that is
 //! away makes the driver unhealthy, and ends no task whose process lives on.
 
+mod cores;
 mod credentials;
 mod engine;
+mod exit;
+pub(crate) mod facts;
 mod holder;
 mod images;
 mod inside;
 mod options;
 mod reference;
 mod request;
-pub(crate) mod run;
+mod run;
+mod seccomp;
 mod task;
 #[cfg(test)]
 mod tests;
 mod volumes;
 
-use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use bollard::models::ContainerSummary;
-use bollard::query_parameters::ListContainersOptions;
+use bollard::models::{ContainerCreateBody, ContainerSummary};
 use futures::future::BoxFuture;
-use serde_json::Value;
 use tokio_util::task::TaskTracker;
-use waggon_model::job::{Group, Job, Problem, Task};
-use waggon_model::schema;
 
+use self::cores::Cores;
 use self::engine::Engine;
+use self::facts::Facts;
 use self::images::Brought;
 pub use self::options::{ContainerOptions, Flavor};
 use self::request::{ALLOC_LABEL, NODE_LABEL, RUN_LABEL};
-use self::run::{Facts, Run};
+use self::run::Run;
 use self::task::TaskConfig;
 use self::volumes::Volumes;
 use crate::keys::Keys;
 use crate::{
     Driver, DriverStatus, Found, Handle, Isolation, Names, Progress, RunId, StartError,
-    Supervisors, TaskSpec,
+    Supervisors, TaskSpec, format_cpu_list, parse_cpu_list,
 };
 
 pub struct Containers {
@@ -53,30 +54,9 @@ pub struct Containers {
     swept: std::sync::Mutex<Option<Instant>>,
 }
 
-/// What would keep a job's containers from starting on any node.
-pub fn container_problems(job: &Job) -> Vec<Problem> {
-    let mut found = Vec::new();
-    for (at, group) in schema::Path::default().each(Job::GROUPS, &job.groups) {
-        for (at, task) in at.each(Group::TASKS, &group.tasks) {
-            found.extend(config_problem(&task.driver, &task.config).map(|why| Problem {
-                path: at.key(Task::CONFIG),
-                message: format!("the task will not start: {why}"),
-            }));
-        }
-    }
-    found
-}
-
-/// A key whose value has a reference to resolve is checked only by its name.
-fn config_problem(driver: &str, config: &serde_json::Map<String, Value>) -> Option<String> {
-    let flavor = [Flavor::Docker, Flavor::Podman].into_iter().find(|it| it.name() == driver)?;
-    let known = config.iter().map(|(key, value)| match value.to_string().contains("${") {
-        true if key == "image" => (key.clone(), "image".into()),
-        true => (key.clone(), Value::Null),
-        false => (key.clone(), value.clone()),
-    });
-    let read = TaskConfig::read(flavor, &mut Keys::new(flavor.name(), known.collect()));
-    read.err().map(|error| error.to_string())
+/// Refuses a `config` that no node would accept.
+pub(crate) fn check(flavor: Flavor, keys: &mut Keys) -> Result<(), StartError> {
+    TaskConfig::read(flavor, keys).map(drop)
 }
 
 impl Containers {
@@ -90,7 +70,9 @@ impl Containers {
     ) -> Self {
         let brought =
             Brought::open(state_dir.join(format!("{}-images.json", options.flavor.name())));
-        let engine = Arc::new(Engine { options, node_id, core_mhz, supervisors, brought });
+        let attributes = Default::default();
+        let engine =
+            Arc::new(Engine { options, node_id, core_mhz, supervisors, brought, attributes });
         Self {
             engine,
             has_answered: AtomicBool::new(false),
@@ -136,7 +118,8 @@ impl Containers {
         let (engine, config) = (&self.engine, self.read(&task)?);
         let attempts = config.create_attempts.unwrap_or(engine.options.create_attempts);
         let (tty, advertises_ipv6) = (config.body.tty == Some(true), config.advertises_ipv6);
-        let body = engine.site().request(config, &task)?;
+        let mut body = engine.site().request(config, &task)?;
+        let cores = Some(self.choose_cores(&task, &mut body)?);
         let name = request::container_name(&task.names.task, &task.names.alloc);
         let id = engine.create(&name, body, attempts).await.map_err(|error| {
             let why = format!("cannot create the container: {}", engine.trouble(&error));
@@ -145,8 +128,24 @@ impl Containers {
         })?;
         let logs = task.logs.filter(|_| engine.options.collects_logs);
         let logs = logs.map(|logs| (task.shared_dir.join("logs"), logs));
-        let facts = Facts::new(id, logs, tty, advertises_ipv6)?;
-        Run { engine: engine.clone(), run: task.run, facts }.start().await
+        let mut facts = Facts::new(id)?;
+        (facts.logs, facts.tty, facts.advertises_ipv6) = (logs, tty, advertises_ipv6);
+        facts.cores = cores;
+        Run::new(engine, &task.run, facts).start().await
+    }
+
+    /// Puts the cores that the container may use at its start into `body`.
+    fn choose_cores(&self, task: &TaskSpec, body: &mut ContainerCreateBody) -> io::Result<Cores> {
+        let list = &mut body.host_config.get_or_insert_default().cpuset_cpus;
+        let mut cores = Cores {
+            own: task.limits.cores.iter().copied().collect(),
+            wished: parse_cpu_list(list.as_deref().unwrap_or_default()),
+            ..Cores::default()
+        };
+        let reserved = self.engine.supervisors.reserved_cores().borrow().clone();
+        cores.given = cores.allowed(&reserved, &self.engine.node_cores()?);
+        *list = Some(format_cpu_list(cores.given.iter().copied())).filter(|it| !it.is_empty());
+        Ok(cores)
     }
 
     fn last_sweep(&self) -> std::sync::MutexGuard<'_, Option<Instant>> {
@@ -163,10 +162,7 @@ impl Containers {
         if !removes_strays && engine.brought.is_empty() {
             return Ok(());
         }
-        let own = vec![format!("{NODE_LABEL}={}", engine.node_id)];
-        let filters = Some(HashMap::from([("label".to_owned(), own)]));
-        let all = ListContainersOptions { all: true, filters, ..Default::default() };
-        for container in engine.api()?.list_containers(Some(all)).await? {
+        for container in engine.list(NODE_LABEL, &engine.node_id).await? {
             container.image_id.as_ref().inspect(|image| engine.brought.touch(image));
             let id = container.id.as_deref().unwrap_or_default();
             if removes_strays && self.is_stray(&container, is_live) {
@@ -200,8 +196,7 @@ impl Containers {
         let options = &self.engine.options;
         let is_unowned = match label(ALLOC_LABEL).is_some_and(|alloc| is_live(alloc)) {
             true => {
-                is_running
-                    && run.is_some_and(|run| !self.engine.supervisors.container_path(&run).exists())
+                is_running && run.is_some_and(|run| self.engine.supervisors.has_forgotten(&run))
             }
             false => is_running || run.is_none() || options.removes_containers,
         };
@@ -292,18 +287,24 @@ impl Driver for Containers {
     }
 
     fn recover<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, io::Result<Found>> {
+        Box::pin(Run::recover(&self.engine, run))
+    }
+
+    fn kill<'a>(&'a self, run: &'a RunId) -> BoxFuture<'a, ()> {
         Box::pin(async move {
-            let Some(run) = Run::open(&self.engine, run)? else { return Ok(Found::NeverStarted) };
-            Ok(run.recover().await)
+            let listed = self.engine.list(RUN_LABEL, &run.to_string()).await;
+            for id in listed.into_iter().flatten().filter_map(|container| container.id) {
+                let _ = async { self.engine.api()?.kill_container(&id, None).await }.await;
+            }
         })
     }
 
     fn forget(&self, run: &RunId) {
-        let found = Run::open(&self.engine, run).ok().flatten();
+        let stored = Facts::read(&self.engine.supervisors.container_path(run));
         self.engine.supervisors.forget(run);
-        if let Some(Run { engine, facts, .. }) =
-            found.filter(|_| self.engine.options.removes_containers)
-        {
+        // A container whose file cannot be read is a stray from here on.
+        if let (Ok(Some(Ok(facts))), true) = (stored, self.engine.options.removes_containers) {
+            let engine = self.engine.clone();
             self.removals.spawn(async move { engine.remove(&facts.id).await });
         }
     }

@@ -1,7 +1,7 @@
 //! The `config` of `plugin "docker"` and `plugin "nomad-driver-podman"`.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bollard::models::HostConfigLogConfig;
@@ -133,6 +133,11 @@ impl ContainerOptions {
             dangling_dry_run: false,
             dangling_grace: Duration::ZERO,
         }
+    }
+
+    /// The file with the registries' passwords.
+    pub fn auth_config(&self) -> Option<&Path> {
+        self.auth_config.as_deref()
     }
 
     /// `older` is `client.options`, which counts where there is no plugin block.

@@ -12,7 +12,7 @@ use rustix::thread::CapabilitySet;
 
 use super::task::TaskConfig;
 use super::volumes::{self, Volumes};
-use super::{ContainerOptions, Flavor, holder};
+use super::{ContainerOptions, Flavor, holder, seccomp};
 use crate::raw_exec::matches;
 use crate::{Dns, Mount, Names, Propagation, StartError, TaskSpec, capabilities, names};
 
@@ -51,6 +51,10 @@ impl Site<'_> {
         let files = self.add_network(&mut config, task)?;
         self.add_mounts(&mut config, task, files)?;
         let TaskConfig { mut body, mut host, image, .. } = config;
+        for option in host.security_opt.iter_mut().flatten() {
+            let resolved = seccomp::resolve(option, self.options.flavor, task);
+            *option = resolved.map_err(|why| self.refuse("security_opt", why))?;
+        }
         let labels = body.labels.get_or_insert_default();
         labels.extend(self.labels(&task.names));
         labels.insert(RUN_LABEL.to_owned(), task.run.to_string());
@@ -61,6 +65,9 @@ impl Site<'_> {
             user: task.user_name.clone(),
             env: Some(task.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             host_config: Some(host),
+            // An engine that shuts down goes by these. It knows no signal 0.
+            stop_signal: task.stop.signal.filter(|it| it.number() != 0).map(|it| it.to_string()),
+            stop_timeout: Some(task.stop.timeout.as_secs_f64().ceil() as i64),
             ..body
         })
     }
@@ -157,9 +164,6 @@ impl Site<'_> {
         if let Some(period) = config.cpu_hard_limit {
             let quota = limits.cpu_shares as f64 / self.core_mhz * period as f64;
             (host.cpu_period, host.cpu_quota) = (Some(period), Some((quota as i64).max(1000)));
-        }
-        if !limits.cores.is_empty() && host.cpuset_cpus.is_none() {
-            host.cpuset_cpus = Some(crate::format_cpu_list(limits.cores.iter().copied()));
         }
         host.oom_score_adj = host.oom_score_adj.or(self.options.oom_score_adj);
         match (host.pids_limit, self.options.pids_limit) {

@@ -1,344 +1,294 @@
-//! One container, from its start to its end, through restarts of the agent and of the engine.
+//! One container, from its start until the agent has a handle on it, also after a restart.
 //!
 //! Promise: a file names the container before it starts. Its output is taken by a supervisor that
-//! attaches before then, so none is lost or repeated while the agent is away.
+//! attaches before then, so none is lost or repeated while the agent is away. A call of the engine
+//! that fails has told nothing about the container.
 
+use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
-use std::{fs, io};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
+use bollard::errors::Error;
 use bollard::models::ContainerInspectResponse;
 use bollard::query_parameters::KillContainerOptions;
-use futures::StreamExt;
 use futures::future::BoxFuture;
 use rustix::fs::{Mode, OFlags};
-use rustix::process::Pid;
-use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use waggon_record::Flaw;
 
+use super::Flavor;
 use super::engine::{Engine, RETRY, explain, status_of};
+use super::facts::{Facts, Started};
+use super::request::RUN_LABEL;
 use crate::process::ProcessId;
-use crate::supervisor::wire::{Relay, VERSION};
-use crate::{DriverAddress, ExecIo, Exit, Found, Handle, Logs, RunId, Signal, StartError, Usage};
+use crate::supervisor::record::{ContainerEnd, Record};
+use crate::supervisor::wire::Relay;
+use crate::{DriverAddress, ExecIo, Exit, Found, Handle, RunId, Signal, StartError, Usage};
 
-/// The engine ends a container's stream with the container. This bounds the wait if it does not.
-const LAST_OUTPUT: Duration = Duration::from_secs(10);
-
-/// What is stored about a run.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Facts {
-    format: u32,
-    pub id: String,
-    /// The agent that made it, which tells whether the host has restarted since.
-    maker: ProcessId,
-    /// The log directory, and the files in it.
-    logs: Option<(PathBuf, Logs)>,
-    tty: bool,
-    advertises_ipv6: bool,
-    #[serde(default)]
-    started: Option<Started>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Started {
-    at: SystemTime,
-    process: Option<ProcessId>,
-    address: Option<DriverAddress>,
-    #[serde(default)]
-    awaits_dns_in: Option<PathBuf>,
-    stop_signal: String,
-}
-
-impl Facts {
-    pub(super) fn new(
-        id: String,
-        logs: Option<(PathBuf, Logs)>,
-        tty: bool,
-        advertises_ipv6: bool,
-    ) -> io::Result<Self> {
-        let maker = ProcessId::of(rustix::process::getpid())?;
-        Ok(Self { format: VERSION, id, maker, logs, tty, advertises_ipv6, started: None })
-    }
-}
-
-pub(super) fn is_running(container: &ContainerInspectResponse) -> bool {
-    container
-        .state
-        .as_ref()
-        .is_some_and(|state| state.running == Some(true) || state.paused == Some(true))
-}
-
-/// The engine may count PIDs in another namespace, so a number is trusted only if the process
-/// that it names here is in the container's cgroup.
-pub(super) fn own_pid(pid: Option<i64>, container: &str) -> Option<Pid> {
-    let pid = Pid::from_raw(pid?.try_into().ok()?)?;
-    let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_pid())).ok()?;
-    (!container.is_empty() && cgroups.contains(container)).then_some(pid)
-}
-
-/// Engines give the year 1 for what has not happened.
-fn time(text: Option<&String>) -> Option<SystemTime> {
-    let nanos = text?.parse::<jiff::Timestamp>().ok()?.as_nanosecond();
-    Some(UNIX_EPOCH + Duration::from_nanos(nanos.try_into().ok()?))
-}
+/// How long a start waits for the engine to describe the container. A stop waits meanwhile.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+/// The same when an agent takes the run back. Its caller asks again.
+const RECOVERY_PATIENCE: Duration = Duration::from_secs(2);
+const INSPECT_PAUSE: Duration = Duration::from_millis(200);
+/// An engine that fails this often to send a signal will not send it.
+const SIGNAL_TRIES: u32 = 10;
 
 #[derive(Clone)]
 pub(super) struct Run {
     pub engine: Arc<Engine>,
     pub run: RunId,
-    pub facts: Facts,
+    /// The container's.
+    pub id: String,
+    facts: Arc<Mutex<Facts>>,
+    /// The agent has sent `SIGKILL`, and so cares no longer how it ends.
+    pub killed: CancellationToken,
+    ended: CancellationToken,
 }
 
 impl Run {
-    /// `None` if the run never got as far as a container.
-    pub(super) fn open(engine: &Arc<Engine>, run: &RunId) -> io::Result<Option<Self>> {
-        let path = engine.supervisors.container_path(run);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => other?,
-        };
-        // Only a power cut tears the file, and that has ended the container.
-        match serde_json::from_slice::<Facts>(&bytes) {
-            Ok(Facts { format, .. }) if format > VERSION => Err(io::Error::other(format!(
-                "{} has format {format}, and this waggon reads up to {VERSION}",
-                path.display()
-            ))),
-            facts => {
-                Ok(facts.ok().map(|facts| Self { engine: engine.clone(), run: run.clone(), facts }))
-            }
+    pub(super) fn new(engine: &Arc<Engine>, run: &RunId, facts: Facts) -> Self {
+        Self {
+            engine: engine.clone(),
+            run: run.clone(),
+            id: facts.id.clone(),
+            facts: Arc::new(Mutex::new(facts)),
+            killed: CancellationToken::new(),
+            ended: CancellationToken::new(),
         }
+    }
+
+    pub(super) fn facts(&self) -> MutexGuard<'_, Facts> {
+        self.facts.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn save(&self) -> io::Result<()> {
-        let path = self.engine.supervisors.container_path(&self.run);
-        let fresh = path.with_extension("new");
-        fs::write(&fresh, serde_json::to_vec(&self.facts)?)?;
-        fs::rename(fresh, path)
+        waggon_record::save(&self.engine.supervisors.container_path(&self.run), &*self.facts())
     }
 
-    pub(super) async fn start(mut self) -> Result<Arc<dyn Handle>, StartError> {
-        self.save()?;
-        self.relay("POST", "attach?stream=1&stdout=1&stderr=1").await?;
-        let start = async { self.engine.api()?.start_container(&self.facts.id, None).await };
-        if let Err(error) = start.await {
-            self.end_relay().await;
-            let why = format!("cannot start the container: {}", self.engine.trouble(&error));
-            // The engine says 400 when the program cannot be found or run.
-            let is_final = status_of(&error) == Some(400);
-            return Err(if is_final { StartError::Launch(why) } else { StartError::Engine(why) });
-        }
-        let found = self.engine.inspect(&self.facts.id).await.ok().flatten();
-        self.note_start(found.unwrap_or_default());
-        Ok(Arc::new(self))
-    }
-
-    fn note_start(&mut self, container: ContainerInspectResponse) {
-        let (state, wants_v6) = (container.state.unwrap_or_default(), self.facts.advertises_ipv6);
-        let networks = container.network_settings.and_then(|it| it.networks).unwrap_or_default();
-        let address = networks.into_iter().find_map(|(name, endpoint)| {
-            let v6 = endpoint.global_ipv6_address.filter(|ip| wants_v6 && !ip.is_empty());
-            // A network that somebody has set up is taken to reach other hosts, as on Nomad.
-            let advertise = v6.is_some() || !["bridge", "podman"].contains(&name.as_str());
-            Some(DriverAddress { ip: v6.or(endpoint.ip_address)?.parse().ok()?, advertise })
-        });
-        let pid = own_pid(state.pid, &self.facts.id);
-        let servers = container.host_config.and_then(|host| host.dns).unwrap_or_default();
-        // An image that is a name server needs port 53 for itself.
-        let mut exposed = container.config.iter().flat_map(|it| it.exposed_ports.iter().flatten());
-        let awaits_dns = address.is_some()
-            && servers.first() == Some(&crate::Dns::AGENT.to_string())
-            && !exposed.any(|port| port.starts_with("53/"));
-        let namespace = |pid: Pid| format!("/proc/{}/ns/net", pid.as_raw_pid()).into();
-        let signal = container.config.and_then(|config| config.stop_signal);
-        self.facts.started = Some(Started {
-            at: time(state.started_at.as_ref()).unwrap_or_else(SystemTime::now),
-            awaits_dns_in: pid.filter(|_| awaits_dns).map(namespace),
-            process: pid.and_then(|pid| ProcessId::of(pid).ok()),
-            address,
-            stop_signal: signal.filter(|name| !name.is_empty()).unwrap_or("SIGTERM".to_owned()),
-        });
-        // If it is not stored, the next agent asks the engine again.
+    /// If it is not stored, the next agent asks the engine again.
+    pub(super) fn change(&self, change: impl FnOnce(&mut Facts)) {
+        change(&mut self.facts());
         let _ = self.save();
     }
 
-    pub(super) async fn recover(mut self) -> Found {
-        if !self.facts.maker.is_from_this_boot() {
-            return Found::Rebooted;
-        }
-        if self.facts.started.is_none() {
-            let found =
-                self.engine.inspect(&self.facts.id).await.ok().flatten().unwrap_or_default();
-            if time(found.state.as_ref().and_then(|state| state.started_at.as_ref())).is_none() {
-                self.end_relay().await;
-                return Found::NeverStarted;
+    fn started(&self) -> Option<Started> {
+        self.facts().started.clone()
+    }
+
+    pub(super) fn process(&self) -> Option<ProcessId> {
+        self.started()?.process
+    }
+
+    pub(super) async fn start(self) -> Result<Arc<dyn Handle>, StartError> {
+        self.save()?;
+        let own = self.facts().cores.clone().unwrap_or_default().own;
+        let reserved = self.engine.supervisors.reserve_cores(&self.run, &own);
+        reserved.map_err(|error| StartError::Engine(format!("cannot reserve cores: {error}")))?;
+        self.relay("POST", "attach?stream=1&stdout=1&stderr=1").await?;
+        let asked = async { self.engine.api()?.start_container(&self.id, None).await }.await;
+        // A container may start although the engine's answer is lost or is an error.
+        let has_started = self.ask_if_started(START_PATIENCE).await;
+        match (asked, has_started) {
+            (Ok(()), _) | (_, Ok(true)) => Ok(Arc::new(self)),
+            (Err(error), _) => {
+                self.engine.supervisors.end_relay(&self.run, Duration::ZERO).await;
+                let why = format!("cannot start the container: {}", self.engine.trouble(&error));
+                // The engine says 400 when the program cannot be found or run.
+                let is_final = status_of(&error) == Some(400);
+                Err(if is_final { StartError::Launch(why) } else { StartError::Engine(why) })
             }
-            self.note_start(found);
         }
-        Found::Running(Arc::new(self))
+    }
+
+    async fn ask_if_started(&self, patience: Duration) -> Result<bool, Error> {
+        let deadline = Instant::now() + patience;
+        loop {
+            match self.engine.inspect(&self.id).await {
+                Ok(found) => return Ok(found.is_some_and(|it| self.note_start(&it))),
+                Err(error) if Instant::now() >= deadline => return Err(error),
+                Err(_) => tokio::time::sleep(INSPECT_PAUSE).await,
+            }
+        }
+    }
+
+    /// Returns whether it has ever been started.
+    pub(super) fn note_start(&self, container: &ContainerInspectResponse) -> bool {
+        if self.started().is_none() {
+            let Some(started) = Started::of(container, &self.facts()) else { return false };
+            self.change(|facts| facts.started = Some(started));
+        }
+        true
+    }
+
+    pub(super) async fn recover(engine: &Arc<Engine>, run: &RunId) -> io::Result<Found> {
+        let path = engine.supervisors.container_path(run);
+        let (stored, relay) = (Facts::read(&path)?, engine.supervisors.record(run)?);
+        let facts = match stored {
+            Some(Ok(facts)) => facts,
+            // The supervisor starts after the file is written, and before the container.
+            None if relay.supervisor.is_none() => return Ok(Found::NeverStarted),
+            _ if relay.is_from_another_boot() => return Ok(after_reboot(&relay)),
+            flawed => {
+                let flaw = flawed.and_then(Result::err).unwrap_or(Flaw::Torn);
+                match (Self::find(engine, run, &flaw).await?, flaw) {
+                    (Some(facts), _) => facts,
+                    (None, Flaw::Torn) => return Ok(Found::NeverStarted),
+                    (None, flaw) => {
+                        let exit = Exit::lost(flaw.at(&path).to_string());
+                        return Ok(Found::Ended { started_at: exit.at, exit });
+                    }
+                }
+            }
+        };
+        if !facts.maker.is_from_this_boot() {
+            return Ok(if facts.started.is_some() {
+                after_reboot(&relay)
+            } else {
+                Found::Rebooted
+            });
+        }
+        let this = Self::new(engine, run, facts);
+        if this.started().is_none() {
+            let has_started = this.ask_if_started(RECOVERY_PATIENCE).await;
+            if !has_started.map_err(|error| engine.failure(&error))? {
+                engine.supervisors.end_relay(run, Duration::ZERO).await;
+                return Ok(Found::NeverStarted);
+            }
+        }
+        Ok(Found::Running(Arc::new(this)))
+    }
+
+    /// Looks for the container of a run whose file has a flaw, by its label.
+    async fn find(engine: &Engine, run: &RunId, flaw: &Flaw) -> io::Result<Option<Facts>> {
+        let error = flaw.at(&engine.supervisors.container_path(run));
+        let listed = engine.list(RUN_LABEL, &run.to_string()).await;
+        let listed = listed
+            .map_err(|cause| io::Error::other(format!("{error}; {}", engine.trouble(&cause))))?;
+        let Some(container) = listed.into_iter().next() else { return Ok(None) };
+        let is_running = container.state.is_some_and(|state| state.to_string() == "running");
+        match flaw {
+            Flaw::Newer { .. } if is_running => return Err(error),
+            // A power cut can lose both files, and has then ended the container.
+            Flaw::Torn if !is_running && engine.supervisors.record(run)?.supervisor.is_none() => {
+                return Ok(None);
+            }
+            _ => tracing::warn!("{error}; its container is found by its label"),
+        }
+        container.id.map(Facts::new).transpose()
     }
 
     /// Starts a supervisor that copies the answer to a request about the container into the logs.
-    async fn relay(&self, method: &str, request: &str) -> Result<(), StartError> {
-        let Some((dir, logs)) = self.facts.logs.clone() else { return Ok(()) };
+    pub(super) async fn relay(&self, method: &str, request: &str) -> Result<(), StartError> {
+        let Facts { logs, tty, .. } = self.facts().clone();
+        let (dir, logs, method, request) = match logs {
+            Some((dir, logs)) => (dir, Some(logs), method, request),
+            // With no logs to write, it is still there to see how the container ends.
+            None => ("/".into(), None, "POST", "wait?condition=next-exit"),
+        };
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let dir = rustix::fs::open(dir, flags, Mode::empty()).map_err(io::Error::from)?;
-        let request = format!("{method} /containers/{}/{request}", self.facts.id);
-        let endpoint = self.engine.options.endpoint.clone();
-        let relay = Relay { endpoint, request, is_framed: !self.facts.tty, logs };
+        let has_logs = logs.is_some();
+        let relay = Relay {
+            endpoint: self.engine.options.endpoint.clone(),
+            container: self.id.clone(),
+            request: format!("{method} /containers/{}/{request}", self.id),
+            is_framed: !tty,
+            logs,
+            engine_stops_containers: self.engine.options.flavor == Flavor::Docker,
+        };
         match self.engine.supervisors.relay(&self.run, dir.as_fd(), relay).await {
+            Err(StartError::Launch(_)) if !has_logs => Ok(()),
             Err(StartError::Launch(why)) => Err(StartError::Engine(why)),
             other => other,
         }
     }
 
-    async fn supervisor(&self) -> Found {
-        self.engine.supervisors.recover(&self.run).await.unwrap_or(Found::NeverStarted)
-    }
-
-    async fn end_relay(&self) {
-        if let Found::Running(supervisor) = self.supervisor().await {
-            supervisor.signal(Signal::KILL).await;
-            supervisor.wait().await;
-        }
-    }
-
-    /// An engine that restarts under a running container breaks its stream. What came since then
-    /// is in the engine's own log.
-    async fn resume_relay(&self, alive_at: SystemTime) {
-        let Found::Ended { exit, .. } = self.supervisor().await else { return };
-        // A stream also ends with its container, a moment before the engine says so.
-        if exit.at + RETRY / 2 < alive_at {
-            let since = exit.at.duration_since(UNIX_EPOCH).unwrap_or_default();
-            let since = format!("{}.{:09}", since.as_secs(), since.subsec_nanos());
-            let request = format!("logs?follow=1&stdout=1&stderr=1&since={since}");
-            if let Err(error) = self.relay("GET", &request).await {
-                tracing::warn!(run = %self.run, "the rest of its output is lost: {error}");
-            }
-        }
-    }
-
-    async fn until_exit(&self) -> Exit {
-        let mut code = None;
-        loop {
-            match self.engine.inspect(&self.facts.id).await {
-                Ok(Some(container)) if is_running(&container) => {
-                    self.resume_relay(SystemTime::now()).await;
-                    let was_told = code.is_some();
-                    code = self.wait_for_code().await;
-                    if code.is_none() || was_told {
-                        tokio::time::sleep(RETRY).await;
-                    }
-                }
-                Ok(Some(container)) => {
-                    let state = container.state.unwrap_or_default();
-                    let at = time(state.finished_at.as_ref()).unwrap_or_else(SystemTime::now);
-                    self.resume_relay(at).await;
-                    let code = state.exit_code.or(code).unwrap_or(-1) as i32;
-                    let oom_killed = code != 0 && state.oom_killed == Some(true);
-                    return Exit { code, signal: 0, oom_killed, lost: None, at };
-                }
-                Ok(None) => return exit_with(code, "its container was removed"),
-                Err(error) if self.has_vanished() => {
-                    // Podman passes through states that Docker's API has no name for.
-                    let code = if code.is_none() { self.wait_for_code().await } else { code };
-                    return exit_with(code, self.engine.trouble(&error));
-                }
-                Err(_) => tokio::time::sleep(RETRY).await,
-            }
-        }
-    }
-
-    fn process(&self) -> Option<&ProcessId> {
-        self.facts.started.as_ref()?.process.as_ref()
-    }
-
-    fn has_vanished(&self) -> bool {
-        self.process().is_some_and(|process| !process.is_alive())
-    }
-
-    /// `None` if the connection ends first.
-    async fn wait_for_code(&self) -> Option<i64> {
-        let api = self.engine.api().ok()?;
-        match api.wait_container(&self.facts.id, None).boxed().next().await? {
-            Ok(ended) => Some(ended.status_code),
-            Err(bollard::errors::Error::DockerContainerWaitError { code, .. }) => Some(code),
-            Err(_) => None,
-        }
+    pub(super) fn has_vanished(&self) -> bool {
+        self.process().is_some_and(|process| process.has_ended())
     }
 
     /// It returns at once. If the engine is away, the signal waits for it.
     fn send(&self, signal: String) {
         let run = self.clone();
-        tokio::spawn(async move {
-            loop {
-                let options = Some(KillContainerOptions { signal: signal.clone() });
-                match async { run.engine.api()?.kill_container(&run.facts.id, options).await }.await
-                {
-                    Err(error) if status_of(&error).is_none() && !run.has_vanished() => {
-                        if let Some(process) = run.process().filter(|_| signal == "SIGKILL") {
-                            process.kill_session();
-                        }
-                        tokio::time::sleep(RETRY).await;
-                    }
-                    Err(error) => {
-                        return tracing::debug!(run = %run.run, "{signal}: {}", explain(&error));
-                    }
-                    Ok(()) => return,
-                }
+        tokio::spawn(async move { run.ended.run_until_cancelled(run.deliver(&signal)).await });
+    }
+
+    async fn deliver(&self, signal: &str) {
+        let (is_kill, mut failures) = (signal == "SIGKILL", 0);
+        loop {
+            let options = Some(KillContainerOptions { signal: signal.to_owned() });
+            let kill = async { self.engine.api()?.kill_container(&self.id, options).await };
+            let Err(error) = kill.await else { return };
+            let status = status_of(&error);
+            failures += u32::from(status.is_some() && !is_kill);
+            if matches!(status, Some(..500)) || failures == SIGNAL_TRIES || self.has_vanished() {
+                return tracing::debug!(run = %self.run, "{signal}: {}", explain(&error));
             }
-        });
+            if let Some(process) = self.process().filter(|_| is_kill) {
+                process.kill_session();
+            }
+            tokio::time::sleep(RETRY).await;
+        }
     }
 }
 
-fn exit_with(code: Option<i64>, otherwise: impl Into<String>) -> Exit {
-    let lost = Exit::lost(otherwise);
-    code.map_or(lost.clone(), |code| Exit { code: code as i32, lost: None, ..lost })
+/// Only a supervisor that saw the container end, with its engine up and no shutdown, knows better.
+fn after_reboot(relay: &Record) -> Found {
+    match (relay.container, &relay.exit, relay.shutdown) {
+        (Some(ContainerEnd::Exited { code }), Some(end), None) => {
+            let started_at = relay.started_at.unwrap_or(end.at);
+            Found::Ended { started_at, exit: Exit { code, ..end.clone() } }
+        }
+        _ => Found::Rebooted,
+    }
 }
 
 impl Handle for Run {
     fn started_at(&self) -> SystemTime {
-        self.facts.started.as_ref().map_or_else(SystemTime::now, |started| started.at)
+        self.started().map_or_else(SystemTime::now, |started| started.at)
     }
 
     fn address(&self) -> Option<DriverAddress> {
-        self.facts.started.as_ref()?.address
+        self.started()?.address
     }
 
     fn awaits_dns_in(&self) -> Option<PathBuf> {
-        let started = self.facts.started.as_ref()?;
-        started
-            .awaits_dns_in
-            .clone()
-            .filter(|_| started.process.as_ref().is_some_and(ProcessId::is_alive))
+        self.started()?.awaits_dns_in.filter(|_| !self.has_vanished())
     }
 
     fn wait(&self) -> BoxFuture<'_, Exit> {
         Box::pin(async {
-            let exit = self.until_exit().await;
-            if let Found::Running(supervisor) = self.supervisor().await
-                && tokio::time::timeout(LAST_OUTPUT, supervisor.wait()).await.is_err()
-            {
-                self.end_relay().await;
-            }
+            let exit = tokio::select! {
+                exit = self.until_exit() => exit,
+                never = self.keep_off_reserved_cores() => match never {},
+            };
+            self.ended.cancel();
+            self.engine.supervisors.release_cores(&self.run);
             exit
         })
     }
 
     fn signal(&self, signal: Signal) -> BoxFuture<'_, ()> {
-        Box::pin(async move { self.send(signal.to_string()) })
+        Box::pin(async move {
+            if signal == Signal::KILL {
+                self.killed.cancel();
+            }
+            self.send(signal.to_string());
+        })
     }
 
     fn ask_to_stop(&self) -> BoxFuture<'_, ()> {
-        let signal = self.facts.started.as_ref().map_or("SIGTERM", |started| &started.stop_signal);
-        Box::pin(async move { self.send(signal.to_owned()) })
+        let signal = self.started().map_or("SIGTERM".to_owned(), |started| started.stop_signal);
+        Box::pin(async move { self.send(signal) })
     }
 
     fn usage(&self) -> BoxFuture<'_, io::Result<Usage>> {
-        Box::pin(self.engine.usage(&self.facts.id))
+        Box::pin(self.engine.usage(&self.id))
     }
 
     fn exec(&self, argv: Vec<String>, io: ExecIo) -> BoxFuture<'_, io::Result<Exit>> {
-        Box::pin(super::inside::exec(&self.engine, &self.facts.id, argv, io))
+        Box::pin(super::inside::exec(&self.engine, &self.id, argv, io))
     }
 }

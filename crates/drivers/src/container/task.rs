@@ -176,6 +176,10 @@ impl TaskConfig {
         host.cgroupns_mode = keys.word("cgroupns", "\"host\" or \"private\"")?;
         host.isolation = keys.word("isolation", "\"default\" on Linux")?;
         host.cpuset_cpus = keys.text("cpuset_cpus")?;
+        let is_range = |part: &str| !crate::parse_cpu_list(part).is_empty();
+        if host.cpuset_cpus.as_ref().is_some_and(|list| !list.split(',').all(is_range)) {
+            return Err(keys.refuse("cpuset_cpus", "must be a list of cores such as \"0-2,5\""));
+        }
         host.group_add = some(keys.list("group_add")?);
         let hard_limit = keys.number::<u32>("memory_hard_limit")?.filter(|&limit| limit > 0);
         host.memory = hard_limit.map(|limit| i64::from(limit) * MB);
@@ -254,8 +258,7 @@ fn docker_device(keys: &mut Keys) -> Result<DeviceMapping, StartError> {
     if !rights.as_deref().is_none_or(is_rights) {
         return Err(keys.refuse("cgroup_permissions", "must be made of r, w and m"));
     }
-    let host = keys.text("host_path")?.ok_or_else(|| keys.refuse("host_path", "is required"))?;
-    Ok(device(&host, inside.as_deref(), rights.as_deref()))
+    Ok(device(&keys.required("host_path")?, inside.as_deref(), rights.as_deref()))
 }
 
 /// `HOST[:INSIDE][:RIGHTS]`

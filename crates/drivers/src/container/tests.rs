@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use waggon_model::interpolation::resolve;
 
 use super::request::Site;
 use super::task::TaskConfig;
-use super::{ContainerOptions, Flavor, config_problem};
+use super::{ContainerOptions, Flavor};
 use crate::keys::Keys;
-use crate::{Dns, Limits, Names, OwnNetwork, Port, RunId, TaskSpec};
+use crate::{Dns, Limits, Names, OwnNetwork, Port, RunId, Stop, TaskSpec};
 
 fn port(label: &str, host: &str, to: u16) -> Port {
     Port { label: label.into(), host: host.parse().unwrap(), to, is_own: false }
@@ -30,6 +31,7 @@ fn task(alloc: &Path, config: &Value) -> TaskSpec {
         log_dir: fs::File::open(alloc).unwrap().into(),
         logs: None,
         limits: Limits { cpu_shares: 500, memory_max_bytes: Some(64 << 20), ..Limits::default() },
+        stop: Stop { signal: "usr1".parse().ok(), timeout: Duration::from_millis(1500) },
         mounts: Vec::new(),
         names: Names {
             alloc: "a1".into(),
@@ -78,6 +80,8 @@ fn keys_reach_the_engine_in_its_units() {
         ("/Image", json!("app:latest")),
         ("/Cmd", json!(["serve", "8"])),
         ("/Entrypoint", Value::Null),
+        ("/StopSignal", json!("SIGUSR1")),
+        ("/StopTimeout", json!(2)),
         ("/Labels/n", json!("1")),
         ("/Labels/com.hashicorp.nomad.job_name", json!("shop")),
         ("/HostConfig/CpuQuota", json!(25_000)),
@@ -151,17 +155,26 @@ fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
 }
 
 #[test]
-fn a_mistake_is_named_with_no_node_at_hand() {
-    let problem = |config: Value| config_problem("docker", config.as_object().unwrap());
-    assert_eq!(problem(json!({"image": "a:${meta.tag}", "shm_size": "${meta.size}"})), None);
-    for (config, start) in [
-        (json!({}), "`image` in the docker config is required"),
-        (json!({"image": "a", "port": ["${X}"]}), "`port` in the docker config is unknown"),
-        (json!({"image": "a", "init": "maybe"}), "`init` in the docker config must be true or"),
-        (json!({"image": "a", "mount": [{"target": "/a", "ro": 1}]}), "`mount.ro` in the docker"),
-    ] {
-        let found = problem(config).unwrap();
-        assert!(found.starts_with(start), "{found}");
+fn a_seccomp_profile_is_read_for_docker_and_named_for_podman() {
+    let alloc = tempfile::tempdir().unwrap();
+    let sent = |flavor, option: &str| {
+        let task = task(alloc.path(), &json!({"image": "app", "security_opt": [option]}));
+        fs::write(task.task_dir.join("local/p.json"), "{\n \"defaultAction\": \"A\" }").unwrap();
+        fs::write(task.task_dir.join("local/word"), "\"sesame\"").unwrap();
+        let body = request(flavor, &json!({}), &task)?;
+        Ok::<_, String>(body["HostConfig"]["SecurityOpt"][0].as_str().unwrap().to_owned())
+    };
+    let on_host = format!("seccomp={}/web/local/p.json", alloc.path().display());
+    for option in [&on_host, "seccomp=local/p.json", "seccomp:/local/p.json"] {
+        assert_eq!(sent(Flavor::Docker, option).unwrap(), r#"seccomp={"defaultAction":"A"}"#);
+        assert_eq!(sent(Flavor::Podman, option).unwrap(), on_host);
+    }
+    for option in ["seccomp=unconfined", "seccomp={}", "no-new-privileges"] {
+        assert_eq!(sent(Flavor::Docker, option).unwrap(), option);
+    }
+    for (file, why) in [("none", "No such file"), ("", "not a file"), ("word", "no JSON object")] {
+        let error = sent(Flavor::Docker, &format!("seccomp=local/{file}")).unwrap_err();
+        assert!(error.contains(why) && !error.contains("sesame"), "{error}");
     }
 }
 

@@ -52,10 +52,10 @@ pub(super) fn read(keys: &mut Keys) -> Result<Mount, StartError> {
             options: None,
         })
     })?;
-    let (source, target) = (keys.text("source")?, keys.text("target")?);
+    let (source, target) = (keys.text("source")?, keys.required("target")?);
     Ok(Mount {
         read_only: keys.flag("readonly")?,
-        target: Some(target.ok_or_else(|| keys.refuse("target", "is required"))?),
+        target: Some(target),
         source,
         // The engine refuses the options of another type, and Nomad leaves them out.
         bind_options: bind_options.filter(|_| typ == MountType::BIND),

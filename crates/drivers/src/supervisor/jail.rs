@@ -7,7 +7,7 @@
 //! are resolved inside it, so no link that the task left there leads out.
 
 use std::collections::BTreeSet;
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, CString, OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -24,6 +24,7 @@ use rustix::process::{self, DumpableBehavior, PidfdFlags, Signal};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
 use super::launch::{Outcome, step};
+use super::private::Private;
 use super::wire::Jail;
 use crate::Propagation;
 use crate::sys::{self, SingleThreaded};
@@ -33,7 +34,8 @@ const WRITABLE: u64 = MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 const PRIVATE: u64 = MountPropagationFlags::PRIVATE.bits() as u64;
 const FOLLOWS_HOST: u64 = MountPropagationFlags::DOWNSTREAM.bits() as u64;
-const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
+pub(super) const PLAIN: MountFlags =
+    MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
 /// Name, major number and minor number.
 const DEVICES: [(&str, u32, u32); 6] = [
@@ -129,7 +131,9 @@ fn change_root(dir: &OwnedFd) -> io::Result<()> {
 
 /// What the task gets from the host, opened while host paths still mean the host's.
 struct Sources<'a> {
-    system: Vec<(OwnedFd, &'a Path)>,
+    /// Each with its real path on the host, and its path in the jail.
+    system: Vec<(OwnedFd, PathBuf, &'a Path)>,
+    private: Private,
     volumes: Vec<OwnedFd>,
     shared: OwnedFd,
     sys: OwnedFd,
@@ -140,10 +144,12 @@ impl<'a> Sources<'a> {
         let required = |path: &Path| step(format!("open {}", path.display()), open(path));
         // The default `chroot_env` lists directories that only some distributions have.
         let present = jail.chroot_env.iter().filter(|(source, _)| source.exists());
-        let system = present.map(|(source, target)| Ok((required(source)?, target.as_path())));
+        let system = present
+            .map(|(source, target)| Ok((required(source)?, source.canonicalize()?, &**target)));
         let volumes = jail.mounts.iter().map(|volume| required(&volume.host_path));
         Ok(Self {
             system: system.collect::<io::Result<_>>()?,
+            private: step("find the agent's own files", Private::resolve(&jail.private_paths))?,
             volumes: volumes.collect::<io::Result<_>>()?,
             shared: required(&jail.shared_dir)?,
             sys: required(Path::new("/sys"))?,
@@ -176,10 +182,15 @@ impl<'a> Sources<'a> {
         }
 
         // Deepest first: a directory that holds a deeper mount is then filled round it.
-        self.system.sort_by(|a, b| b.1.cmp(a.1));
-        for (source, target) in &self.system {
+        self.system.sort_by(|a, b| b.2.cmp(a.2));
+        let mut filler = Filler { private: &self.private, covered };
+        // A private directory that the operator lists by name is shown, less its private files.
+        for (source, host_path, target) in &self.system {
+            if self.private.has_file(host_path) {
+                continue;
+            }
             let target = Path::new("/").join(target);
-            let filled = cover(source.as_fd(), &target, &mut covered);
+            let filled = filler.cover(source.as_fd(), host_path, &target);
             step(format!("provide {} from chroot_env", target.display()), filled)?;
         }
         bind(self.sys.as_fd(), Path::new("/sys"), READ_ONLY, PRIVATE)?;
@@ -188,58 +199,83 @@ impl<'a> Sources<'a> {
     }
 }
 
-/// Shows the host's `source` at `target`, except where the job has put something of its own.
-fn cover(source: BorrowedFd<'_>, target: &Path, covered: &mut BTreeSet<PathBuf>) -> io::Result<()> {
-    if target.ancestors().any(|path| covered.contains(path)) {
-        return Ok(());
+/// Fills the root with what `chroot_env` lists.
+struct Filler<'a> {
+    private: &'a Private,
+    covered: BTreeSet<PathBuf>,
+}
+
+impl Filler<'_> {
+    /// Shows the host's `source` at `target`, except where the job has put something of its own.
+    fn cover(&mut self, source: BorrowedFd<'_>, host_path: &Path, target: &Path) -> io::Result<()> {
+        if target.ancestors().any(|path| self.covered.contains(path)) {
+            return Ok(());
+        }
+        let (kind, existing) = (kind_of(source)?, fs::symlink_metadata(target).ok());
+        if kind.is_symlink() {
+            let destination = link_target(source)?;
+            let destination = OsStr::from_bytes(destination.as_bytes());
+            return if existing.is_none() { symlink(destination, target) } else { Ok(()) };
+        }
+        match existing {
+            Some(own) if own.is_dir() && kind.is_dir() => {
+                if fs::read_dir(target)?.next().is_some() {
+                    return self.cover_each_entry(source, host_path, target);
+                }
+            }
+            // An empty file with no permissions is the mount point of an earlier run.
+            Some(own)
+                if own.is_file() && !kind.is_dir() && own.permissions().mode() & 0o777 == 0 => {}
+            Some(_) => return Ok(()),
+            None => make_mount_point(target, kind.is_dir())?,
+        }
+        self.covered.insert(target.to_owned());
+        bind_read_only(source, target)?;
+        self.private.hide_below(host_path, target)
     }
-    let (kind, existing) = (kind_of(source)?, fs::symlink_metadata(target).ok());
-    if kind.is_symlink() {
-        let destination = rustix::fs::readlinkat(source, c"", Vec::new())?;
-        let destination = OsStr::from_bytes(destination.as_bytes());
-        return if existing.is_none() { symlink(destination, target) } else { Ok(()) };
-    }
-    match existing {
-        Some(own) if own.is_dir() && kind.is_dir() => {
-            if fs::read_dir(target)?.next().is_some() {
-                return cover_each_entry(source, target, covered);
+
+    fn cover_each_entry(
+        &mut self,
+        source: BorrowedFd<'_>,
+        host_dir: &Path,
+        target: &Path,
+    ) -> io::Result<()> {
+        for entry in entries(source)? {
+            let (name, below) = entry?;
+            let host_path = host_dir.join(&name);
+            if !self.private.has(&host_path) {
+                self.cover(below.as_fd(), &host_path, &target.join(name))?;
             }
         }
-        // An empty file with no permissions is the mount point of an earlier run.
-        Some(own) if own.is_file() && !kind.is_dir() && own.permissions().mode() & 0o777 == 0 => {}
-        Some(_) => return Ok(()),
-        None => make_mount_point(target, kind.is_dir())?,
+        Ok(())
     }
-    covered.insert(target.to_owned());
-    bind(source, target, READ_ONLY, PRIVATE)
 }
 
-fn cover_each_entry(
-    source: BorrowedFd<'_>,
-    target: &Path,
-    covered: &mut BTreeSet<PathBuf>,
-) -> io::Result<()> {
-    let dir = rustix::fs::openat(source, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
-    for entry in rustix::fs::Dir::new(dir)? {
-        let entry = entry?;
+/// The name of each entry, and a descriptor of the entry itself also where it is a link.
+pub(super) fn entries(
+    dir: BorrowedFd<'_>,
+) -> io::Result<impl Iterator<Item = io::Result<(OsString, OwnedFd)>>> {
+    let listed = rustix::fs::openat(dir, c".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    let open = move |entry: rustix::fs::DirEntry| {
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let name = Some(name).filter(|name| *name != "." && *name != "..")?;
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        if name != "." && name != ".." {
-            // The host may delete a file meanwhile.
-            let Ok(below) = rustix::fs::openat(source, name, flags, Mode::empty()) else {
-                continue;
-            };
-            cover(below.as_fd(), &target.join(name), covered)?;
-        }
-    }
-    Ok(())
+        // The host may delete a file meanwhile.
+        Some((name.to_owned(), rustix::fs::openat(dir, name, flags, Mode::empty()).ok()?))
+    };
+    let all = rustix::fs::Dir::new(listed)?;
+    Ok(all.filter_map(move |entry| entry.map(open).map_err(io::Error::from).transpose()))
 }
 
-fn kind_of(fd: BorrowedFd<'_>) -> io::Result<FileType> {
+pub(super) fn link_target(link: BorrowedFd<'_>) -> io::Result<CString> {
+    Ok(rustix::fs::readlinkat(link, c"", Vec::new())?)
+}
+
+pub(super) fn kind_of(fd: BorrowedFd<'_>) -> io::Result<FileType> {
     Ok(FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode))
 }
 
-fn make_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
+pub(super) fn make_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
     let dir = if is_dir { path } else { path.parent().unwrap_or(path) };
     std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o755)
         .create(dir)?;
@@ -247,6 +283,10 @@ fn make_mount_point(path: &Path, is_dir: bool) -> io::Result<()> {
         File::options().write(true).create_new(true).mode(0o000).open(path)?;
     }
     Ok(())
+}
+
+pub(super) fn bind_read_only(source: BorrowedFd<'_>, target: &Path) -> io::Result<()> {
+    bind(source, target, READ_ONLY, PRIVATE)
 }
 
 fn bind(source: BorrowedFd<'_>, target: &Path, access: u64, propagation: u64) -> io::Result<()> {

@@ -6,9 +6,11 @@
 //!
 //! Promise: nothing in this module starts a thread or an async runtime.
 
+mod engine;
 mod jail;
 mod launch;
 pub(crate) mod logs;
+mod private;
 pub(crate) mod record;
 pub(crate) mod relay;
 mod serve;

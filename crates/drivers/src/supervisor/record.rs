@@ -1,7 +1,7 @@
 //! What a supervisor writes down about its run: one JSON value a line, only ever appended.
 //!
 //! Promise: the record names the cgroup before it exists, and holds the end before anyone hears
-//! of it. A last line that a power cut tore is left out.
+//! of it. Each line has its own checksum, so a damaged one spoils no other.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,11 +9,13 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use waggon_record::Flaw;
 
-use super::wire::{self, VERSION};
+use super::wire::VERSION;
 use crate::Exit;
 use crate::cgroups::TaskCgroup;
 use crate::process::ProcessId;
+use crate::shutdown::Shutdown;
 
 /// Each line sets some of the fields. The first has the format.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -33,30 +35,100 @@ pub(crate) struct Record {
     pub started_at: Option<SystemTime>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit: Option<Exit>,
+    /// The host was shutting down before the exit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shutdown: Option<Shutdown>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<ContainerEnd>,
+    /// Why a line was left out. One that a power cut tore is left out with no word.
+    #[serde(skip)]
+    pub flaw: Option<Flaw>,
+}
+
+/// What a container's supervisor learned when the stream of its output ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum ContainerEnd {
+    Exited {
+        code: i32,
+    },
+    /// The engine was stopping, or had gone.
+    EngineLeft,
 }
 
 impl Record {
-    pub(super) fn append_to(&self, mut file: &File) -> io::Result<()> {
-        file.write_all(&wire::line(self)?)
+    pub(crate) fn append_to(&self, mut file: &File) -> io::Result<()> {
+        file.write_all(&waggon_record::encode(self)?)
     }
 
-    /// A missing file reads as an empty record.
+    /// A missing file reads as an empty record, and so does one of a newer format, but for `flaw`.
     pub(crate) fn read(path: &Path) -> io::Result<Self> {
-        let bytes = match std::fs::read(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            other => other?,
+        match std::fs::read(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
+            bytes => Ok(Self::decode(&bytes?)),
+        }
+    }
+
+    fn decode(bytes: &[u8]) -> Self {
+        let mut record = Self::default();
+        for line in bytes.split(|&byte| byte == b'\n') {
+            match waggon_record::decode(line, VERSION) {
+                _ if record.exit.is_some() => break,
+                Ok(next) => record = record.followed_by(next),
+                Err(Flaw::Torn) => {}
+                Err(damaged @ Flaw::Damaged(_)) => record.flaw = Some(damaged),
+                Err(newer) => return Self { flaw: Some(newer), ..Self::default() },
+            }
+        }
+        record
+    }
+
+    fn followed_by(self, next: Self) -> Self {
+        Self {
+            format: next.format.or(self.format),
+            supervisor: next.supervisor.or(self.supervisor),
+            cgroup: next.cgroup.or(self.cgroup),
+            launch_error: next.launch_error.or(self.launch_error),
+            task: next.task.or(self.task),
+            started_at: next.started_at.or(self.started_at),
+            exit: next.exit.or(self.exit),
+            shutdown: self.shutdown.or(next.shutdown),
+            container: next.container.or(self.container),
+            flaw: self.flaw,
+        }
+    }
+
+    pub(crate) fn is_from_another_boot(&self) -> bool {
+        self.supervisor.iter().chain(&self.task).any(|process| !process.is_from_this_boot())
+    }
+
+    pub(crate) fn container_code(&self) -> Option<i32> {
+        match self.container? {
+            ContainerEnd::Exited { code } => Some(code),
+            ContainerEnd::EngineLeft => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(record: &Record) -> String {
+        String::from_utf8(waggon_record::encode(record).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn a_changed_exit_code_is_not_read_and_a_shutdown_counts_only_before_the_exit() {
+        let exit = line(&Record { exit: Some(Exit::with_code(7)), ..Record::default() });
+        let shutdown = line(&Record { shutdown: Some(Shutdown::Certain), ..Record::default() });
+        let read = |text: String| {
+            let record = Record::decode(text.as_bytes());
+            (record.exit.map(|exit| exit.code), record.shutdown.is_some(), record.flaw.is_some())
         };
-        let mut fields = serde_json::Map::new();
-        let lines = serde_json::Deserializer::from_slice(&bytes).into_iter();
-        for line in lines.map_while(Result::<serde_json::Map<_, _>, _>::ok) {
-            fields.extend(line);
-        }
-        match fields.get("format").and_then(serde_json::Value::as_u64) {
-            Some(format) if format > VERSION.into() => Err(io::Error::other(format!(
-                "{} has format {format}, and this waggon reads up to {VERSION}",
-                path.display()
-            ))),
-            _ => Ok(serde_json::from_value(fields.into())?),
-        }
+        assert_eq!(read(format!("{shutdown}{exit}")), (Some(7), true, false));
+        assert_eq!(read(format!("{exit}{shutdown}")), (Some(7), false, false));
+        assert_eq!(read(exit.replace(":7,", ":0,")), (None, false, true));
+        assert_eq!(read(format!("no\n{exit}")), (Some(7), false, true));
+        assert_eq!(read(exit[..20].to_owned()), (None, false, false));
     }
 }

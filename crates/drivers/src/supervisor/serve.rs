@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 
@@ -20,6 +20,7 @@ use super::logs::Rotator;
 use super::record::Record;
 use super::wire::{self, Answer, Ask, Launch, VERSION};
 use crate::process::{self, ProcessId};
+use crate::shutdown::{Shutdown, Signals};
 use crate::sys::{self, SingleThreaded};
 use crate::{Exit, Signal};
 
@@ -31,24 +32,21 @@ const LAST_COPIES: usize = 1024 * 1024 / COPY_BYTES + 1;
 /// A process that has done all that it can before it knows its task.
 pub(super) struct Ready {
     alone: SingleThreaded,
-    children: OwnedFd,
+    signals: Signals,
     own: ProcessId,
 }
 
 impl Ready {
     pub(super) fn new(alone: SingleThreaded) -> io::Result<Self> {
-        let children = sys::block_signals_and_watch_children()?;
+        let signals = Signals::block_all()?;
         rustix::process::setsid()?;
         let own_pid = rustix::process::getpid();
         rustix::process::set_child_subreaper(Some(own_pid))?;
-        Ok(Self { alone, children, own: ProcessId::of(own_pid)? })
+        Ok(Self { alone, signals, own: ProcessId::of(own_pid)? })
     }
 }
 
-pub(super) fn supervise(
-    Ready { alone, children, own }: Ready,
-    fds: [OwnedFd; 3],
-) -> io::Result<()> {
+pub(super) fn supervise(Ready { alone, signals, own }: Ready, fds: [OwnedFd; 3]) -> io::Result<()> {
     let [listener, record, log_dir] = fds;
     let (listener, record) = (UnixListener::from(listener), File::from(record));
     // The spawner's socket must close when the spawner ends.
@@ -60,7 +58,7 @@ pub(super) fn supervise(
         Ask::Start(launch) => launch,
         Ask::Relay(relay) => {
             head.append_to(&record)?;
-            return super::relay::relay(&relay, agent, &listener, &log_dir, &record);
+            return super::relay::relay(&relay, agent, signals, &listener, &log_dir, &record);
         }
         _ => return Err(io::ErrorKind::InvalidData.into()),
     };
@@ -69,14 +67,18 @@ pub(super) fn supervise(
     let mut run = Run {
         launcher: Launcher { alone, launch: &launch, init: None },
         listener,
-        children,
+        signals,
+        stopping: Stopping::NotYet,
         connections: vec![agent],
         outputs: Vec::new(),
     };
     let end = match run.start(&log_dir, &record) {
         Ok(task) => {
             let status = run.serve_until_end_of(task);
-            Record { exit: Some(run.finish(Some(status))), ..Record::default() }
+            // The signal that ended the task may have reached this process a moment later.
+            run.signals.read();
+            let shutdown = run.signals.shutdown();
+            Record { exit: Some(run.finish(Some(status))), shutdown, ..Record::default() }
         }
         Err(error) => {
             run.finish(None);
@@ -91,9 +93,18 @@ pub(super) fn supervise(
 struct Run<'a> {
     launcher: Launcher<'a>,
     listener: UnixListener,
-    children: OwnedFd,
+    signals: Signals,
+    stopping: Stopping,
     connections: Vec<Connection>,
     outputs: Vec<Output<'a>>,
+}
+
+/// How far the supervisor has come with stopping its task for a shutdown.
+#[derive(Clone, Copy)]
+enum Stopping {
+    NotYet,
+    SignalledAt(Instant),
+    Killed,
 }
 
 impl<'a> Run<'a> {
@@ -128,35 +139,58 @@ impl<'a> Run<'a> {
         loop {
             let mut ready = self.wait_for_input().into_iter();
             let mut is_ready = || ready.next() == Some(true);
-            let (child_ended, agent_waits) = (is_ready(), is_ready());
+            let (is_signalled, agent_waits) = (is_ready(), is_ready());
             self.outputs.retain_mut(|output| !is_ready() || output.copy() != Copied::End);
-            let launcher = &self.launcher;
-            self.connections.retain_mut(|agent| !is_ready() || agent.serve(launcher, task));
+            let (launcher, signals) = (&self.launcher, &mut self.signals);
+            self.connections
+                .retain_mut(|agent| !is_ready() || agent.serve(launcher, task, signals));
             if agent_waits && let Ok((socket, _)) = self.listener.accept() {
                 self.connections.push(Connection::new(socket));
             }
-            if child_ended && let Some(status) = self.reap(task) {
+            if is_signalled && let Some(status) = self.reap(task) {
                 return status;
             }
+            self.stop_for_shutdown(task);
+        }
+    }
+
+    fn stop_for_shutdown(&mut self, task: Pid) {
+        let launch = self.launcher.launch;
+        match self.stopping {
+            Stopping::NotYet if self.signals.shutdown() == Some(Shutdown::Certain) => {
+                signal_task(launch, task, launch.stop.signal.unwrap_or(Signal::INT));
+                self.stopping = Stopping::SignalledAt(Instant::now());
+            }
+            Stopping::SignalledAt(at) if at.elapsed() >= launch.stop.timeout => {
+                signal_task(launch, task, Signal::KILL);
+                self.stopping = Stopping::Killed;
+            }
+            _ => {}
         }
     }
 
     fn wait_for_input(&self) -> Vec<bool> {
-        let fds = [self.children.as_fd(), self.listener.as_fd()]
+        let fds = [self.signals.fd.as_fd(), self.listener.as_fd()]
             .into_iter()
             .chain(self.outputs.iter().map(|output| output.pipe.as_fd()))
             .chain(self.connections.iter().map(|connection| connection.socket.as_fd()));
         let mut polled: Vec<_> =
             fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = match self.stopping {
+            Stopping::SignalledAt(at) => {
+                let left = self.launcher.launch.stop.timeout.saturating_sub(at.elapsed());
+                Timespec::try_from(left).ok()
+            }
+            Stopping::NotYet | Stopping::Killed => None,
+        };
         // After an interruption nothing is marked ready, and the caller comes straight back.
-        let _ = rustix::event::poll(&mut polled, None);
+        let _ = rustix::event::poll(&mut polled, timeout.as_ref());
         polled.iter().map(|fd| !fd.revents().is_empty()).collect()
     }
 
     /// Collects every child that has ended, and returns the task's status if it is among them.
     fn reap(&mut self, task: Pid) -> Option<WaitStatus> {
-        const SIGNAL_INFO_BYTES: usize = 128;
-        let _ = rustix::io::read(&self.children, &mut [0; SIGNAL_INFO_BYTES]);
+        self.signals.read();
         let mut ended = None;
         while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
             if pid == task {
@@ -204,8 +238,7 @@ impl<'a> Run<'a> {
 
 fn exit_of(status: WaitStatus) -> Exit {
     let signal = status.terminating_signal().unwrap_or(0);
-    let code = status.exit_status().unwrap_or(128 + signal);
-    Exit { code, signal, oom_killed: false, lost: None, at: SystemTime::now() }
+    Exit { signal, ..Exit::with_code(status.exit_status().unwrap_or(128 + signal)) }
 }
 
 struct Output<'a> {
@@ -270,7 +303,7 @@ impl Connection {
     }
 
     /// Returns whether the connection stays open.
-    fn serve(&mut self, launcher: &Launcher<'_>, task: Pid) -> bool {
+    fn serve(&mut self, launcher: &Launcher<'_>, task: Pid, signals: &mut Signals) -> bool {
         if self.fill().is_err() {
             if let Some(command) = self.command {
                 let _ = rustix::process::kill_process_group(command, rustix::process::Signal::KILL);
@@ -281,6 +314,7 @@ impl Connection {
             match ask {
                 Ok(Ask::Watch) => self.answer(&Answer::Running),
                 Ok(Ask::Signal(signal)) => signal_task(launcher.launch, task, signal),
+                Ok(Ask::Shutdown) => signals.confirm(),
                 Ok(Ask::Exec { argv, tty }) => {
                     let Ok(stdio) = std::mem::take(&mut self.fds).try_into() else { return false };
                     match launcher.spawn(&argv, stdio, tty) {

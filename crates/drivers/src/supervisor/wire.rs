@@ -16,7 +16,7 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 
 use crate::cgroups::TaskCgroup;
-use crate::{Exit, Limits, Logs, Mount, OwnNetwork, Signal, User};
+use crate::{Exit, Limits, Logs, Mount, OwnNetwork, Signal, Stop, User};
 
 /// The version of these messages and of the record.
 pub(crate) const VERSION: u32 = 1;
@@ -30,6 +30,8 @@ pub(crate) enum Ask {
     /// Keeps the connection open until the task's end is in the record.
     Watch,
     Signal(Signal),
+    /// The host is shutting down, so the task is to be stopped.
+    Shutdown,
     /// Comes with stdin, stdout and stderr. Closing the connection kills the command.
     Exec {
         argv: Vec<String>,
@@ -56,6 +58,8 @@ pub(crate) struct Launch {
     pub logs: Option<Logs>,
     pub oom_score_adj: u16,
     pub limits: Limits,
+    #[serde(default)]
+    pub stop: Stop,
     pub cgroup: Option<TaskCgroup>,
     /// Existing cgroups to join, which the operator manages.
     pub foreign_cgroups: Vec<PathBuf>,
@@ -70,11 +74,17 @@ pub(crate) struct Launch {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Relay {
     pub endpoint: String,
-    /// The method and the path that give a container's output.
+    #[serde(default)]
+    pub container: String,
+    /// The method and the path of a stream that ends with the container.
     pub request: String,
     /// The output of a container with no terminal comes in frames, which tell its streams apart.
     pub is_framed: bool,
-    pub logs: Logs,
+    /// `None` discards the stream.
+    pub logs: Option<Logs>,
+    /// Docker stops its containers when it stops. Podman's do not depend on its service.
+    #[serde(default)]
+    pub engine_stops_containers: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -83,6 +93,9 @@ pub(crate) struct Jail {
     pub shared_dir: PathBuf,
     /// Pairs of host path and task path.
     pub chroot_env: Vec<(PathBuf, PathBuf)>,
+    /// Host paths that `chroot_env` must not show.
+    #[serde(default)]
+    pub private_paths: Vec<PathBuf>,
     pub mounts: Vec<Mount>,
     pub private_pids: bool,
     pub private_ipc: bool,

@@ -18,6 +18,7 @@ mod logging;
 mod metrics;
 mod pages;
 mod plugins;
+mod private_paths;
 mod roles;
 mod settings;
 mod task_settings;
@@ -157,7 +158,8 @@ impl Agent {
         }
     }
 
-    /// Tasks go on running, except in dev mode, which leaves nothing behind.
+    /// Tasks go on running, except when the host shuts down, and in dev mode, which leaves nothing
+    /// behind.
     pub(crate) async fn stop(mut self) -> Result<()> {
         self.joining.stop().await;
         self.listeners.shutdown().await;

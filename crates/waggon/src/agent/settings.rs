@@ -22,6 +22,8 @@ pub(crate) struct Settings {
     /// The host's name, unless one is configured.
     pub(crate) name: String,
     pub(crate) is_dev: bool,
+    /// Each `-config` path, and each file that was read from one.
+    pub(crate) config_paths: Vec<PathBuf>,
     /// In dev mode, where tasks' files go.
     pub(crate) scratch: Option<TempDir>,
 }
@@ -43,8 +45,11 @@ impl Settings {
     /// Later paths outrank earlier ones, and `flags` outrank them all.
     pub(crate) async fn load(is_dev: bool, paths: &[PathBuf], flags: Vec<Source>) -> Result<Self> {
         let mut sources = if is_dev { dev_defaults() } else { Vec::new() };
+        let mut config_paths = paths.to_vec();
         for path in paths {
-            sources.extend(read_path(path, &LocalFiles)?);
+            let files = read_path(path, &LocalFiles)?;
+            config_paths.extend(files.iter().map(|file| PathBuf::from(file.name())));
+            sources.extend(files);
         }
         sources.extend(flags);
         let loaded = load(&sources)?;
@@ -66,7 +71,7 @@ impl Settings {
             .then(|| scratch_dir(&config.data_dir))
             .transpose()
             .context("cannot make a temporary directory")?;
-        Ok(Self { loaded, config, addresses, name, is_dev, scratch })
+        Ok(Self { loaded, config, addresses, name, is_dev, config_paths, scratch })
     }
 
     pub(crate) fn data_dir(&self) -> PathBuf {

@@ -96,7 +96,7 @@ impl JobFile {
     /// Prints the warnings about the job, each with its line, and returns how they read without it.
     pub(crate) fn validate(&self) -> Result<(Job, Vec<String>)> {
         let mut valid = self.parsed.validate()?;
-        let refused = waggon_client::container_problems(&valid.job);
+        let refused = waggon_client::config_problems(&valid.job);
         valid.warnings.extend(self.parsed.place(Severity::Warning, &refused));
         warn(&valid.warnings);
         Ok((valid.job, valid.warnings.into_iter().map(|warning| warning.message).collect()))

@@ -1,0 +1,127 @@
+//! What is stored about the run of a container.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{fs, io};
+
+use bollard::models::ContainerInspectResponse;
+use rustix::process::Pid;
+use serde::{Deserialize, Serialize};
+use waggon_record::Flaw;
+
+use super::cores::Cores;
+use crate::process::ProcessId;
+use crate::supervisor::wire::VERSION;
+use crate::{DriverAddress, Logs};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    format: u32,
+    pub(super) id: String,
+    /// A process of the boot in which it was made.
+    pub(super) maker: ProcessId,
+    /// The log directory, and the files in it.
+    pub(super) logs: Option<(PathBuf, Logs)>,
+    pub(super) tty: bool,
+    pub(super) advertises_ipv6: bool,
+    /// `None` until the engine has described the started container.
+    #[serde(default)]
+    pub(super) started: Option<Started>,
+    #[serde(default)]
+    pub(super) cores: Option<Cores>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Started {
+    pub at: SystemTime,
+    pub process: Option<ProcessId>,
+    pub address: Option<DriverAddress>,
+    #[serde(default)]
+    pub awaits_dns_in: Option<PathBuf>,
+    pub stop_signal: String,
+}
+
+impl Facts {
+    pub(super) fn new(id: String) -> io::Result<Self> {
+        Ok(Self {
+            format: VERSION,
+            id,
+            maker: ProcessId::of(rustix::process::getpid())?,
+            logs: None,
+            tty: false,
+            advertises_ipv6: false,
+            started: None,
+            cores: None,
+        })
+    }
+
+    pub(crate) fn decode(file: &[u8]) -> Result<Self, Flaw> {
+        waggon_record::decode(file, VERSION)
+    }
+
+    /// `None` if there is no such file.
+    pub(super) fn read(path: &Path) -> io::Result<Option<Result<Self, Flaw>>> {
+        match fs::read(path) {
+            Ok(bytes) => Ok(Some(Self::decode(&bytes))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(io::Error::other(format!("{}: {error}", path.display()))),
+        }
+    }
+}
+
+impl Started {
+    /// `None` if the container has never been started.
+    pub(super) fn of(container: &ContainerInspectResponse, facts: &Facts) -> Option<Self> {
+        let (state, config) = (container.state.as_ref()?, container.config.as_ref());
+        let at = time(state.started_at.as_ref())?;
+        let networks =
+            container.network_settings.iter().flat_map(|it| it.networks.iter().flatten());
+        let address = networks.into_iter().find_map(|(name, endpoint)| {
+            let v6 = endpoint.global_ipv6_address.as_ref();
+            let v6 = v6.filter(|ip| facts.advertises_ipv6 && !ip.is_empty());
+            // A network that somebody has set up is taken to reach other hosts, as on Nomad.
+            let advertise = v6.is_some() || !["bridge", "podman"].contains(&name.as_str());
+            Some(DriverAddress {
+                ip: v6.or(endpoint.ip_address.as_ref())?.parse().ok()?,
+                advertise,
+            })
+        });
+        let pid = own_pid(state.pid, &facts.id);
+        let server = container.host_config.as_ref().and_then(|host| host.dns.as_ref()?.first());
+        // An image that is a name server needs port 53 for itself.
+        let mut exposed = config.iter().flat_map(|it| it.exposed_ports.iter().flatten());
+        let awaits_dns = address.is_some()
+            && server == Some(&crate::Dns::AGENT.to_string())
+            && !exposed.any(|port| port.starts_with("53/"));
+        let namespace = |pid: Pid| format!("/proc/{}/ns/net", pid.as_raw_pid()).into();
+        let signal = config.and_then(|config| config.stop_signal.clone());
+        Some(Self {
+            at,
+            awaits_dns_in: pid.filter(|_| awaits_dns).map(namespace),
+            process: pid.and_then(|pid| ProcessId::of(pid).ok()),
+            address,
+            stop_signal: signal.filter(|name| !name.is_empty()).unwrap_or("SIGTERM".to_owned()),
+        })
+    }
+}
+
+pub(super) fn is_running(container: &ContainerInspectResponse) -> bool {
+    container
+        .state
+        .as_ref()
+        .is_some_and(|state| state.running == Some(true) || state.paused == Some(true))
+}
+
+/// The engine may count PIDs in another namespace, so a number is trusted only if the process
+/// that it names here is in the container's cgroup.
+pub(super) fn own_pid(pid: Option<i64>, container: &str) -> Option<Pid> {
+    let pid = Pid::from_raw(pid?.try_into().ok()?)?;
+    let cgroups = fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_pid())).ok()?;
+    (!container.is_empty() && cgroups.contains(container)).then_some(pid)
+}
+
+/// Engines give the year 1 for what has not happened.
+pub(super) fn time(text: Option<&String>) -> Option<SystemTime> {
+    let nanos = text?.parse::<jiff::Timestamp>().ok()?.as_nanosecond();
+    Some(UNIX_EPOCH + Duration::from_nanos(nanos.try_into().ok()?))
+}

@@ -1,0 +1,89 @@
+//! Checks the `config` of a job's tasks with no node at hand, by the code that reads it at a start.
+
+use serde_json::{Map, Value};
+use waggon_model::job::{Group, Job, Problem, Task};
+use waggon_model::schema;
+
+use crate::keys::Keys;
+use crate::{Flavor, container, exec, java, raw_exec};
+
+/// What would keep a job's tasks from starting on any node.
+pub fn config_problems(job: &Job) -> Vec<Problem> {
+    let mut found = Vec::new();
+    for (at, group) in schema::Path::default().each(Job::GROUPS, &job.groups) {
+        for (at, task) in at.each(Group::TASKS, &group.tasks) {
+            found.extend(config_problem(&task.driver, &task.config).map(|why| Problem {
+                path: at.key(Task::CONFIG),
+                message: format!("the task will not start: {why}"),
+            }));
+        }
+    }
+    found
+}
+
+fn config_problem(driver: &str, config: &Map<String, Value>) -> Option<String> {
+    let keys = |driver| Keys::unresolved(driver, config.clone().into_iter().collect());
+    let read = match driver {
+        exec::NAME => exec::read(&mut keys(exec::NAME)).map(drop),
+        java::NAME => java::read(&mut keys(java::NAME)).map(drop),
+        raw_exec::NAME => raw_exec::TaskConfig::read(&mut keys(raw_exec::NAME)).map(drop),
+        _ => {
+            let flavor =
+                [Flavor::Docker, Flavor::Podman].into_iter().find(|it| it.name() == driver)?;
+            container::check(flavor, &mut keys(flavor.name()))
+        }
+    };
+    read.err().map(|error| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn problem(driver: &str, config: &Value) -> Option<String> {
+        config_problem(driver, config.as_object().unwrap())
+    }
+
+    #[test]
+    fn a_mistake_of_any_driver_is_named_with_no_node_at_hand() {
+        for (driver, config, key, why) in [
+            ("exec", json!({"comand": "a"}), "comand", "is unknown"),
+            ("exec", json!({"args": ["${X}"]}), "command", "is required"),
+            ("exec", json!({"command": "a", "args": "${X}"}), "args", "must be a list"),
+            ("exec", json!({"command": "a", "pid_mode": "own"}), "pid_mode", "must be"),
+            ("exec", json!({"command": "a", "cap_add": ["${X}", "fly"]}), "cap_add", "has unknown"),
+            ("raw_exec", json!({"command": ["a"]}), "command", "must be a string"),
+            ("raw_exec", json!({"command": "a", "pid_mode": "host"}), "pid_mode", "is unknown"),
+            ("raw_exec", json!({"command": "a", "work_dir": "b"}), "work_dir", "must be an"),
+            ("java", json!({"jar": "a"}), "jar", "is unknown"),
+            ("java", json!({}), "jar_path", "is required"),
+            ("docker", json!({}), "image", "is required"),
+            ("docker", json!({"image": "a", "port": ["${X}"]}), "port", "is unknown"),
+            ("docker", json!({"image": "a", "init": "maybe"}), "init", "must be true or"),
+            ("docker", json!({"image": "a", "mount": {"target": "${X}", "ro": 1}}), "mount.ro", ""),
+            ("podman", json!({"image": "a", "work_dir": "/"}), "work_dir", "is unknown"),
+        ] {
+            let found = problem(driver, &config).unwrap_or_default();
+            let start = format!("`{key}` in the {driver} config {why}");
+            assert!(found.starts_with(&start), "{config}: {found}");
+        }
+    }
+
+    #[test]
+    fn a_value_with_a_reference_is_left_to_the_node() {
+        let mount = json!({"type": "${T}", "target": "${X}"});
+        for (driver, config) in [
+            ("exec", json!({"command": "${X}", "work_dir": "${X}", "ipc_mode": "${X}"})),
+            ("raw_exec", json!({"command": "${X}", "oom_score_adj": "${X}"})),
+            ("java", json!({"jar_path": "${X}", "cap_drop": ["${X}"]})),
+            ("docker", json!({"image": "a:${X}", "shm_size": "${X}", "volumes": ["${X}"]})),
+            ("docker", json!({"image": "a", "mount": mount, "port_map": {"http": "${X}"}})),
+            ("docker", json!({"image": "a", "devices": {"host_path": "${X}"}, "init": "${X}"})),
+            ("qemu", json!({"anything": 1})),
+        ] {
+            assert_eq!(problem(driver, &config), None, "{config}");
+        }
+    }
+}
