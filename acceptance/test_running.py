@@ -32,6 +32,7 @@ def test_the_installed_package_tells_systemd_and_runs_the_example(lab):
     host.run("dpkg", f"--root={root}", f"--log={root}/log", force, "--install", package)
     unit = (root / "usr/lib/systemd/system/waggon.service").read_text()
     assert "Type=notify" in unit and "KillMode=process" in unit
+    assert not any(it.stat().st_mode & 0o077 for it in (root / "etc").rglob("waggon.*"))
     command = unit.split("ExecStart=")[1].splitlines()[0].replace("/usr", f"{root}/usr")
     command = command.replace("/etc", f"{root}/etc").split()
     own = f'data_dir = "{root}/data"\n' + block('plugin "raw_exec"', block("config", enabled=True))
