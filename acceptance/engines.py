@@ -1,10 +1,15 @@
 """A Docker engine that can restart, Podman and an image registry, each private to one lab host."""
 
+import contextlib
 import json
 import os
+import re
 import signal
+import socket
+import threading
 from pathlib import Path
 
+from jobs import block
 from lab import until
 from programs import Docker, program
 
@@ -66,6 +71,59 @@ class Podman(Docker):
                     os.rmdir(cgroup)
                 except OSError:
                     continue
+
+
+class EngineProxy:
+    """Notes each request's path, and answers 500 where `fails(path)` is true."""
+
+    REQUEST = re.compile(rb"(?:GET|HEAD|POST|PUT|DELETE) (/[^ ?]*)\S* HTTP/1\.[01]\r\n")
+    FAULT = (
+        b"HTTP/1.1 500 Internal Server Error\r\nContent-Type: application/json\r\n"
+        b'Content-Length: 18\r\nConnection: close\r\n\r\n{"message":"busy"}'
+    )
+
+    def __init__(self, host):
+        self.engine, self.path = f"/proc/{host.init}/root/run/docker.sock", host.folder / "proxy"
+        self.reset()
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(str(self.path))
+        self.listener.listen(64)
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def reset(self):
+        self.asked, self.failed, self.fails = [], [], lambda path: False
+
+    def is_inspect_after_start(self, path):
+        return path.endswith("/json") and path.removesuffix("json") + "start" in self.asked
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                caller, engine = self.listener.accept()[0], socket.socket(socket.AF_UNIX)
+                engine.connect(self.engine)
+                for ends in ((caller, engine), (engine, caller)):
+                    threading.Thread(target=self.copy, args=ends, daemon=True).start()
+
+    def copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if request := self.REQUEST.match(data):
+                    self.asked.append(path := request[1].decode())
+                    if self.fails(path):
+                        self.failed.append(path)
+                        source.sendall(self.FAULT)
+                        break
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+
+def container(script, *blocks, image="busybox:1", config=None, **keys):
+    """Like `jobs.task`, in a container. `config` holds more of the driver's keys."""
+    config = block("config", image=image, args=["sh", "-c", script], **config or {})
+    resources = block("resources", cpu=20, memory=64)
+    keys = {"driver": "docker", "kill_timeout": "1s", **keys}
+    return block('task "main"', config, resources, *blocks, **keys)
 
 
 def registry(docker, *names):

@@ -4,6 +4,7 @@ It never starts with part of its data.
 """
 
 import os
+import re
 import shutil
 import signal
 
@@ -141,6 +142,18 @@ def test_a_client_with_damaged_files_runs_its_task_once_or_says_what_to_do(lab):
     other = (b"1" if own.startswith(b"0") else b"0") + own[1:]
     assert not with_damage(client.data_dir / "client/node.json", lambda it: it.replace(own, other))
     assert "node.json is damaged" in client.log() and "Remove it" in client.log()
+
+
+def test_a_record_of_a_newer_format_does_not_start_a_second_copy(lab):
+    """A task whose record the agent cannot read, as after a downgrade, never runs twice at once."""
+    agent = lab.host("one").agent(server=True, client=True).wait_ready()
+    start(agent, "only", block("restart", attempts=2, delay="1s"), task("exec sleep 617"))
+    agent.stop(signal.SIGTERM)
+    [record] = agent.data_dir.rglob("*.record")
+    text, count = re.subn(r'"format":\d+', '"format":999', record.read_text())
+    record.write_text(text)
+    assert count and starts(agent)
+    stays(lambda: len(processes(agent.host, "sleep 617")) == 1, "one copy", 5)
 
 
 def test_tasks_outlast_a_consul_that_is_away_also_across_an_agent_restart(lab):
