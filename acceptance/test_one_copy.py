@@ -3,9 +3,11 @@
 import signal
 
 import pytest
+from clocks import client_with_clock
 from jobs import (
     IDLE,
     NO_RESCHEDULE,
+    NO_RESTART,
     block,
     group,
     job,
@@ -14,7 +16,7 @@ from jobs import (
     task,
     wait_status,
 )
-from lab import until
+from lab import IS_NOMAD, until
 
 
 def wait_lines(path, count, timeout=30):
@@ -85,6 +87,15 @@ def test_work_that_may_not_be_rescheduled_is_not_copied_when_its_node_disconnect
     home.host.unplug()
     wait_status(server, alloc, "unknown")
     stays(lambda: len(server.allocs("payroll")) == 1, "there is one copy", 4)
+
+
+@pytest.mark.skipif(IS_NOMAD, reason="Go does not read the time through the C library")
+def test_the_reschedule_delay_holds_on_a_client_whose_clock_is_behind(lab):
+    server = lab.host("server").agent(server=True).wait_ready()
+    client_with_clock(lab, server, -3 * 3600)
+    server.submit(job("crash", group(NO_RESTART, block("update", max_parallel=0), task("exit 1"))))
+    until(lambda: server.allocs("crash", "failed"), "failure")
+    stays(lambda: len(server.allocs("crash")) == 1, "it waits its 30 s", 4)
 
 
 def test_prohibit_overlap_counts_a_child_from_before_a_purge(lab):

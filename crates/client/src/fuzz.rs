@@ -26,6 +26,11 @@ pub fn env_file(text: &str) -> bool {
     crate::templates::env_file::parse(text).is_ok()
 }
 
+/// Unpacks a disk from another node into `dir`.
+pub fn disk(dir: &Path, file: &[u8]) -> io::Result<()> {
+    crate::disk::archive::unpack(file, &Dir::open_ambient_dir(dir, cap_std::ambient_authority())?)
+}
+
 /// Unpacks a downloaded tar or zip file into `dir`.
 pub fn archive(dir: &Path, file: &[u8]) -> io::Result<()> {
     let mut unpacker = Unpacker {

@@ -60,6 +60,10 @@ pub(crate) fn archive(file: &[u8]) -> bool {
     stored(&[], |dir| waggon_client::fuzz::archive(dir, file).is_ok())
 }
 
+pub(crate) fn sticky_disk(file: &[u8]) -> bool {
+    stored(&[], |dir| waggon_client::fuzz::disk(dir, file).is_ok())
+}
+
 fn dns(catalog: &[u8], packet: &[u8]) -> bool {
     stored(&[("catalog", catalog)], |dir| {
         block_on(waggon_mesh::dns::fuzz::answer(&dir.join("catalog"), packet))

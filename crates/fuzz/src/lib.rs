@@ -48,6 +48,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("conntrack_tuple", waggon_network::fuzz::conntrack_tuple),
     ("resolv_conf", |it| as_text(it, text::resolv_conf)),
     ("archive", disk::archive),
+    ("sticky_disk", disk::sticky_disk),
     // DNS and the proxy.
     ("dns_packet", disk::dns_packet),
     ("dns_catalog", disk::dns_catalog),

@@ -72,9 +72,11 @@ impl Txn<'_> {
                 if was_stopped && new.stop.is_none() && new.status() == ClientStatus::Complete {
                     (new.stop, trigger) = (Some(StopReason::NodeLost), Some(Trigger::NodeUpdate));
                 }
-                let rival = old.next.filter(|_| new.next.is_none());
+                let is_back = old.next != new.next;
                 self.put_alloc(new);
-                rival.into_iter().for_each(|rival| self.reclaim_disk(id, rival));
+                if is_back {
+                    self.reclaim_disk(&old);
+                }
                 trigger.into_iter().for_each(|trigger| self.reconsider(&old.job, trigger, None));
             }
         }

@@ -124,21 +124,19 @@ impl Txn<'_> {
     }
 
     /// One that is back from a disconnected node keeps its own disk, and its replacements get none.
-    pub(crate) fn reclaim_disk(&mut self, original: AllocId, replacement: AllocId) {
-        let is_sticky =
-            self.state.alloc(original).is_some_and(|it| self.state.has_sticky_group(it));
-        if !is_sticky || !self.state.has_reached(SUCCESSION_LEVEL) {
+    pub(crate) fn reclaim_disk(&mut self, original: &Alloc) {
+        // The first version with a sticky disk inherits from one without.
+        let has_part = original.disk.is_some() || self.state.has_sticky_group(original);
+        if !self.state.has_reached(SUCCESSION_LEVEL) || !has_part {
             return;
         }
-        self.claim_disk(original, Some(DiskClaim::Needed));
-        let mut next = Some(replacement);
-        while let Some(heir) = next.and_then(|id| self.state.alloc(id)).cloned() {
-            if sources_of(&heir).contains(&original) {
-                self.assign(heir.id, |heir| {
-                    heir.disk.iter_mut().for_each(|disk| disk.sources.retain(|id| *id != original));
-                });
-            }
-            next = heir.next;
+        self.claim_disk(original.id, Some(DiskClaim::Needed));
+        let all = self.state.allocs_of(&original.job);
+        let heirs = all.filter(|it| sources_of(it).contains(&original.id)).map(|it| it.id);
+        for heir in heirs.collect::<Vec<_>>() {
+            self.assign(heir, |heir| {
+                heir.disk.iter_mut().for_each(|disk| disk.sources.retain(|id| *id != original.id));
+            });
         }
     }
 

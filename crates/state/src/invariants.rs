@@ -28,7 +28,7 @@ pub fn assert_sound(state: &State) {
     }
     for last in state.allocs.values().filter(|it| it.next.is_none() && it.is_disk_needed()) {
         for holder in state.disk_holders(last) {
-            assert!(holder.is_disk_needed(), "the disk of {} may be collected", last.name());
+            assert!(holder.is_disk_needed(), "{last:#?} may lose its disk with {holder:#?}");
         }
     }
     for instance in state.instances() {

@@ -107,7 +107,10 @@ impl Txn<'_> {
         let policy = group.disconnect_policy();
         // One that must not be replaced is never given up.
         let patience = if policy.replace { policy.lost_after.to_std() } else { Duration::MAX };
-        (!patience.is_zero() && alloc.stop.is_none() && !alloc.held_back).then_some(patience)
+        // One that has yet to take its disk must not come back as a rival for it.
+        let awaits_disk = alloc.disk.as_ref().is_some_and(|disk| !disk.sources.is_empty());
+        let has_not_begun = alloc.held_back || (awaits_disk && policy.replace);
+        (!patience.is_zero() && alloc.stop.is_none() && !has_not_begun).then_some(patience)
     }
 
     /// The time that a disconnected allocation was given has passed.

@@ -46,6 +46,7 @@ pub(crate) fn of(target: &str) -> Vec<Vec<u8>> {
         "container_output" => vec![b"\x01\0\0\0\0\0\0\x03out\x02\0\0\0\0\0\0\x03err".into()],
         "conntrack_tuple" => vec![conntrack_tuple()],
         "archive" => vec![tar(), zip()],
+        "sticky_disk" => vec![sticky_disk()],
         "dns_packet" => texts(target).iter().map(|name| dns_query(name)).collect(),
         "dns_catalog" => files("data/client/catalog.json"),
         "proxy_settings" => files("secrets/proxy.json"),
@@ -153,6 +154,13 @@ fn tar() -> Vec<u8> {
     header.set_size(0);
     archive.append_link(&mut header, "link", "long").unwrap();
     archive.into_inner().unwrap()
+}
+
+fn sticky_disk() -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let records = [("mtime", &b"1.000000002"[..]), ("WAGGON.xattr.757365722e61", b"62")];
+    archive.append_pax_extensions(records).unwrap();
+    [archive.get_ref().clone(), tar()].concat()
 }
 
 fn zip() -> Vec<u8> {
