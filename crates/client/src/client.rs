@@ -80,6 +80,7 @@ impl Client {
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
             tokens: crate::guard::Tokens::new(config.uses_acls),
             keyring: Default::default(),
+            clock: Default::default(),
             consul: crate::consul::NodeConsul::new(config.consul.as_ref(), &store.node()),
             store,
             supervisors,
@@ -118,6 +119,7 @@ impl Client {
                 .map(drop),
         );
         node.spawn(session::stop_work_when_cut_off(node.clone()));
+        node.spawn(crate::servers_clock::keep_naming_offset(node.clone()));
         node.spawn(node.watcher.clone().run());
         node.spawn(fingerprint::network::follow_interfaces(node.clone()));
         node.spawn(gc::keep_collecting(node.clone()));

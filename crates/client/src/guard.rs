@@ -6,17 +6,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
 use futures::stream::{self, StreamExt};
 use parking_lot::Mutex;
 use waggon_model::acl::{Capability, Holder};
-use waggon_model::{Namespace, Secret};
+use waggon_model::{Namespace, Secret, Timestamp};
 use waggon_protocol::acl::ResolveToken;
-use waggon_protocol::{
-    Call, Caller, Error, ErrorKind, Grants, Guard, Items, Need, Options, Service,
-};
+use waggon_protocol::{Call, Caller, Error, ErrorKind, Grants, Guard, Items, Need, Options};
 
 use crate::node::Node;
 
@@ -52,11 +50,13 @@ impl Tokens {
         }
     }
 
-    async fn grants(&self, servers: &dyn Service, options: &Options) -> Result<Arc<Grants>, Error> {
+    async fn grants(&self, node: &Node, options: &Options) -> Result<Arc<Grants>, Error> {
         let token = options.token.clone();
         let digest = token.clone().unwrap_or_else(|| Secret::new("")).digest();
-        let asked = servers.call(Call::new(ResolveToken, Options { token, ..Options::default() }));
-        let older = self.remembered.lock().get(&digest).cloned().filter(|it| !is_expired(it));
+        let asked =
+            node.servers.call(Call::new(ResolveToken, Options { token, ..Options::default() }));
+        let older = self.remembered.lock().get(&digest).cloned();
+        let older = older.filter(|it| !is_expired(it, node.clock.now()));
         let answer = match &older {
             Some(_) => tokio::time::timeout(PATIENCE, asked).await.map_err(Error::unavailable),
             None => Ok(asked.await),
@@ -80,8 +80,8 @@ impl Tokens {
     }
 }
 
-fn is_expired(grants: &Grants) -> bool {
-    matches!(grants.holder, Holder::Token { expires: Some(end), .. } if end <= SystemTime::now().into())
+fn is_expired(grants: &Grants, now: Timestamp) -> bool {
+    matches!(grants.holder, Holder::Token { expires: Some(end), .. } if end <= now)
 }
 
 /// What an open stream or session was allowed by.
@@ -101,7 +101,7 @@ impl Permit {
         }
         loop {
             tokio::time::sleep(RECHECK).await;
-            match node.tokens.grants(&*node.servers, &options).await {
+            match node.tokens.grants(&node, &options).await {
                 Ok(grants) if !grants.allows(&namespace, capability) => return Error::denied(),
                 Err(error) if error.kind == ErrorKind::Denied => return error,
                 _ => {}
@@ -141,7 +141,7 @@ impl Guard for Node {
             if !self.tokens.is_enforced() {
                 return Ok(Arc::new(Grants::everything()));
             }
-            let grants = self.tokens.grants(&*self.servers, options).await?;
+            let grants = self.tokens.grants(self, options).await?;
             let owner = match need {
                 Need::Alloc(id, _) => {
                     Some(self.allocs.get(id)?.assigned().alloc.job.namespace.clone())

@@ -40,6 +40,7 @@ mod removal;
 mod requests;
 mod runner;
 mod sampler;
+mod servers_clock;
 mod services;
 mod session;
 mod setting;

@@ -31,6 +31,7 @@ pub(crate) struct Node {
     pub connected: watch::Sender<bool>,
     /// When the last lease ends, which is when the node begins to count as cut off.
     pub lease_end: watch::Sender<tokio::time::Instant>,
+    pub clock: crate::servers_clock::ServersClock,
     pub tokens: crate::guard::Tokens,
     pub keyring: crate::credentials::Keyring,
     pub store: Store,

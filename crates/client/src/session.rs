@@ -118,7 +118,9 @@ async fn call<T>(
 async fn session(node: &Arc<Node>) -> Result<Infallible, Break> {
     let mut infos = node.info.subscribe();
     let info = infos.borrow_and_update().clone();
+    let asked = Instant::now();
     let Registered { stamp, lease, dns_label, uses_acls } = register(node, info).await?;
+    lease.time.into_iter().for_each(|time| node.clock.set(time, asked));
     if uses_acls {
         node.tokens.enforce();
     }
@@ -231,7 +233,9 @@ async fn send_heartbeats(node: &Node, mut lease: Lease) -> Result<Infallible, Br
         node.lease_end.send_replace(Instant::now() + lease.ttl);
         sleep(jitter(lease.ttl.mul_f64(0.6))).await;
         let request = Heartbeat { node: node.id, secret: node.secret.clone() };
+        let asked = Instant::now();
         lease = call("send a heartbeat", node.servers.ask(request)).await?;
+        lease.time.into_iter().for_each(|time| node.clock.set(time, asked));
     }
 }
 

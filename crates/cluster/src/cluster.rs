@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use waggon_model::{Region, ServerId};
 use waggon_protocol::{Error, ErrorKind, Meta, Service};
 
+use crate::clocks::AgreedClock;
 use crate::forward::{Forwarder, Local, Target};
 use crate::gossip::{Gossip, Remembered};
 use crate::net::handshake::{Passport, Port};
@@ -80,6 +81,8 @@ impl Cluster {
         calls: Handle,
         tasks: &Tasks,
     ) -> Result<Arc<Self>, StartError> {
+        let clock = Arc::new(AgreedClock::new(platform.clock));
+        let platform = Platform { clock: clock.clone(), ..platform };
         let in_use = cannot_listen(config.peer_bind, "other servers (ports.serf)");
         let listener = platform.network.listen(config.peer_bind).await.map_err(&in_use)?;
         let socket = platform.network.bind(config.peer_bind).await.map_err(&in_use)?;
@@ -128,6 +131,7 @@ impl Cluster {
             tasks,
         });
         cluster.tasks.spawn(cluster.clone().listen(listener, Port::Peer, calls));
+        cluster.tasks.spawn(cluster.clone().compare_clocks(clock));
         Ok(cluster)
     }
 
@@ -166,6 +170,7 @@ impl Cluster {
         }
     }
 
+    /// Its clock shows the time that the region's servers agree on.
     pub fn platform(&self) -> &Platform {
         &self.passport.platform
     }

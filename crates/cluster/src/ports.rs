@@ -135,6 +135,7 @@ impl Cluster {
                     move |first, stream| cluster.clone().serve_raft(first, stream, from).boxed();
                 Mux::new(io, Mode::Server, liveness(purpose)).1.run(Arc::new(accept)).await;
             }
+            Purpose::Clock => {}
             Purpose::Control => {
                 if let Err(cause) = Box::pin(self.gossip.answer(io, &self.consensus)).await {
                     self.doorman.complain(from, cause);

@@ -1,5 +1,7 @@
 //! Requests about workload identities, and a task's way into Vault.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use waggon_model::{AllocId, NodeId, Secret, TaskName, Timestamp};
 
@@ -26,7 +28,11 @@ pub struct SignIdentity {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SignedIdentity {
     pub jwt: Secret,
+    /// By the servers' clock.
     pub expires: Option<Timestamp>,
+    /// How long it lasts from now, which holds on any clock.
+    #[serde(default)]
+    pub lifetime: Option<Duration>,
 }
 
 request!(SignIdentity -> SignedIdentity, |it| Served::Reader, Need::BeNode(it.of.node, &it.of.secret));

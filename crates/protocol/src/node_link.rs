@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
 use waggon_model::{
-    Alloc, AllocId, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr,
-    RunningClientId, Secret,
+    Alloc, AllocId, ClockOffset, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr,
+    RunningClientId, Secret, Timestamp,
 };
 
 use crate::{Need, Packed, Served, Streaming, request};
@@ -53,6 +53,9 @@ pub struct Lease {
     /// The next heartbeat is due within this time.
     pub ttl: Duration,
     pub servers: Vec<RpcAddr>,
+    /// The servers' time as the lease was granted.
+    #[serde(default)]
+    pub time: Option<Timestamp>,
 }
 
 // The state checks the secret as it applies the command: of two first callers, one wins.
@@ -66,6 +69,16 @@ pub struct Heartbeat {
 }
 
 request!(Heartbeat -> Lease, |it| Served::Leader, Need::BeNode(it.node, &it.secret));
+
+/// A node has found its clock to be off, and has that named in the leader's log too.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReportClock {
+    pub node: NodeId,
+    pub secret: Secret,
+    pub offset: ClockOffset,
+}
+
+request!(ReportClock -> (), |it| Served::Leader, Need::BeNode(it.node, &it.secret));
 
 /// Streams the node's allocations, and lets the server call the client back on this connection.
 ///

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use waggon_model::{ALL_POOLS, DNS_LABEL, NodeId, NodeInfo, NodeStatus};
 use waggon_protocol::node_link::{
     Assignment, Heartbeat, IdentifyClient, Lease, RegisterNode, Registered, ReportAllocs,
-    WatchAssignment,
+    ReportClock, WatchAssignment,
 };
 use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router, Service};
 use waggon_state::{Command, State};
@@ -27,6 +27,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.on(heartbeat);
     router.on_stream(watch);
     router.on(report);
+    router.on(name_clock);
 }
 
 async fn register(
@@ -99,6 +100,13 @@ async fn heartbeat(server: Arc<Server>, request: Allowed<Heartbeat>) -> Result<L
     }
 }
 
+async fn name_clock(server: Arc<Server>, request: Allowed<ReportClock>) -> Result<(), Error> {
+    let (state, ReportClock { node, offset, .. }) = (server.state(), request.request);
+    let name = &state.node(node).ok_or_else(|| Error::not_found("node"))?.info.name;
+    tracing::warn!(%node, "the clock of node {name:?} is {offset} the servers'");
+    Ok(())
+}
+
 async fn watch(
     server: Arc<Server>,
     request: Allowed<WatchAssignment>,
@@ -135,7 +143,8 @@ async fn report(server: Arc<Server>, request: Allowed<ReportAllocs>) -> Result<(
 impl Server {
     fn grant_lease(&self, node: NodeId) -> Lease {
         let ttl = self.heartbeats.renew(node, &self.config, self.platform());
-        Lease { ttl, servers: self.cluster.servers().iter().map(|it| it.profile.rpc).collect() }
+        let servers = self.cluster.servers().iter().map(|it| it.profile.rpc).collect();
+        Lease { ttl, servers, time: Some(self.platform().now()) }
     }
 
     /// A node's secret can be checked only on a state that has its registration.

@@ -11,7 +11,7 @@ use waggon_protocol::Error;
 use waggon_template::VaultQuery;
 
 use super::tokens::failed;
-use super::{Credentials, Term};
+use super::{Credentials, Term, steady};
 use crate::node::Node;
 
 /// How often a secret that has no lease is read again, as on Nomad.
@@ -21,19 +21,24 @@ const UNLEASED_SECONDS: u64 = 300;
 pub(super) struct Lease {
     /// As it was issued. A renewal leaves it, so that no template changes.
     answer: Json,
-    term: Term,
+    pub(super) term: Term,
 }
 
-fn term_of(answer: &Json) -> Term {
+/// The seconds that a certificate has left. Its end is by Vault's clock, so Vault is asked the time.
+async fn certificate_life(node: &Node, vault: &waggon_vault::Vault, data: &Json) -> Option<u64> {
+    let end = data["expiration"].as_i64().filter(|_| data["certificate"].is_string())?;
+    let now = vault.health().await.unwrap_or_default()["server_time_utc"].as_i64();
+    end.checked_sub(now.unwrap_or_else(|| node.clock.now().as_seconds()))?.try_into().ok()
+}
+
+/// `certificate` is the seconds that one has left, if the answer holds one.
+fn term_of(answer: &Json, certificate: Option<u64>) -> Term {
     let data = &answer["data"];
-    let certificate = data["expiration"].as_i64().filter(|_| data["certificate"].is_string());
-    let certificate =
-        certificate.and_then(|end| end.checked_sub(crate::now().as_seconds())?.try_into().ok());
     let rotates = !data["rotation_period"].is_null() || !data["rotation_schedule"].is_null();
     if let Some(seconds) = data["ttl"].as_u64().filter(|_| rotates) {
         // The next password exists only once that time is over.
         let wait = Duration::from_secs(seconds.saturating_add(1));
-        return Term { due: Some(crate::now() + wait), renews_to: None };
+        return Term { due: Some(steady::now() + wait), renews_to: None };
     }
     let leased = answer["lease_duration"].as_u64().filter(|seconds| *seconds > 0);
     let is_renewable = answer["renewable"] == true && certificate.is_none();
@@ -63,7 +68,7 @@ impl Credentials {
         };
         let lease = match lease {
             Some(renewed) => renewed,
-            None => self.fetch(&vault, query).await?,
+            None => self.fetch(node, &vault, query).await?,
         };
         let is_leased = lease.answer["lease_id"].as_str().is_some_and(|id| !id.is_empty());
         if is_leased || matches!(query, VaultQuery::Write { .. }) {
@@ -72,7 +77,12 @@ impl Credentials {
         Ok(lease.standing())
     }
 
-    async fn fetch(&self, vault: &waggon_vault::Vault, query: &VaultQuery) -> Result<Lease, Error> {
+    async fn fetch(
+        &self,
+        node: &Node,
+        vault: &waggon_vault::Vault,
+        query: &VaultQuery,
+    ) -> Result<Lease, Error> {
         let answer = match query {
             VaultQuery::Read(path) => vault.read(path).await,
             VaultQuery::List(path) => vault.list(path).await,
@@ -86,13 +96,14 @@ impl Credentials {
         {
             self.held.send_modify(|held| {
                 let renewed = held.vault.iter_mut().filter(|it| it.term.renews_to.is_some());
-                renewed.for_each(|grant| grant.term.due = Some(crate::now()));
+                renewed.for_each(|grant| grant.term.due = Some(steady::now()));
             });
         }
         let mut answer = answer.map_err(failed)?;
         // It differs each time, and would make every read look like a change.
         answer.as_object_mut().map(|members| members.remove("request_id"));
-        Ok(Lease { term: term_of(&answer), answer })
+        let certificate = certificate_life(node, vault, &answer["data"]).await;
+        Ok(Lease { term: term_of(&answer, certificate), answer })
     }
 
     /// Resolves when the task's Vault token is no longer the one of now.
@@ -106,7 +117,7 @@ impl Credentials {
 
 impl Lease {
     fn standing(self) -> (Json, Duration) {
-        (self.answer, self.term.due.map_or(Duration::MAX, |due| due.since(crate::now())))
+        (self.answer, self.term.due.map_or(Duration::MAX, |due| due.since(steady::now())))
     }
 }
 
@@ -118,16 +129,18 @@ mod tests {
 
     #[test]
     fn each_kind_of_secret_is_looked_at_again_in_its_own_time() {
-        let end = crate::now().as_seconds() + 10_000;
         for (answer, seconds, is_renewed) in [
             (json!({"lease_duration": 1000, "renewable": true}), 400..551, true),
             (json!({"lease_duration": 1000}), 750..901, false),
             (json!({"lease_duration": 0}), 200..271, false),
-            (json!({"data": {"certificate": "", "expiration": end}}), 7900..9001, false),
+            (json!({"data": {"certificate": "", "expiration": 1}}), 7900..9001, false),
             (json!({"data": {"rotation_period": 900, "ttl": 100}}), 60..102, false),
         ] {
-            let term = term_of(&answer);
-            assert!(seconds.contains(&term.due.unwrap().since(crate::now()).as_secs()), "{answer}");
+            let term = term_of(&answer, answer["data"]["certificate"].as_str().map(|_| 10_000));
+            assert!(
+                seconds.contains(&term.due.unwrap().since(steady::now()).as_secs()),
+                "{answer}"
+            );
             assert_eq!(term.renews_to.is_some(), is_renewed, "{answer}");
         }
     }

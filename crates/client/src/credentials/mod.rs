@@ -7,6 +7,7 @@
 mod leases;
 mod secret_blocks;
 mod socket;
+mod steady;
 mod tokens;
 
 use std::collections::BTreeMap;
@@ -77,11 +78,25 @@ pub(crate) struct Credentials {
 #[serde(default)]
 pub(crate) struct Held {
     format: u32,
+    /// Of the clock that its terms are due by. None is the host's own.
+    origin: Option<steady::Origin>,
     identities: BTreeMap<String, Grant>,
     vault: Option<Grant>,
     /// By `secret.NAME.KEY`.
     secrets: TextMap,
     leases: BTreeMap<String, leases::Lease>,
+}
+
+impl Held {
+    /// What an earlier agent stored, with its terms on this one's clock.
+    fn adopted(mut self) -> Self {
+        let Some(earlier) = self.origin.take() else { return self };
+        let grants = self.identities.values_mut().chain(&mut self.vault).map(|it| &mut it.term);
+        for term in grants.chain(self.leases.values_mut().map(|it| &mut it.term)) {
+            term.due = term.due.map(|due| steady::ORIGIN.adopt(&earlier, due));
+        }
+        self
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -107,7 +122,7 @@ impl Term {
         let share = if is_renewable { 0.45..0.55 } else { 0.8..0.9 };
         let wait = Duration::from_secs(seconds.clamp(1, u32::MAX.into()))
             .mul_f64(rand::random_range(share));
-        Self { due: Some(crate::now() + wait), renews_to: is_renewable.then_some(seconds) }
+        Self { due: Some(steady::now() + wait), renews_to: is_renewable.then_some(seconds) }
     }
 
     /// A renewal that falls short has met the longest life that Vault allows.
@@ -117,7 +132,7 @@ impl Term {
     }
 
     fn is_due(self) -> bool {
-        self.due.is_some_and(|due| due <= crate::now())
+        self.due.is_some_and(|due| due <= steady::now())
     }
 }
 
@@ -296,7 +311,7 @@ impl Credentials {
                 let held = changes.borrow_and_update();
                 held.identities.values().chain(&held.vault).filter_map(|it| it.term.due).min()
             };
-            let wait = next.map_or(Duration::MAX, |due| due.since(crate::now()));
+            let wait = next.map_or(Duration::MAX, |due| due.since(steady::now()));
             if tokio::time::timeout(wait, changes.changed()).await.is_ok() {
                 continue;
             }
@@ -326,7 +341,7 @@ impl Credentials {
         // Whatever cannot be read is fetched anew.
         let stored = file.open_file().ok().map(io::BufReader::new);
         let held = stored.and_then(|file| serde_json::from_reader::<_, Held>(file).ok());
-        self.held.send_replace(held.filter(|it| it.format <= FORMAT).unwrap_or_default());
+        self.held.send_replace(held.filter(|it| it.format <= FORMAT).unwrap_or_default().adopted());
         Ok(())
     }
 
@@ -334,6 +349,7 @@ impl Credentials {
     async fn change(&self, change: impl FnOnce(&mut Held)) -> Result<(), Error> {
         self.held.send_modify(|held| {
             held.format = FORMAT;
+            held.origin = Some(steady::ORIGIN.clone());
             change(held);
         });
         if !self.is_stored {
@@ -368,7 +384,7 @@ mod tests {
 
     #[test]
     fn a_renewal_that_falls_short_leads_to_a_replacement_before_the_end() {
-        let left = |term: Term| term.due.unwrap().since(crate::now()).as_secs();
+        let left = |term: Term| term.due.unwrap().since(steady::now()).as_secs();
         let (full, short) = (Term::renewed(1000, 1000), Term::renewed(1000, 400));
         assert!(full.renews_to == Some(1000) && (400..=550).contains(&left(full)));
         assert!(short.renews_to.is_none() && (270..400).contains(&left(short)));

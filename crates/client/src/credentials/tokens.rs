@@ -88,8 +88,9 @@ impl Credentials {
 
     async fn sign(&self, node: &Node, name: &str) -> Result<Grant, Error> {
         let signed = ask(node, SignIdentity { of: self.own_task(node), name: name.into() }).await?;
-        let life = signed.expires.map(|end| end.since(crate::now()).as_secs());
-        Ok(Grant { token: signed.jwt, term: life.map_or(Term::ENDLESS, |it| Term::of(it, true)) })
+        let life = signed.lifetime.or(signed.expires.map(|end| end.since(node.clock.now())));
+        let term = life.map_or(Term::ENDLESS, |life| Term::of(life.as_secs(), true));
+        Ok(Grant { token: signed.jwt, term })
     }
 
     async fn refresh_identity(&self, node: &Node, identity: &Identity) -> Result<(), Error> {

@@ -152,9 +152,16 @@ impl Feed {
         let servers = self.setting.node.servers.clone();
         let ((), mut all) = servers.open(WatchMesh(self.own_task()), Options::default()).await?;
         loop {
-            let news = match tokio::time::timeout(RENEWAL_LOOK, all.next()).await {
-                Ok(news) => news.ok_or("the stream ended")??,
-                Err(_) => self.known.as_ref().ok_or("the server is silent")?.news.clone(),
+            let written = self.known.as_ref().map(|it| it.clock_offset);
+            let clock_moves = self.setting.node.clock.moved_from(written.unwrap_or_default());
+            let next = tokio::select! {
+                news = all.next() => Some(news),
+                () = clock_moves, if written.is_some() && !is_once => None,
+                () = tokio::time::sleep(RENEWAL_LOOK) => None,
+            };
+            let news = match next {
+                Some(news) => news.ok_or("the stream ended")??,
+                None => self.known.as_ref().ok_or("the server is silent")?.news.clone(),
             };
             self.take(news).await?;
             if is_once {
@@ -168,8 +175,10 @@ impl Feed {
         if last.is_some_and(|it| it.epoch == news.stamp.epoch && it.index > news.stamp.index) {
             return Err("the server lags behind the proxy".into());
         }
-        let fresh =
-            self.known.as_ref().filter(|it| is_fresh(&it.leaf, news.view.signer, crate::now()));
+        let written = self.known.as_ref().map(|it| it.clock_offset);
+        let clock_offset = self.setting.node.clock.offset().or(written).unwrap_or_default();
+        let now = clock_offset.correct(crate::now());
+        let fresh = self.known.as_ref().filter(|it| is_fresh(&it.leaf, news.view.signer, now));
         let (key, leaf) = match fresh {
             Some(known) => (known.key.clone(), known.leaf.clone()),
             None => {
@@ -179,7 +188,8 @@ impl Feed {
             }
         };
         let listeners = self.listeners.clone();
-        self.write(Settings { format: SETTINGS_FORMAT, listeners, key, leaf, news }).await
+        self.write(Settings { format: SETTINGS_FORMAT, listeners, key, leaf, news, clock_offset })
+            .await
     }
 
     async fn write(&mut self, settings: Settings) -> Result<(), Trouble> {

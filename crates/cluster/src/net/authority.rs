@@ -16,8 +16,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::CertifiedKey;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// A new certificate must work on a machine whose clock is a little behind.
-const CLOCK_SKEW: Duration = Duration::from_secs(300);
+/// A new certificate must work on a machine whose clock is behind, as by a wrong time zone.
+const CLOCK_SKEW: Duration = DAY;
 /// A century. Dates far beyond that cannot be encoded.
 const MAX_DAYS: u32 = 36_525;
 

@@ -10,13 +10,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufStream};
-use waggon_model::{Region, ServerId};
+use tokio::time::Instant;
+use waggon_model::{Region, ServerId, Timestamp};
 
 use super::frames::{self, SMALL};
 use super::keyring::Keyring;
 use super::tls::{Credential, Role, Tls};
 use super::within;
 use crate::Platform;
+use crate::clocks::Reading;
 use crate::platform::Io;
 
 /// Neither a TLS record nor one of Nomad's protocols starts with this.
@@ -31,12 +33,14 @@ const BUFFER: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Purpose {
-    /// The only one that the RPC port takes.
+    /// The peer port does not take it.
     Client,
     Raft,
     Forward,
     /// One request about membership or keys.
     Control,
+    /// Only the time in the welcome is wanted. Both ports take it, with no gossip key.
+    Clock,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +66,8 @@ struct Welcome {
     version: u32,
     region: Region,
     challenge: Option<Challenge>,
+    #[serde(default)]
+    time: Option<Timestamp>,
 }
 
 /// What an agent shows and demands at the start of each connection.
@@ -76,6 +82,17 @@ pub(crate) struct Passport {
 
 fn buffered(io: Box<dyn Io>) -> BufStream<Box<dyn Io>> {
     BufStream::with_capacity(BUFFER, BUFFER, io)
+}
+
+fn tls_failed(cause: io::Error) -> io::Error {
+    use rustls::CertificateError::{ExpiredContext, NotValidYetContext};
+    let cure = match cause.get_ref().and_then(|it| it.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(
+            ExpiredContext { .. } | NotValidYetContext { .. },
+        )) => "check this host's clock, and the dates of the server's certificate",
+        _ => "compare `tls` on both agents",
+    };
+    io::Error::other(format!("TLS failed: {cause}; {cure}"))
 }
 
 async fn verdict<T: serde::de::DeserializeOwned>(io: &mut Box<dyn Io>) -> io::Result<T> {
@@ -94,7 +111,8 @@ async fn refuse<T>(io: &mut Box<dyn Io>, reason: String) -> io::Result<T> {
 impl Passport {
     fn keyring(&self, purpose: Purpose) -> Option<&Keyring> {
         let (_, keyring) = self.server.as_ref()?;
-        (purpose != Purpose::Client && keyring.is_keyed()).then_some(&**keyring)
+        (!matches!(purpose, Purpose::Client | Purpose::Clock) && keyring.is_keyed())
+            .then_some(&**keyring)
     }
 
     fn challenge(&self, purpose: Purpose) -> Option<Challenge> {
@@ -107,6 +125,24 @@ impl Passport {
         purpose: Purpose,
         to: Option<ServerId>,
     ) -> io::Result<Box<dyn Io>> {
+        Ok(self.dial_with_time(addr, purpose, to).await?.0)
+    }
+
+    pub(crate) async fn read_clock(
+        &self,
+        addr: SocketAddr,
+        to: Option<ServerId>,
+    ) -> io::Result<Reading> {
+        let (_, reading) = self.dial_with_time(addr, Purpose::Clock, to).await?;
+        reading.ok_or_else(|| io::Error::other("it does not tell its time"))
+    }
+
+    async fn dial_with_time(
+        &self,
+        addr: SocketAddr,
+        purpose: Purpose,
+        to: Option<ServerId>,
+    ) -> io::Result<(Box<dyn Io>, Option<Reading>)> {
         let io = within(CONNECT_TIMEOUT, "connection", self.platform.network.connect(addr)).await?;
         let greeting = within(HANDSHAKE_TIMEOUT, "handshake", self.greet(io, purpose, to));
         greeting.await.map_err(|error| match error.kind() {
@@ -122,20 +158,20 @@ impl Passport {
         io: Box<dyn Io>,
         purpose: Purpose,
         to: Option<ServerId>,
-    ) -> io::Result<Box<dyn Io>> {
+    ) -> io::Result<(Box<dyn Io>, Option<Reading>)> {
         let (io, credential) = match &self.tls {
-            Some(tls) => tls.connect(io).await.map_err(|cause| {
-                io::Error::other(format!("TLS failed: {cause}; compare `tls` on both agents"))
-            })?,
+            Some(tls) => tls.connect(io).await.map_err(tls_failed)?,
             None => (io, Credential::default()),
         };
         let mut io: Box<dyn Io> = Box::new(buffered(io));
         let (region, challenge) = (self.region.clone(), self.challenge(purpose));
+        let asked = Instant::now();
         io.write_all(&MAGIC).await?;
         frames::send(&mut io, &Hello { versions: VERSIONS, purpose, region, to, challenge })
             .await?;
 
         let welcome: Welcome = verdict(&mut io).await?;
+        let reading = welcome.time.map(|time| Reading::new(time, asked));
         let home = matches!(purpose, Purpose::Client | Purpose::Raft);
         let region = if home { &self.region } else { &welcome.region };
         credential.require(Role::Server, region).map_err(|cause| {
@@ -153,7 +189,7 @@ impl Passport {
             opened
                 .ok_or_else(|| io::Error::other("it uses a gossip key that this server lacks"))?;
         }
-        Ok(io)
+        Ok((io, reading))
     }
 
     pub(crate) async fn accept(
@@ -177,7 +213,9 @@ impl Passport {
             Err(reason) => return refuse(&mut io, reason).await,
         };
         let (region, challenge) = (self.region.clone(), self.challenge(hello.purpose));
-        frames::send(&mut io, &Ok::<_, String>(Welcome { version, region, challenge })).await?;
+        let time = Some(self.platform.clock.uncorrected());
+        frames::send(&mut io, &Ok::<_, String>(Welcome { version, region, challenge, time }))
+            .await?;
 
         if let Some(keyring) = self.keyring(hello.purpose) {
             let both = (hello.challenge, challenge);
@@ -215,11 +253,13 @@ impl Passport {
         if !versions.contains(&version) || !VERSIONS.contains(&version) {
             return Err(format!("the server speaks protocols {VERSIONS:?}, not {versions:?}"));
         }
-        match (port, *purpose == Purpose::Client) {
-            (Port::Rpc, false) => {
+        match (port, purpose) {
+            (Port::Rpc, Purpose::Raft | Purpose::Forward | Purpose::Control) => {
                 return Err("that is the `rpc` port; servers join at `serf`".into());
             }
-            (Port::Peer, true) => return Err("that is the `serf` port; clients dial `rpc`".into()),
+            (Port::Peer, Purpose::Client) => {
+                return Err("that is the `serf` port; clients dial `rpc`".into());
+            }
             _ => {}
         }
         if matches!(purpose, Purpose::Client | Purpose::Raft) && *region != self.region {

@@ -33,6 +33,11 @@ pub struct Platform {
 pub trait Clock: Send + Sync {
     /// The time of day, which may jump.
     fn now(&self) -> Timestamp;
+
+    /// What the machine itself shows, where `now` also heeds other servers.
+    fn uncorrected(&self) -> Timestamp {
+        self.now()
+    }
 }
 
 pub trait Random: Send + Sync {

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use waggon_model::Secret;
 use waggon_model::job::IngressListener;
 use waggon_model::mesh::ServiceName;
+use waggon_model::{ClockOffset, Secret};
 use waggon_protocol::mesh::{Leaf, MeshNews};
 
 /// A proxy outlives the agent that started it, so a newer agent may add fields and nothing else.
@@ -22,6 +22,9 @@ pub struct Settings {
     pub key: Secret,
     pub leaf: Leaf,
     pub news: MeshNews,
+    /// Of this host's clock from the servers', by which certificates are dated.
+    #[serde(default)]
+    pub clock_offset: ClockOffset,
 }
 
 impl Settings {

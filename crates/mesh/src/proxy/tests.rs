@@ -5,7 +5,7 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpSocket;
 use waggon_model::mesh::{Admission, IntentionAction};
-use waggon_model::{ClusterId, Epoch, RootKeyId, Secret, Timestamp};
+use waggon_model::{ClockOffset, ClusterId, Epoch, RootKeyId, Secret, Timestamp};
 use waggon_protocol::mesh::{Leaf, MeshNews, MeshView, server_name};
 use waggon_protocol::node_link::Stamp;
 
@@ -43,6 +43,7 @@ fn settings(name: &str, authorities: &[&Authority], peers: &[SocketAddr]) -> Set
             stamp: Stamp { cluster: ClusterId::MIN, epoch: Epoch::MIN, index: 1 },
             view,
         },
+        clock_offset: ClockOffset::default(),
     }
 }
 
@@ -259,4 +260,23 @@ async fn each_request_is_routed_and_edited_and_a_websocket_passes() {
         assert_eq!(&ask("/", headers).await[9..12], status, "{headers}");
     }
     assert!(echoes(&mut stream).await);
+}
+
+#[tokio::test]
+async fn certificates_are_judged_by_the_servers_clock() {
+    let (ca, app) = (authority("a"), serve(echo).await);
+    // By the servers' clock it is 1970, and the certificates begin in 1975.
+    let now = std::time::SystemTime::now().into();
+    let clock_offset = ClockOffset::between(now, Timestamp::default() + DRAIN.end, Duration::ZERO);
+    let early = |settings| Settings { clock_offset, ..settings };
+    let right = callee(settings("db", &[&ca], &[]), app).await.1;
+    let wrong = callee(early(settings("db", &[&ca], &[])), app).await.1;
+    for (caller, is_carried) in [
+        (settings("web", &[&ca], &[right]), true),
+        (settings("web", &[&ca], &[wrong]), false),
+        (early(settings("web", &[&ca], &[right])), false),
+    ] {
+        let door = gateway(caller, by_tcp()).await.1;
+        assert_eq!(echoes(&mut TcpStream::connect(door).await.unwrap()).await, is_carried);
+    }
 }

@@ -5,15 +5,17 @@ use std::error::Error;
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
+use rustls::time_provider::TimeProvider;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
-use waggon_model::Namespace;
 use waggon_model::mesh::{ServiceName, virtual_address};
+use waggon_model::{ClockOffset, Namespace, Timestamp};
 use waggon_protocol::mesh::MeshView;
 use x509_parser::extensions::GeneralName;
 
@@ -28,6 +30,17 @@ pub(super) struct Trust {
     pub view: MeshView,
     /// Whom each virtual address stands for. Two names share one very rarely.
     pub virtuals: BTreeMap<Ipv4Addr, Vec<String>>,
+}
+
+/// A certificate's dates are judged by the clock that gave them.
+#[derive(Debug)]
+struct ServersClock(ClockOffset);
+
+impl TimeProvider for ServersClock {
+    fn current_time(&self) -> Option<UnixTime> {
+        let now = self.0.correct(SystemTime::now().into());
+        Some(UnixTime::since_unix_epoch(now.since(Timestamp::default())))
+    }
 }
 
 impl Trust {
@@ -46,13 +59,14 @@ impl Trust {
         let chain = vec![CertificateDer::from_pem_slice(settings.leaf.certificate.as_bytes())?];
         let key = PrivateKeyDer::from_pem_slice(settings.key.expose().as_bytes())?;
         let callers = WebPkiClientVerifier::builder_with_provider(roots.clone(), ring.clone());
-        let mut server = ServerConfig::builder_with_provider(ring.clone())
+        let clock = Arc::new(ServersClock(settings.clock_offset));
+        let mut server = ServerConfig::builder_with_details(ring.clone(), clock.clone())
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_client_cert_verifier(callers.build()?)
             .with_single_cert(chain.clone(), key.clone_key())?;
         // A resumed session would outlive the certificate that began it.
         server.send_tls13_tickets = 0;
-        let mut client = ClientConfig::builder_with_provider(ring)
+        let mut client = ClientConfig::builder_with_details(ring, clock)
             .with_protocol_versions(&[&rustls::version::TLS13])?
             .with_root_certificates(roots)
             .with_client_auth_cert(chain, key)?;

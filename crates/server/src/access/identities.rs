@@ -149,7 +149,8 @@ impl Server {
         let Running { alloc, job, task, .. } = running;
         let (JobKey { namespace, id }, jti): (_, AccessorId) =
             (running.acts_as(), self.platform().new_id());
-        let expires = (!identity.ttl.is_zero()).then(|| now + identity.ttl.to_std());
+        let lifetime = Some(identity.ttl.to_std()).filter(|ttl| !ttl.is_zero());
+        let expires = lifetime.map(|ttl| now + ttl);
         let vault = task.vault.as_ref().filter(|_| identity.name == Identity::FOR_VAULT);
         // Vault's policies may trust these, so there only the operator sets them.
         let extra = match &self.config.vault {
@@ -186,7 +187,7 @@ impl Server {
         let header = Header { kid: Some(key.id.to_string()), ..Header::new(Algorithm::EdDSA) };
         let key = EncodingKey::from_ed_der(&[PKCS8_PREFIX, &key.derive(KEY_PURPOSE)].concat());
         let jwt = jsonwebtoken::encode(&header, &claims, &key).map_err(Error::internal)?;
-        Ok(SignedIdentity { jwt: Secret::new(jwt), expires })
+        Ok(SignedIdentity { jwt: Secret::new(jwt), expires, lifetime })
     }
 
     /// None unless this region signed it for its own API, and its task still runs.

@@ -16,8 +16,8 @@ use crate::keyring::PKCS8_PREFIX;
 /// How long a proxy serves on without its agent, at most. It is renewed at half.
 const LEAF_SECONDS: u64 = 72 * 3600;
 const RENEW_AFTER: Duration = Duration::from_secs(36 * 3600);
-/// A node whose clock is behind must accept a new certificate.
-const CLOCK_SKEW_SECONDS: u64 = 600;
+/// A proxy must accept a new certificate even if its clock was set back while its agent was down.
+const CLOCK_SKEW_SECONDS: u64 = 24 * 3600;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub(super) struct Authority {

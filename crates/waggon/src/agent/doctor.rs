@@ -5,12 +5,14 @@
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures::future::join_all;
 use waggon_client::{cloud_in_firmware, host_networks};
-use waggon_cluster::{Platform, Seed};
+use waggon_cluster::{Platform, Seed, Tls, clock_offset};
+use waggon_model::ClockOffset;
 use waggon_network::Interface;
 use waggon_spec::agent::{AgentConfig, Endpoints, Server, ServerJoin};
 
@@ -55,14 +57,16 @@ impl Doctor {
                 found.note(warning.one_line(), "Remove it, unless Nomad reads this file too.");
             }
             advertised(&settings, &interfaces, &mut found);
-            if let Err(error) = super::tls::Certificates::load(&settings) {
+            let certificates = super::tls::Certificates::load(&settings);
+            if let Err(error) = &certificates {
                 found.problem(
                     format!("{error:#}"),
                     "Correct the tls block, or put the files there.",
                 );
             }
             ports(&settings, &mut found);
-            servers(&settings, &mut found).await?;
+            servers(&settings, certificates.ok().and_then(|it| it.for_agents()), &mut found)
+                .await?;
             if let Some(client) = roles::client(&settings)? {
                 networks(&client, &interfaces, &mut found);
                 host(&client, &mut found);
@@ -142,7 +146,7 @@ fn ports(settings: &Settings, found: &mut Findings) {
     }
 }
 
-async fn servers(settings: &Settings, found: &mut Findings) -> Result<()> {
+async fn servers(settings: &Settings, tls: Option<Arc<Tls>>, found: &mut Findings) -> Result<()> {
     let join = &settings.config.server.server_join;
     let (seeds, port) = if settings.config.server.enabled {
         let of = |key, list| settings.seeds(&[AgentConfig::SERVER, Server::SERVER_JOIN, key], list);
@@ -164,24 +168,50 @@ async fn servers(settings: &Settings, found: &mut Findings) -> Result<()> {
         );
     }
     let own = settings.addresses.peer.map(|(_, peer)| peer.socket());
-    for (seed, outcome) in
-        seeds.iter().zip(join_all(seeds.iter().map(|seed| dial(seed, port, own))).await)
-    {
-        if let Err(error) = outcome {
-            let cure = "Check that a server runs there, and that no firewall is in the way.";
-            found.problem(format!("cannot reach the server {seed}: {error}"), cure);
+    let visit = async |seed| {
+        let Some(addr) = dial(seed, port, own).await? else { return Ok(None) };
+        let region = settings.config.region.clone();
+        std::io::Result::Ok(Some(clock_offset(Platform::real(), region, tls.clone(), addr).await))
+    };
+    for (seed, outcome) in seeds.iter().zip(join_all(seeds.iter().map(visit)).await) {
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(offset)) => clock(seed, offset, found),
+            Err(error) => {
+                let cure = "Check that a server runs there, and that no firewall is in the way.";
+                found.problem(format!("cannot reach the server {seed}: {error}"), cure);
+            }
         }
     }
     Ok(())
 }
 
-/// A server that lists itself need not have started.
-async fn dial(seed: &Seed, default_port: u16, own: Option<SocketAddr>) -> std::io::Result<()> {
-    let addrs = seed.resolve(&Platform::real(), default_port).await?;
-    if own.is_none_or(|own| !addrs.contains(&own)) {
-        tokio::time::timeout(DIAL_TIMEOUT, tokio::net::TcpStream::connect(&addrs[..])).await??;
+fn clock(server: &Seed, offset: std::io::Result<ClockOffset>, found: &mut Findings) {
+    match offset {
+        Ok(offset) if offset.is_wrong() => found.problem(
+            format!("this host's clock is {offset} that of the server {server}"),
+            "Synchronise both clocks, as with NTP.",
+        ),
+        Ok(_) => {}
+        Err(error) => found.note(
+            format!("the server {server} did not tell its time: {error}"),
+            "Until it does, a difference between the two hosts goes unseen.",
+        ),
     }
-    Ok(())
+}
+
+/// Gives the address that answered. A server that lists itself need not have started, and gets none.
+async fn dial(
+    seed: &Seed,
+    default_port: u16,
+    own: Option<SocketAddr>,
+) -> std::io::Result<Option<SocketAddr>> {
+    let addrs = seed.resolve(&Platform::real(), default_port).await?;
+    if own.is_some_and(|own| addrs.contains(&own)) {
+        return Ok(None);
+    }
+    let connecting = tokio::net::TcpStream::connect(&addrs[..]);
+    tokio::time::timeout(DIAL_TIMEOUT, connecting).await??.peer_addr().map(Some)
 }
 
 fn networks(client: &waggon_client::Config, interfaces: &[Interface], found: &mut Findings) {

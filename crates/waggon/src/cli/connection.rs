@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
-use waggon_model::Namespace;
+use waggon_model::{Namespace, Timestamp};
 
 use super::trust::Trust;
 use crate::output::FORCED_COLOUR;
@@ -150,6 +150,15 @@ impl Connection {
         body: &impl Serialize,
     ) -> Result<T> {
         self.request(Method::PUT, path).json(body)?.read()
+    }
+
+    /// The agent's time, to compare its times with. Behind a proxy that hides it, this host's.
+    pub(super) fn time(&self) -> Result<Timestamp> {
+        let response = self.query("status/leader").send()?;
+        let date = response.headers().get(reqwest::header::DATE).map(|it| it.as_bytes());
+        let parser = jiff::fmt::rfc2822::DateTimeParser::new();
+        let time = date.and_then(|date| Timestamp::from_jiff(parser.parse_timestamp(date).ok()?));
+        Ok(time.unwrap_or_else(crate::output::now))
     }
 
     /// `path` follows `/v1/` unless it starts with a slash, and any text in it has been through [`segment`].

@@ -78,7 +78,7 @@ impl Format {
         &self,
         all: Vec<T>,
         titles: &str,
-        row: fn(&T) -> Row,
+        row: impl Fn(&T) -> Row,
     ) -> Result<()> {
         if self.is_data() {
             return self.print(&all);

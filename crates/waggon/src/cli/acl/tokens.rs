@@ -99,13 +99,12 @@ impl TokenCommand {
             }
             Self::Info { accessor, format } => format.one(&get(accessor)?, describe),
             Self::Own(format) => format.one(&agent.get("acl/token/self")?, describe),
-            Self::List(format) => format.list(
-                agent.get("acl/tokens")?,
-                "Name|Type|Global|Accessor ID|Expired",
-                |it: &Token| {
-                    row![it.name, it.kind, it.global, accessor(it), it.is_expired(output::now())]
-                },
-            ),
+            Self::List(format) => {
+                let (tokens, now) = (agent.get("acl/tokens")?, agent.time()?);
+                format.list(tokens, "Name|Type|Global|Accessor ID|Expired", |it: &Token| {
+                    row![it.name, it.kind, it.global, accessor(it), it.is_expired(now)]
+                })
+            }
             Self::Delete { accessor } => delete(agent, "acl/token", "token", &accessor),
         }
     }
