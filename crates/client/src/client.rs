@@ -78,7 +78,7 @@ impl Client {
             servers,
             connected: watch::Sender::new(false),
             lease_end: watch::Sender::new(tokio::time::Instant::now() + FIRST_LEASE),
-            tokens: crate::guard::Tokens::new(config.uses_acls),
+            tokens: crate::guard::Tokens::new(config.uses_acls || store.node().uses_acls),
             keyring: Default::default(),
             clock: Default::default(),
             consul: crate::consul::NodeConsul::new(config.consul.as_ref(), &store.node()),

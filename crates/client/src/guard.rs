@@ -16,6 +16,7 @@ use waggon_model::{Namespace, Secret, Timestamp};
 use waggon_protocol::acl::ResolveToken;
 use waggon_protocol::{Call, Caller, Error, ErrorKind, Grants, Guard, Items, Need, Options};
 
+use crate::blocking;
 use crate::node::Node;
 
 /// For a server's answer, when there is an older one to fall back on.
@@ -38,16 +39,6 @@ impl Tokens {
 
     pub(crate) fn is_enforced(&self) -> bool {
         self.is_enforced.load(Ordering::Relaxed)
-    }
-
-    /// A client whose own configuration lacks `acl` must not be a way round the servers'.
-    pub(crate) fn enforce(&self) {
-        if !self.is_enforced.swap(true, Ordering::Relaxed) {
-            tracing::warn!(
-                "the servers use ACLs, so this client now checks tokens too; set acl.enabled here, \
-                 or it is open after each start until it reaches a server"
-            );
-        }
     }
 
     async fn grants(&self, node: &Node, options: &Options) -> Result<Arc<Grants>, Error> {
@@ -77,6 +68,26 @@ impl Tokens {
             }
             Err(error) => older.ok_or(error),
         }
+    }
+}
+
+/// A client whose own configuration lacks `acl` must not be a way round the servers', so it does
+/// as they do, also after a restart while they are away.
+pub(crate) async fn follow_servers(node: &Arc<Node>, uses_acls: bool) {
+    if node.config.uses_acls
+        || node.tokens.is_enforced.swap(uses_acls, Ordering::Relaxed) == uses_acls
+    {
+        return;
+    }
+    if uses_acls {
+        tracing::warn!(
+            "the servers use ACLs, so this client checks tokens too; set acl.enabled here"
+        );
+    }
+    let node = node.clone();
+    let stored = blocking(move || node.store.change_node(|file| file.uses_acls = uses_acls));
+    if let Err(error) = stored.await {
+        tracing::error!("cannot store whether the servers use ACLs: {error}");
     }
 }
 

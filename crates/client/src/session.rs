@@ -18,6 +18,7 @@ use waggon_protocol::node_link::{
 use waggon_protocol::{Error, ErrorKind, Items, Options};
 
 use crate::blocking;
+use crate::guard::follow_servers;
 use crate::lifecycle::Wanted;
 use crate::node::Node;
 
@@ -121,9 +122,7 @@ async fn session(node: &Arc<Node>) -> Result<Infallible, Break> {
     let asked = Instant::now();
     let Registered { stamp, lease, dns_label, uses_acls } = register(node, info).await?;
     lease.time.into_iter().for_each(|time| node.clock.set(time, asked));
-    if uses_acls {
-        node.tokens.enforce();
-    }
+    follow_servers(node, uses_acls).await;
     let mut seen = adopt(node, stamp, dns_label).await?;
 
     let request = WatchAssignment { node: node.id, secret: node.secret.clone() };
@@ -228,7 +227,7 @@ async fn apply_next(
     Ok(())
 }
 
-async fn send_heartbeats(node: &Node, mut lease: Lease) -> Result<Infallible, Break> {
+async fn send_heartbeats(node: &Arc<Node>, mut lease: Lease) -> Result<Infallible, Break> {
     loop {
         node.lease_end.send_replace(Instant::now() + lease.ttl);
         sleep(jitter(lease.ttl.mul_f64(0.6))).await;
@@ -236,6 +235,9 @@ async fn send_heartbeats(node: &Node, mut lease: Lease) -> Result<Infallible, Br
         let asked = Instant::now();
         lease = call("send a heartbeat", node.servers.ask(request)).await?;
         lease.time.into_iter().for_each(|time| node.clock.set(time, asked));
+        if lease.uses_acls {
+            follow_servers(node, true).await;
+        }
     }
 }
 

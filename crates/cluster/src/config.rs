@@ -67,6 +67,9 @@ pub struct Profile {
     /// 0 never founds a cluster, and only joins one.
     pub bootstrap_expect: u32,
     pub non_voter: bool,
+    /// Its `acl.enabled`, if that is written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acls: Option<bool>,
 }
 
 impl Profile {

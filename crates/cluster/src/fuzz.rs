@@ -32,6 +32,7 @@ pub fn server(n: u8) -> Server {
         peer: PeerAddr::new(addr),
         version: "1.0.0".into(),
         feature_level: 1,
+        acls: None,
         bootstrap_expect: 0,
         non_voter: false,
     };

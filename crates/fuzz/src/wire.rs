@@ -3,24 +3,21 @@
 use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
-use waggon_cluster::Platform;
-use waggon_model::Duration;
+use waggon_cluster::{Platform, Profile};
 use waggon_protocol::encoding;
 use waggon_protocol::exec_frames::Frame;
 use waggon_protocol::node_link::Assignment;
-use waggon_server::{AclConfig, Config, Server};
+use waggon_server::{Config, Server};
 
 use crate::block_on;
 
 /// Its runtime is never driven after the start, so it serves nobody.
 static IDLE: LazyLock<(Runtime, Arc<Server>)> = LazyLock::new(|| {
-    let profile = waggon_cluster::fuzz::server(1).profile;
+    let profile = Profile { acls: Some(true), ..waggon_cluster::fuzz::server(1).profile };
     let loopback = profile.rpc.socket();
     let usual = waggon_cluster::Config::new(profile);
     let cluster = waggon_cluster::Config { rpc_bind: loopback, peer_bind: loopback, ..usual };
-    let (shortest_ttl, longest_ttl) = (Duration::ZERO, Duration::ZERO);
-    let acl = AclConfig { shortest_ttl, longest_ttl, replication_token: None, reset_file: None };
-    let config = Config { acl: Some(acl), ..Config::default() };
+    let config = Config::default();
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();
     let server = runtime.block_on(Server::start(Platform::real(), cluster, config)).unwrap();
     (runtime, server)

@@ -56,6 +56,9 @@ pub struct Lease {
     /// The servers' time as the lease was granted.
     #[serde(default)]
     pub time: Option<Timestamp>,
+    /// As in [`Registered`], for a region that takes up ACLs later.
+    #[serde(default)]
+    pub uses_acls: bool,
 }
 
 // The state checks the secret as it applies the command: of two first callers, one wins.

@@ -33,8 +33,8 @@ pub struct Config {
     pub event_buffer_size: Option<usize>,
     pub gc_interval: Duration,
     pub gc: GcThresholds,
-    /// None leaves every request open.
-    pub acl: Option<AclConfig>,
+    /// For while ACLs are in force, which the region's servers decide together.
+    pub acl: AclConfig,
     /// The region that owns namespaces, quotas, policies and global tokens. None is this one.
     pub authoritative_region: Option<Region>,
     /// The `iss` of workload identities, below which other systems find the discovery document.
@@ -134,7 +134,12 @@ impl Default for Config {
                 nodes: 24 * HOUR,
                 tokens: HOUR,
             },
-            acl: None,
+            acl: AclConfig {
+                shortest_ttl: MINUTE.into(),
+                longest_ttl: (24 * HOUR).into(),
+                replication_token: None,
+                reset_file: None,
+            },
             authoritative_region: None,
             fuzzy_search: Some(FuzzyLimits { shortest_text: 2, most_matches: 100 }),
             oidc_issuer: None,

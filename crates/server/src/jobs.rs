@@ -203,7 +203,7 @@ impl Server {
 
     /// Refuses new work while an operator has closed the region to it, except a management token's.
     pub(crate) fn check_open(&self, grants: &Grants) -> Result<(), Error> {
-        let is_exempt = self.config.acl.is_some() && grants.is_management;
+        let is_exempt = self.uses_acls() && grants.is_management;
         match self.state().scheduler_config().reject_job_registration && !is_exempt {
             true => Err(Error::new(
                 ErrorKind::Denied,

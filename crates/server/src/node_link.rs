@@ -63,7 +63,7 @@ async fn register(
         stamp,
         lease: server.grant_lease(id),
         dns_label,
-        uses_acls: server.config.acl.is_some(),
+        uses_acls: server.uses_acls(),
     })
 }
 
@@ -144,7 +144,7 @@ impl Server {
     fn grant_lease(&self, node: NodeId) -> Lease {
         let ttl = self.heartbeats.renew(node, &self.config, self.platform());
         let servers = self.cluster.servers().iter().map(|it| it.profile.rpc).collect();
-        Lease { ttl, servers, time: Some(self.platform().now()) }
+        Lease { ttl, servers, time: Some(self.platform().now()), uses_acls: self.uses_acls() }
     }
 
     /// A node's secret can be checked only on a state that has its registration.

@@ -96,6 +96,9 @@ impl Server {
                 .run_until_cancelled_owned(crate::access::vault::keep_token(server.clone())),
         );
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
+        let namer = server.clone();
+        let naming_acls = async move { namer.keep_naming_acls().await };
+        tokio::spawn(server.stopped.clone().run_until_cancelled_owned(naming_acls));
         let keeper = server.clone();
         let keeping_keys =
             async move { keeper.keys_lost.set(keyring::keep_up(keeper.clone()).await) };

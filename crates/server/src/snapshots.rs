@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use waggon_cluster::{Archive, MachineError};
 use waggon_protocol::operator::{RestoreSnapshot, SaveSnapshot, SnapshotContents, SnapshotSaved};
-use waggon_protocol::{Allowed, Answer, Error, ErrorKind, Router, frames, items};
+use waggon_protocol::{Allowed, Answer, Error, ErrorKind, Guard, Request, Router, frames, items};
 use waggon_state::Record;
 
 use crate::Server;
@@ -55,6 +55,8 @@ async fn save(server: Arc<Server>, request: Allowed<SaveSnapshot>) -> Result<Ans
         server.cluster.read_barrier().await?;
     }
     let meta = Some(server.cluster.meta(server.founded().await?.index()));
+    // A new server may have learnt only during that wait that its region uses ACLs.
+    server.check(request.needs(), &request.options, &request.caller).await?;
     let archive = server.cluster.save_snapshot().await?;
     let (size, summed) = (archive.size(), archive.clone());
     let sha256 = server.platform().blocking(move || summed.sha256()).await.flatten();

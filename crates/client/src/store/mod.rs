@@ -61,6 +61,9 @@ pub(crate) struct NodeFile {
     /// A Consul that the config does not name has answered here.
     #[serde(default)]
     pub found_consul: bool,
+    /// The servers checked tokens when they were last heard.
+    #[serde(default)]
+    pub uses_acls: bool,
 }
 
 impl NodeFile {
@@ -200,6 +203,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
                 dns_label: None,
                 cloud: None,
                 found_consul: false,
+                uses_acls: false,
             };
             node.save(path).map_err(StartError::at(path))?;
             Ok(node)

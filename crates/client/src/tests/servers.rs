@@ -65,7 +65,12 @@ impl Service for Link {
 }
 
 fn link(servers: Arc<Servers>) -> Link {
-    let lease = || Lease { ttl: Duration::from_secs(10), servers: Vec::new(), time: None };
+    let lease = || Lease {
+        ttl: Duration::from_secs(10),
+        servers: Vec::new(),
+        time: None,
+        uses_acls: false,
+    };
     let mut router = Router::<Servers>::default();
     router.on(move |servers, it: Allowed<RegisterNode>| async move {
         servers.state.send_modify(|state| {

@@ -56,6 +56,7 @@ pub fn config(n: u8, expect: u32) -> Config {
         peer: PeerAddr::new(SocketAddr::new(ip(n), 4648)),
         version: "1.0.0".into(),
         feature_level: 1,
+        acls: None,
         bootstrap_expect: expect,
         non_voter: false,
     };

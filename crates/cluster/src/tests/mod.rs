@@ -37,6 +37,7 @@ pub(crate) fn server(n: u8) -> Server {
         peer: PeerAddr::new(([10, 1, 0, n], 4648).into()),
         version: "1.0.0".into(),
         feature_level: 1,
+        acls: None,
         bootstrap_expect: 3,
         non_voter: false,
     };

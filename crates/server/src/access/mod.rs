@@ -110,7 +110,9 @@ async fn delete(server: Arc<Server>, it: Allowed<DeleteAccessRecord>) -> Result<
 
 impl Server {
     fn acl(&self) -> Result<&AclConfig, Error> {
-        self.config.acl.as_ref().ok_or_else(|| Error::invalid("ACL support disabled"))
+        self.uses_acls()
+            .then_some(&self.config.acl)
+            .ok_or_else(|| Error::invalid("ACL support disabled"))
     }
 
     /// The authoritative region, unless it is this one.

@@ -64,7 +64,7 @@ async fn fetch(
 ) -> Result<(Vec<Arc<AccessRecord>>, u64), Error> {
     let options = Options {
         region: Some(region.clone()),
-        token: server.config.acl.as_ref().and_then(|acl| acl.replication_token.clone()),
+        token: server.config.acl.replication_token.clone(),
         min_index: seen,
         wait: Some(WAIT),
         ..Options::default()

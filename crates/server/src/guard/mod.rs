@@ -4,6 +4,8 @@
 //! Nothing is cached: a token is resolved on the newest state for every request, so a revocation
 //! or a changed policy holds at once.
 
+mod switch;
+
 use std::sync::{Arc, LazyLock};
 
 use futures::future::BoxFuture;
@@ -31,7 +33,7 @@ impl Guard for Server {
                 }
                 Need::BeServer if !matches!(caller, Caller::Server) => Err(Error::denied()),
                 _ if !need.takes_token() => Ok(NOTHING.clone()),
-                _ if self.config.acl.is_none() => Ok(EVERYTHING.clone()),
+                _ if !self.uses_acls() => Ok(EVERYTHING.clone()),
                 _ => self.authorize(need, options, caller).await,
             }
         })

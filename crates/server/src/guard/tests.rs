@@ -6,12 +6,12 @@
 use serde_json::{Value, json};
 use waggon_cluster::{Platform, Profile};
 use waggon_model::acl::{Token, WrittenPolicy};
-use waggon_model::{Duration, HttpAddr, PeerAddr, RpcAddr, Secret};
+use waggon_model::{HttpAddr, PeerAddr, RpcAddr, Secret};
 use waggon_protocol::acl::{BootstrapAcl, PutPolicy, PutToken};
 use waggon_protocol::{Payload, Request, Served, encoding};
 
 use super::*;
-use crate::{AclConfig, Config, FEATURE_LEVEL};
+use crate::{Config, FEATURE_LEVEL};
 
 /// They take no token. Each tells nothing secret, or carries a proof of its own.
 #[rustfmt::skip]
@@ -108,6 +108,7 @@ async fn start() -> Arc<Server> {
         feature_level: FEATURE_LEVEL,
         bootstrap_expect: 1,
         non_voter: false,
+        acls: Some(true),
     };
     let cluster = waggon_cluster::Config {
         rpc_bind: addr,
@@ -115,12 +116,7 @@ async fn start() -> Arc<Server> {
         dir: None,
         ..waggon_cluster::Config::new(profile)
     };
-    let (shortest_ttl, longest_ttl) = (Duration::ZERO, Duration::ZERO);
-    let acl =
-        Some(AclConfig { shortest_ttl, longest_ttl, replication_token: None, reset_file: None });
-    let server = Server::start(Platform::real(), cluster, Config { acl, ..Config::default() })
-        .await
-        .unwrap();
+    let server = Server::start(Platform::real(), cluster, Config::default()).await.unwrap();
     server.cluster.leadership().wait_for(Option::is_some).await.unwrap();
     server
 }

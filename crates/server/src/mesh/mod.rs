@@ -177,7 +177,7 @@ fn signer<K: Copy>(keys: &[(K, Timestamp)], now: Timestamp) -> Option<K> {
 
 async fn sign_leaf(server: Arc<Server>, it: Allowed<SignLeaf>) -> Result<Leaf, Error> {
     static WARNING: Once = Once::new();
-    if let Some(lack) = open_door(server.config.mesh, server.config.acl.is_some()) {
+    if let Some(lack) = open_door(server.config.mesh, server.uses_acls()) {
         WARNING.call_once(|| {
             tracing::warn!(
                 "without {lack}, whoever reaches a server can obtain any identity in the mesh"
@@ -230,7 +230,7 @@ impl Server {
 
     fn admission(&self, state: &State, service: &ServiceName) -> Admission {
         let otherwise =
-            if self.config.acl.is_some() { IntentionAction::Deny } else { IntentionAction::Allow };
+            if self.uses_acls() { IntentionAction::Deny } else { IntentionAction::Allow };
         Admission::to(service, state.intentions(), otherwise)
     }
 

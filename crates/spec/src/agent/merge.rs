@@ -5,7 +5,7 @@
 use serde_json::Value;
 use waggon_model::schema::{Block, Key, Kind};
 
-use super::{AgentConfig, Client, Consul, Server};
+use super::{Acl, AgentConfig, Client, Consul, Server};
 use crate::placed::{Fields, Placed, Shape};
 use crate::source::Fault;
 
@@ -79,8 +79,16 @@ impl Merger<'_> {
                 merged.extend(items.into_iter().map(|item| self.member(*kind, item)));
                 Shape::List(merged)
             }
+            // Only a written `false` switches a region's ACLs off, so it must not pass for unset.
+            (_, Shape::Leaf(value))
+                if value == false && earlier.is_none() && block.name == Acl::SCHEMA.name =>
+            {
+                Shape::Leaf(value)
+            }
             (_, Shape::Leaf(value)) if value == "" || (key.zeroed && is_zero(&value)) => {
-                if earlier.is_some() {
+                let is_repeated =
+                    |it: &Placed| matches!(&it.shape, Shape::Leaf(it) if *it == value);
+                if earlier.as_ref().is_some_and(|it| !is_repeated(it)) {
                     let message = format!(
                         "{} = {value} does not undo an earlier file's value, as in Nomad",
                         key.hcl

@@ -177,3 +177,17 @@ fn each_audience_has_its_own_address() {
         "{error}"
     );
 }
+
+#[test]
+fn acls_that_are_written_off_differ_from_acls_that_are_left_out() {
+    let setting = |texts: &[&str]| {
+        let loaded = read(texts).unwrap();
+        let written = loaded.origin(&[AgentConfig::ACL, waggon_spec::agent::Acl::ENABLED]);
+        (written.map(|_| loaded.config.acl.enabled), loaded.warnings.len())
+    };
+    let (on, off) = ("acl { enabled = true }", "acl { enabled = false }");
+    assert_eq!(setting(&["acl {}"]), (None, 0));
+    assert_eq!(setting(&[off, off]), (Some(false), 0));
+    assert_eq!(setting(&[off, on]), (Some(true), 0));
+    assert_eq!(setting(&[on, off]), (Some(true), 1));
+}

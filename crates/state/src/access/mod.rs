@@ -122,6 +122,11 @@ impl State {
         self.all_recorded::<Role>("").find(|role| role.name == name)
     }
 
+    /// A region that copies its tokens from another is never bootstrapped itself.
+    pub fn has_had_tokens(&self) -> bool {
+        self.header.bootstrap_index.is_some() || self.all_recorded::<Token>("").next().is_some()
+    }
+
     /// It may have expired.
     pub fn token_with(&self, secret: &Secret) -> Option<&Token> {
         self.recorded(self.access.by_secret.get(&secret.digest())?)

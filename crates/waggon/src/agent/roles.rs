@@ -16,7 +16,7 @@ use waggon_model::{
 use waggon_server::{FEATURE_LEVEL, GcThresholds};
 use waggon_spec::Diagnostics;
 use waggon_spec::agent::{
-    AddressFamily, AgentConfig, Client, Cloud, Endpoints, HostNetwork, NameSource, Reserved,
+    Acl, AddressFamily, AgentConfig, Client, Cloud, Endpoints, HostNetwork, NameSource, Reserved,
     SchedulerDefaults, Server, ServerJoin,
 };
 
@@ -105,6 +105,7 @@ pub(super) fn server(
         feature_level: FEATURE_LEVEL,
         bootstrap_expect: server.bootstrap_expect,
         non_voter: server.non_voting_server,
+        acls: settings.origin(&[AgentConfig::ACL, Acl::ENABLED]).map(|_| acl.enabled),
     };
     let own_dir = unless_default(server.data_dir.clone()).map(PathBuf::from);
     let cluster = waggon_cluster::Config {
@@ -155,13 +156,13 @@ pub(super) fn server(
             nodes: server.node_gc_threshold.to_std(),
             tokens: server.acl_token_gc_threshold.to_std(),
         },
-        acl: acl.enabled.then(|| waggon_server::AclConfig {
+        acl: waggon_server::AclConfig {
             shortest_ttl: acl.token_min_expiration_ttl,
             longest_ttl: acl.token_max_expiration_ttl,
             replication_token: unless_default(acl.replication_token.clone())
                 .map(waggon_model::Secret::new),
             reset_file: cluster.dir.as_ref().map(|dir| dir.join("acl-bootstrap-reset")),
-        }),
+        },
         oidc_issuer: unless_default(server.oidc_issuer.clone()),
         vault: super::vault::for_server(settings)?,
         mesh: waggon_server::MeshConfig {
