@@ -153,13 +153,19 @@ impl Guard for Node {
                 return Ok(Arc::new(Grants::everything()));
             }
             let grants = self.tokens.grants(self, options).await?;
-            let owner = match need {
-                Need::Alloc(id, _) => {
-                    Some(self.allocs.get(id)?.assigned().alloc.job.namespace.clone())
-                }
+            let alloc = match need {
+                Need::Alloc(id, _) => Some(self.allocs.get(id)?.assigned().alloc),
                 _ => None,
             };
-            if need.is_met_by(&grants, owner.as_ref()) { Ok(grants) } else { Err(Error::denied()) }
+            let owner = alloc.as_ref().map(|it| &it.job.namespace);
+            let tenancy = owner.and_then(|name| grants.tenancies.get(name));
+            let is_foreign =
+                alloc.as_ref().zip(tenancy).is_some_and(|(it, start)| it.create_index < *start);
+            if need.is_met_by(&grants, owner) && !is_foreign {
+                Ok(grants)
+            } else {
+                Err(Error::denied())
+            }
         })
     }
 }

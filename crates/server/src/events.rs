@@ -185,7 +185,9 @@ async fn next_events(
             };
             let is_wanted = request.wanted.iter().any(fits)
                 && namespace.is_none_or(|it| request.scope.covers(it))
-                && may_see(&grants, topic, namespace, &keys[0]);
+                && may_see(&grants, topic, namespace, &keys[0])
+                // Older events are an earlier tenant's.
+                && (grants.is_management || namespace.is_none_or(|it| state.tenancy_start(it) <= index));
             is_wanted.then(|| Event {
                 topic,
                 kind: kind.to_owned(),

@@ -1,6 +1,6 @@
 //! All that one caller may do. Whatever no rule grants is denied.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,10 @@ pub struct Grants {
     pub holder: Holder,
     pub is_management: bool,
     pub rules: Rules,
+    /// For a client, the index at which each namespace that the rules open was made. The node may
+    /// still have allocations of an earlier one with the same name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tenancies: BTreeMap<Namespace, u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,15 +6,16 @@ mod logins;
 mod oidc;
 mod policies;
 pub(crate) mod replication;
+mod tenancy;
 mod tenants;
 pub(crate) mod tokens;
 pub(crate) mod vault;
 
 use std::sync::Arc;
 
-use waggon_model::Region;
 use waggon_model::acl::{AccessKind, AccessRecord, Recorded};
 use waggon_model::job::{Job, VolumeType};
+use waggon_model::{Namespace, Region};
 use waggon_protocol::acl::{DeleteAccessRecord, ResolveToken};
 use waggon_protocol::{Allowed, Call, Error, Grants, Options, Request, Router, Service, Written};
 use waggon_state::{AccessEdit, Command, State, Table};
@@ -40,7 +41,9 @@ pub(crate) fn route(router: &mut Router<Server>) {
     tenants::route(router);
     tokens::route(router);
     router.on(delete);
-    router.on(|_, it: Allowed<ResolveToken>| async move { Ok(it.grants) });
+    router.on(|server: Arc<Server>, it: Allowed<ResolveToken>| async move {
+        Ok(tenancy::with_tenancies(&server.state(), it.grants))
+    });
 }
 
 /// Like `ReadRoutes::list`, for what exists only while access control is on.
@@ -105,7 +108,11 @@ async fn delete(server: Arc<Server>, it: Allowed<DeleteAccessRecord>) -> Result<
     if let Some(region) = server.authority().filter(|_| is_global) {
         return server.forward(region, it).await;
     }
-    server.edit_access(AccessEdit::Delete(key)).await
+    let written = server.edit_access(AccessEdit::Delete(key)).await?;
+    if it.0 == AccessKind::Tenant {
+        server.end_tenancy(&Namespace::new(&it.1)).await?;
+    }
+    Ok(written)
 }
 
 impl Server {

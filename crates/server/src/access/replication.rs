@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use waggon_model::Region;
-use waggon_model::acl::{AccessKey, AccessRecord};
+use waggon_model::acl::{AccessKey, AccessKind, AccessRecord, Recorded};
+use waggon_model::{Namespace, Region, Tenant};
 use waggon_protocol::acl::ListGlobalRecords;
 use waggon_protocol::{Call, Error, Options, Router, Service};
 use waggon_state::{AccessEdit, State};
@@ -40,8 +40,7 @@ pub(crate) async fn run(server: &Server) -> Result<(), Error> {
     loop {
         let pause = match fetch(server, region, seen).await {
             Ok((theirs, index)) => {
-                let (put, delete) = differences(&server.state(), &theirs);
-                sync(server, put, delete).await?;
+                follow(server, &theirs).await?;
                 (seen, trouble) = (index, None);
                 ROUND_PAUSE
             }
@@ -73,6 +72,23 @@ async fn fetch(
     let asked = authority.call(Call::new(ListGlobalRecords, options));
     let answer = tokio::time::timeout(2 * WAIT, asked).await.map_err(Error::unavailable)??;
     Ok((answer.body.take()?, answer.meta.map_or(0, |meta| meta.index)))
+}
+
+async fn follow(server: &Server, theirs: &[Arc<AccessRecord>]) -> Result<(), Error> {
+    let (put, delete) = differences(&server.state(), theirs);
+    for tenant in put.iter().filter_map(Tenant::within) {
+        server.collect_leftovers(&tenant.name).await?;
+    }
+    let deleted = delete.iter().filter(|(kind, _)| *kind == AccessKind::Tenant);
+    let deleted = Vec::from_iter(deleted.map(|(_, name)| Namespace::new(name)));
+    sync(server, put, delete).await?;
+    // One that is still in use here has stayed.
+    for name in deleted {
+        if server.state().namespace(&name).is_none() {
+            server.end_tenancy(&name).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Each region counts its own indexes, so those are not compared.

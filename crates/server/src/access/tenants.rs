@@ -66,6 +66,7 @@ async fn put_namespace(server: Arc<Server>, it: Allowed<PutNamespace>) -> Result
     if tenant.pools.as_ref().is_some_and(|it| it.allowed.is_some() && !it.denied.is_empty()) {
         return Err(Error::invalid("a namespace lists allowed or denied node pools, not both"));
     }
+    server.await_vacancy(&tenant.name).await?;
     server.edit_access(AccessEdit::Put(tenant.into())).await
 }
 

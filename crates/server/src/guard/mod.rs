@@ -44,12 +44,14 @@ pub(crate) fn denied(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Denied, format!("Permission denied: {why}"))
 }
 
-/// The namespace of the thing that is named by its ID.
-fn owner<'a>(state: &'a State, need: Need<'_>) -> Option<&'a Namespace> {
+/// The namespace of the thing that is named by its ID, and the index at which the thing was made.
+fn owner<'a>(state: &'a State, need: Need<'_>) -> Option<(&'a Namespace, u64)> {
     match need {
-        Need::Alloc(id, _) => Some(&state.alloc(id)?.job.namespace),
-        Need::Eval(id, _) => Some(&state.eval(id)?.job.namespace),
-        Need::Deployment(id, _) => Some(&state.deployment(id)?.job.namespace),
+        Need::Alloc(id, _) => state.alloc(id).map(|it| (&it.job.namespace, it.create_index)),
+        Need::Eval(id, _) => state.eval(id).map(|it| (&it.job.namespace, it.create_index)),
+        Need::Deployment(id, _) => {
+            state.deployment(id).map(|it| (&it.job.namespace, it.create_index))
+        }
         _ => None,
     }
 }
@@ -73,7 +75,14 @@ impl Server {
             }
             resolved => Arc::new(resolved?),
         };
-        if need.is_met_by(&grants, owner(&state, need)) { Ok(grants) } else { Err(Error::denied()) }
+        let owner = owner(&state, need);
+        let is_foreign = owner.is_some_and(|(name, made)| made < state.tenancy_start(name));
+        let is_met = need.is_met_by(&grants, owner.map(|(name, _)| name));
+        if is_met && (grants.is_management || !is_foreign) {
+            Ok(grants)
+        } else {
+            Err(Error::denied())
+        }
     }
 
     pub(crate) async fn resolve(&self, state: &State, options: &Options) -> Result<Grants, Error> {

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::acl::*;
 use waggon_model::job::Job;
-use waggon_model::{Allowance, Capacity, JobKey, JobStatus, Namespace, Quota, Secret, Tenant};
+use waggon_model::{
+    Allowance, Capacity, JobId, JobKey, JobStatus, Namespace, Quota, Secret, Tenant,
+};
 
 use crate::txn::Txn;
 use crate::{Change, Delta, Refusal, State};
@@ -108,6 +110,18 @@ impl State {
 
     pub fn namespace(&self, name: &Namespace) -> Option<&Tenant> {
         self.recorded(name.as_str()).or((*name == DEFAULT_TENANT.name).then(|| &*DEFAULT_TENANT))
+    }
+
+    /// The index at which the namespace was made. What is older belongs to an earlier tenant.
+    pub fn tenancy_start(&self, name: &Namespace) -> u64 {
+        let tenant = self.namespace(name).filter(|it| it.name != DEFAULT_TENANT.name);
+        tenant.map_or(0, |it| it.create_index)
+    }
+
+    /// The jobs of a namespace that have allocations, evaluations or deployments, purged ones too.
+    pub fn jobs_with_work_in(&self, name: &Namespace) -> Vec<JobKey> {
+        let from = self.work.range(JobKey::new(name.clone(), JobId::default())..);
+        from.map(|(key, _)| key).take_while(|key| key.namespace == *name).cloned().collect()
     }
 
     pub fn namespaces(&self) -> Vec<&Tenant> {
@@ -263,7 +277,7 @@ impl State {
 fn grants<'a>(holder: Holder, policies: impl IntoIterator<Item = &'a Policy>) -> Grants {
     let mut rules = Rules::default();
     policies.into_iter().for_each(|policy| rules.add(&policy.rules));
-    Grants { holder, is_management: false, rules }
+    Grants { holder, rules, ..Grants::default() }
 }
 
 impl Txn<'_> {
@@ -334,7 +348,12 @@ impl Txn<'_> {
             (AccessKind::Tenant, name) => {
                 let namespace = Namespace::new(name);
                 let dead = self.state.jobs_starting_with(&namespace, "").map(|it| it.key.clone());
-                dead.collect::<Vec<_>>().iter().for_each(|job| self.remove_job(job));
+                for job in dead.collect::<Vec<_>>() {
+                    // No evaluation follows, which would let go of its disks.
+                    let allocs = Vec::from_iter(self.state.allocs_of(&job).map(|it| it.id));
+                    allocs.into_iter().for_each(|id| self.claim_place(id, None));
+                    self.remove_job(&job);
+                }
             }
             _ => {}
         }

@@ -68,3 +68,17 @@ fn a_workloads_policies_are_those_of_its_namespace_job_group_and_task() {
     let names: Vec<_> = policies.iter().map(|it| it.written.name.as_str()).collect();
     assert_eq!(names, ["a///", "a/web//", "a/web/g/t"]);
 }
+
+#[test]
+fn a_namespace_that_is_made_again_begins_a_new_tenancy_and_a_changed_one_does_not() {
+    let (mut state, name) = (State::default(), Namespace::new("shop"));
+    let record = AccessRecord::from(Tenant { name: name.clone(), ..Tenant::default() });
+    let first = edit(&mut state, AccessEdit::Put(record.clone())).unwrap();
+    edit(&mut state, AccessEdit::Put(record.clone())).unwrap();
+    assert_eq!(state.tenancy_start(&name), first);
+    edit(&mut state, AccessEdit::Delete(record.key())).unwrap();
+    let second = edit(&mut state, AccessEdit::Put(record)).unwrap();
+    assert_eq!(state.tenancy_start(&name), second);
+    edit(&mut state, AccessEdit::Put(Tenant::default().into())).unwrap();
+    assert_eq!(state.tenancy_start(&Namespace::default()), 0);
+}
