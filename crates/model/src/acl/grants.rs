@@ -35,7 +35,7 @@ pub enum Holder {
 /// The task that a workload identity stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Workload {
-    /// For a dispatched or periodic job, the one that launched it.
+    /// For a dispatched or periodic job, the one that was submitted.
     pub job: JobKey,
     pub group: GroupName,
     pub task: TaskName,

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use waggon_model::acl::{Holder, Workload};
 use waggon_model::interpolation::resolve;
 use waggon_model::job::{Identity, Job, Task, TextMap};
-use waggon_model::{AccessorId, Alloc, AllocId, JobKey, RootKeyId, Secret, TaskName};
+use waggon_model::{AccessorId, Alloc, AllocId, JobId, JobKey, RootKeyId, Secret, TaskName};
 use waggon_protocol::identity::*;
 use waggon_protocol::{Allowed, Error, ErrorKind, Router};
 use waggon_state::State;
@@ -69,9 +69,15 @@ impl<'a> Running<'a> {
         own.ok_or_else(|| denied("the node runs no such task"))
     }
 
-    /// A dispatched or periodic job acts as the job that launched it.
+    /// A dispatched or periodic job acts as the job that was submitted, which is two steps up from
+    /// a periodic launch of a dispatched job.
     fn acts_as(&self) -> JobKey {
-        self.job.parent_key().unwrap_or_else(|| self.job.key())
+        let Some(parent) = self.job.parent_key() else { return self.job.key() };
+        let root = match self.state.current_job(&parent) {
+            Some((_, job)) => job.parent_key(),
+            None => dispatcher_in_id(self.job),
+        };
+        root.unwrap_or(parent)
     }
 
     /// For the references in `extra_claims`.
@@ -92,6 +98,15 @@ impl<'a> Running<'a> {
             _ => return None,
         })
     }
+}
+
+/// For a launch whose dispatched parent has been purged. The rest of the ID is the dispatching
+/// caller's to choose, so only the first mark counts.
+fn dispatcher_in_id(launch: &Job) -> Option<JobKey> {
+    let own = launch.id.as_str().strip_prefix(launch.parent_id.as_str())?;
+    let (root, _) = launch.parent_id.as_str().split_once("/dispatch-")?;
+    let is_launch = launch.dispatched && own.starts_with("/periodic-");
+    is_launch.then(|| JobKey::new(launch.namespace.clone(), JobId::new(root)))
 }
 
 async fn sign_named(
@@ -207,5 +222,22 @@ impl Server {
         let task = TaskName::new(claims["nomad_task"].as_str()?);
         let running = Running::find(state, alloc, &task)?;
         Some(Workload { job: running.acts_as(), group: running.alloc.group.clone(), task, alloc })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_launch_of_a_dispatched_job_has_a_root_in_its_id() {
+        let root = |parent: &str, own: &str, dispatched| {
+            let (id, parent_id) = (JobId::new(format!("{parent}/{own}")), JobId::new(parent));
+            let job = Job { id, parent_id, dispatched, ..Job::default() };
+            dispatcher_in_id(&job).map(|it| it.id.to_string())
+        };
+        assert_eq!(root("a/dispatch-b/dispatch-1-f", "periodic-2", true).as_deref(), Some("a"));
+        assert_eq!(root("a/dispatch-b", "periodic-2", false), None);
+        assert_eq!(root("a/dispatch-b", "dispatch-1-f", true), None);
     }
 }
