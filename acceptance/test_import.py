@@ -83,7 +83,7 @@ def test_a_move_in_three_runs(clusters):
     source_jobs = nomad.get("/v1/jobs?namespace=*")
 
     dry = bring(clusters, "-dry-run")
-    assert dry.returncode == 0, dry.stdout + dry.stderr
+    assert dry.returncode == 2, dry.stdout + dry.stderr
     assert "it will run here" in report_on(dry, "site")
     assert "it will run here" in report_on(dry, "nightly")
     assert "will not run" in report_on(dry, "vm") and "qemu" in report_on(dry, "vm")

@@ -25,6 +25,9 @@ pub struct VariableKey {
 }
 
 impl VariableKey {
+    /// The servers keep their notes on imports below this path, sealed as variables are.
+    pub const IMPORT_NOTES: &str = "nomad/imports/";
+
     pub fn new(namespace: Namespace, path: impl Into<SmolStr>) -> Self {
         Self { namespace, path: path.into() }
     }

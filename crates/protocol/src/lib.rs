@@ -20,6 +20,7 @@ pub mod events;
 pub mod exec_frames;
 pub mod explain;
 pub mod identity;
+pub mod imports;
 pub mod jobs;
 mod json;
 pub mod members;

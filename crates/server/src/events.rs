@@ -326,7 +326,7 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
             AccessRecord::Token(token) => json!(token.without_secret()),
             AccessRecord::Policy(policy) => json!(policy.written),
             AccessRecord::Role(role) => json!(role),
-            AccessRecord::AuthMethod(method) => json!(method),
+            AccessRecord::AuthMethod(method) => json!(method.clone().redacted()),
             AccessRecord::BindingRule(rule) => json!(rule),
             AccessRecord::Quota(_) | AccessRecord::Tenant(_) => serde_json::Value::Null,
         },

@@ -249,6 +249,7 @@ async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<
             format!("the job's source is not kept: it has {size} bytes, and job_max_source_size is {most}")
         }));
     }
+    let key = job.key();
     let registration = Registration {
         job,
         stop,
@@ -259,16 +260,17 @@ async fn register(server: Arc<Server>, request: Allowed<RegisterJob>) -> Result<
         eval_priority,
     };
     let receipt = server.commit(Command::RegisterJob(registration)).await?;
+    server.note_job_edit(&key).await;
     Ok(JobWritten { warnings: warnings_text(&warnings), ..written(receipt) })
 }
 
 async fn stop(server: Arc<Server>, request: Allowed<StopJob>) -> Result<JobWritten, Error> {
     let StopJob { job, purge, no_shutdown_delay, eval_priority } = request.request;
     server.check_priority("the evaluation's priority", eval_priority)?;
-    server
-        .commit(Command::StopJob { job, purge, no_shutdown_delay, eval_priority })
-        .await
-        .map(written)
+    let command = Command::StopJob { job: job.clone(), purge, no_shutdown_delay, eval_priority };
+    let receipt = server.commit(command).await?;
+    server.note_job_edit(&job).await;
+    Ok(written(receipt))
 }
 
 async fn evaluate(server: Arc<Server>, request: Allowed<EvaluateJob>) -> Result<JobWritten, Error> {

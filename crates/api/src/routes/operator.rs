@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::stream::{self, StreamExt};
 use http::{HeaderValue, StatusCode};
 use http_body_util::BodyExt;
+use waggon_protocol::imports::{GetImportNote, PutImportNote};
 use waggon_protocol::operator::*;
 use waggon_protocol::{Call, Error, frames, items};
 
@@ -26,6 +27,10 @@ pub(super) fn add(table: &mut Table) {
     table.custom(Method::Get, "/v1/operator/autopilot/health", health);
     table.custom(Method::Get, "/v1/operator/snapshot", save);
     table.custom(Method::Put, "/v1/operator/snapshot", restore);
+    table.get("/v1/operator/import/{*}", |http| Ok(GetImportNote { subject: http.path(0)? }));
+    table.put("/v1/operator/import/{*}", |http| {
+        Ok(PutImportNote { subject: http.path(0)?, note: http.whole()? })
+    });
 }
 
 fn peer(http: &Exchange) -> Result<Peer, Error> {

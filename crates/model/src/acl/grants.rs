@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rules::{closest, fits};
 use super::{Access, Area, Capability, Level, PoolAccess, Rules, VariableAccess, VolumeAccess};
-use crate::{AccessorId, AllocId, GroupName, JobKey, Namespace, TaskName, Timestamp};
+use crate::{AccessorId, AllocId, GroupName, JobKey, Namespace, TaskName, Timestamp, VariableKey};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grants {
@@ -124,6 +124,9 @@ impl Grants {
         access: VariableAccess,
     ) -> bool {
         use VariableAccess::*;
+        if path.starts_with(VariableKey::IMPORT_NOTES) {
+            return false;
+        }
         if self.is_management || self.denies(namespace) {
             return self.is_management;
         }
@@ -204,6 +207,12 @@ mod tests {
         for path in ["nomad", "nomad/jobs/web-2", "nomad/jobs/web/h", "nomad/jobs/web/g/t/x"] {
             assert!(!reads("default", path), "{path}");
         }
+    }
+
+    #[test]
+    fn the_notes_on_imports_are_nobodys_variables() {
+        let path = format!("{}acl/token/1", VariableKey::IMPORT_NOTES);
+        assert!(!Grants::everything().allows_variable(&Namespace::default(), &path, List));
     }
 
     #[test]

@@ -135,6 +135,17 @@ pub struct AuthMethod {
     pub modify_index: u64,
 }
 
+impl AuthMethod {
+    /// What replies and events show in place of the OIDC client secret, as Nomad's do.
+    pub const REDACTED: &str = "redacted";
+
+    pub fn redacted(mut self) -> Self {
+        let secret = self.config.client_secret.as_mut().filter(|it| !it.expose().is_empty());
+        secret.into_iter().for_each(|secret| *secret = Secret::new(Self::REDACTED));
+        self
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub struct JwtConfig {

@@ -34,7 +34,7 @@ pub(super) fn route(router: &mut Router<Server>) {
         });
         Ok(stubs.collect())
     });
-    read_acl(router, |state, it: &GetAuthMethod, _| find(state, &it.0));
+    read_acl(router, |state, it: &GetAuthMethod, _| find(state, &it.0).map(AuthMethod::redacted));
     read_acl(router, |state, _: &ListBindingRules, _| {
         Ok(state.all_recorded("").cloned().collect())
     });
@@ -46,7 +46,7 @@ async fn put_method(server: Arc<Server>, it: Allowed<PutAuthMethod>) -> Result<A
     if let Some(region) = server.authority() {
         return server.forward(region, it).await;
     }
-    let (method, (least, most)) = (it.request.0, (config.shortest_ttl, config.longest_ttl));
+    let (mut method, (least, most)) = (it.request.0, (config.shortest_ttl, config.longest_ttl));
     check_name("an auth method", &method.name, "")?;
     if method.kind == AuthMethodType::Oidc {
         super::oidc::check_config(&method.config).map_err(Error::invalid)?;
@@ -57,8 +57,15 @@ async fn put_method(server: Arc<Server>, it: Allowed<PutAuthMethod>) -> Result<A
     jwt::check_config(&method.config).map_err(Error::invalid)?;
     let now = Some(server.platform().now());
     let old = find::<AuthMethod>(&server.state(), &method.name).ok();
+    // A caller who changes what it has read sends the word back, and means to keep the secret.
+    if method.config.client_secret.as_ref().is_some_and(|it| it.expose() == AuthMethod::REDACTED) {
+        let kept = old.as_ref().and_then(|old| old.config.client_secret.clone());
+        let none = || Error::invalid("OIDCClientSecret is \"redacted\", and there is none to keep");
+        method.config.client_secret = Some(kept.ok_or_else(none)?);
+    }
     let create_time = old.map_or(now, |old| old.create_time);
-    server.save(AccessEdit::Put, AuthMethod { create_time, modify_time: now, ..method }).await
+    let method = AuthMethod { create_time, modify_time: now, ..method };
+    server.save(AccessEdit::Put, method).await.map(AuthMethod::redacted)
 }
 
 async fn put_rule(server: Arc<Server>, it: Allowed<PutBindingRule>) -> Result<BindingRule, Error> {

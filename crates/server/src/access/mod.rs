@@ -1,6 +1,7 @@
 //! Serves namespaces, quotas and access control, and keeps them alike in every region.
 
 mod identities;
+mod imports;
 mod jwt;
 mod logins;
 mod oidc;
@@ -34,6 +35,7 @@ const SUBJECT: Subject = Subject::Table(Table::Access);
 
 pub(crate) fn route(router: &mut Router<Server>) {
     identities::route(router);
+    imports::route(router);
     logins::route(router);
     vault::route(router);
     policies::route(router);

@@ -2,13 +2,33 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use waggon_model::Namespace;
+use waggon_model::{JobId, JobKey, Namespace};
+use waggon_protocol::imports::{ImportNote, job_subject};
 use waggon_protocol::jobs::JobWritten;
 use waggon_protocol::versions::JobPlan;
 
 use super::{Move, Outcome, Verdict, additions, find, text};
 use crate::cli::connection::{Connection, segment};
 use crate::cli::monitor::describe_failures;
+
+/// A note's mark is the job's modify index, and is empty unless an import left the job stopped.
+/// Such a job is collected after some hours, which is nobody's wish, so then it comes again.
+fn why_kept(
+    note: Option<&ImportNote>,
+    known: Option<&Value>,
+    is_forced: bool,
+) -> Option<&'static str> {
+    match (note, known) {
+        (_, Some(job)) if job["Stop"] == false => Some("is started"),
+        _ if is_forced => None,
+        (None, known) => known.map(|_| "was written"),
+        (Some(note), None) => (note.is_edited || note.here.is_empty()).then_some("was deleted"),
+        (Some(note), Some(job)) => {
+            let is_as_left = note.here.parse().ok() == job["JobModifyIndex"].as_u64();
+            (note.is_edited || !is_as_left).then_some("was changed")
+        }
+    }
+}
 
 impl Move<'_> {
     pub(super) fn bring_jobs(&mut self) {
@@ -19,13 +39,22 @@ impl Move<'_> {
         self.each("job", listing, name, Self::bring_job);
     }
 
-    fn bring_job(&self, stub: &Value) -> Outcome {
+    fn bring_job(&self, stub: &Value, is_forced: bool) -> Outcome {
         let (path, namespace) =
             (format!("job/{}", segment(text(stub, "ID"))), text(stub, "Namespace"));
-        let here = self.here.in_namespace(&Namespace::new(namespace));
+        if let Some(left_out) = self.lacks_namespace(namespace) {
+            return Ok(left_out);
+        }
+        let key = JobKey::new(Namespace::new(namespace), JobId::new(text(stub, "ID")));
+        let (here, subject) = (self.here.in_namespace(&key.namespace), job_subject(&key));
         let known = find(&here, &path)?;
-        if known.as_ref().is_some_and(|job| job["Stop"] == false) {
-            return Ok((Verdict::Kept, ", as it is started here".into()));
+        let note = self.note_on(&subject)?;
+        if let Some(why) = why_kept(note.as_ref(), known.as_ref(), is_forced) {
+            if note.is_none() && !self.is_dry {
+                // Without a note, purging it here would bring it back.
+                self.leave_note(&subject, String::new(), String::new())?;
+            }
+            return Ok((Verdict::Kept, format!(", as it {why} here")));
         }
         let mut job = self.source.read(&path, Some(namespace))?;
         // A job that came as JSON has no source.
@@ -42,7 +71,11 @@ impl Move<'_> {
         if !self.is_dry {
             job["Stop"] = (!starts).into();
             let body = json!({"Job": job, "Submission": file, "EnforceIndex": true, "JobModifyIndex": index});
-            if Some(here.put::<JobWritten>("jobs", &body)?.job_modify_index) == index {
+            let written = here.put::<JobWritten>("jobs", &body)?.job_modify_index;
+            // One that ran here and has finished must not do its work again either.
+            let note = if starts { String::new() } else { written.to_string() };
+            self.leave_note(&subject, String::new(), note)?;
+            if Some(written) == index {
                 verdict = Verdict::Same;
             }
         }

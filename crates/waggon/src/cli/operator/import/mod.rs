@@ -1,15 +1,17 @@
 //! `operator import`: brings over what a running Nomad holds.
 //!
 //! Promise: the source is only read, one failure does not stop the rest, and a second run changes
-//! only what has changed at the source.
+//! only what has changed at the source and not here.
 
 mod additions;
 mod jobs;
+mod notes;
 mod records;
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::StatusCode;
 use serde_json::Value;
 
@@ -47,6 +49,9 @@ pub(in crate::cli) struct Import {
     /// Change nothing, and say for each job whether it will run here
     #[arg(long)]
     dry_run: bool,
+    /// Take what has this name in the report from the source, even if it was changed or deleted here
+    #[arg(long, value_name = "NAME")]
+    force: Vec<String>,
 }
 
 /// It has no way to write.
@@ -92,7 +97,7 @@ fn text<'a>(object: &'a Value, key: &str) -> &'a str {
     object[key].as_str().unwrap_or_default()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Verdict {
     New,
     Changed,
@@ -125,17 +130,21 @@ struct Move<'a> {
     here: &'a Connection,
     start: bool,
     is_dry: bool,
+    /// The names of `-force`, each with whether the source has had such a thing.
+    forced: BTreeMap<String, bool>,
+    /// The paths of the records that stay deleted here. What needs one of them is not brought.
+    gone: RefCell<BTreeSet<String>>,
     tally: BTreeMap<Verdict, usize>,
 }
 
 impl Move<'_> {
-    /// Brings each of a listing over, and says what became of it.
+    /// Brings each of a listing over, and says what became of it. `bring` is told if it is forced.
     fn each(
         &mut self,
         noun: &str,
         listing: Result<Vec<Value>>,
         name: impl Fn(&Value) -> String,
-        bring: impl Fn(&Self, &Value) -> Outcome,
+        bring: impl Fn(&Self, &Value, bool) -> Outcome,
     ) {
         let listing = listing.unwrap_or_else(|error| {
             self.tell(&format!("The list of each {noun}"), Err(error));
@@ -143,8 +152,19 @@ impl Move<'_> {
         });
         for (position, item) in listing.iter().enumerate() {
             let subject = format!("[{}/{}] {noun} {:?}", position + 1, listing.len(), name(item));
-            self.tell(&subject, bring(self, item));
+            let is_forced = self.forced.get_mut(&name(item)).map(|is_met| *is_met = true).is_some();
+            self.tell(&subject, bring(self, item, is_forced));
         }
+    }
+
+    /// Leaves a thing out if one of these paths, which it needs, was deleted here.
+    fn lacks(&self, mut paths: impl Iterator<Item = String>) -> Option<(Verdict, String)> {
+        let path = paths.find(|path| self.gone.borrow().contains(path))?;
+        Some((Verdict::Kept, format!(", as it needs {path}, which is deleted here")))
+    }
+
+    fn lacks_namespace(&self, name: &str) -> Option<(Verdict, String)> {
+        self.lacks([format!("namespace/{name}")].into_iter())
     }
 
     fn tell(&mut self, subject: &str, outcome: Outcome) {
@@ -165,10 +185,16 @@ impl Command for Import {
         check_ends(&source, agent)?;
 
         let (start, is_dry) = (self.start, self.dry_run);
-        let mut run = Move { source, here: agent, start, is_dry, tally: BTreeMap::new() };
-        run.bring_records();
+        let now = source.0.time().context("the source")?;
+        let forced = self.force.into_iter().map(|name| (name, false)).collect();
+        let (gone, tally) = Default::default();
+        let mut run = Move { source, here: agent, start, is_dry, forced, gone, tally };
+        run.bring_records(now);
         run.bring_variables();
         run.bring_jobs();
+        for (name, _) in std::mem::take(&mut run.forced).into_iter().filter(|(_, is_met)| !is_met) {
+            run.tell(&format!("-force {name:?}"), Err(anyhow!("the source has nothing so named")));
+        }
         let counts =
             run.tally.iter().map(|(verdict, count)| format!("{count} {}", verdict.words(is_dry)));
         say!(
@@ -178,7 +204,7 @@ impl Command for Import {
         );
         Ok(match run.tally.keys().max() {
             Some(Verdict::Failed) => Exit::FAILED,
-            Some(Verdict::WillNotRun) if !is_dry => Exit::UNPLACED,
+            Some(Verdict::WillNotRun) => Exit::UNPLACED,
             _ => Exit::OK,
         })
     }

@@ -1,12 +1,17 @@
 //! Brings over all but jobs: pools, namespaces, access control and variables.
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
+use reqwest::Method;
 use serde_json::{Map, Value, json};
+use waggon_model::acl::AuthMethod;
 use waggon_model::{ALL_POOLS, DEFAULT_POOL, Namespace, Timestamp};
 
+use super::notes::{Ours, mark};
 use super::{Move, Outcome, Verdict, find, text};
 use crate::cli::connection::segment;
 use crate::cli::var;
+
+const SECRET: &str = "OIDCClientSecret";
 
 struct Kind {
     noun: &'static str,
@@ -49,21 +54,55 @@ fn pruned(value: &Value) -> Option<Value> {
 
 impl Kind {
     fn essence(&self, record: &Value) -> Value {
-        self.fields
-            .split(' ')
-            .chain([self.key])
-            .map(|field| (field, record[field].clone()))
-            .collect()
+        let fields = self.fields.split(' ').chain([self.key]);
+        let mut essence: Value = fields.map(|field| (field, record[field].clone())).collect();
+        // A token stays the same when one of its roles is renamed.
+        for link in essence.get_mut("Roles").and_then(Value::as_array_mut).into_iter().flatten() {
+            *link = json!({"ID": link["ID"]});
+        }
+        essence
+    }
+
+    /// An auth method's secret is not shown, so only its time tells that it was changed.
+    fn mark_here(&self, record: &Value) -> String {
+        mark(&json!([pruned(&self.essence(record)), record["ModifyTime"]]))
+    }
+
+    fn compare(&self, ours: &Value, theirs: &Value) -> Ours {
+        let content = pruned(&self.essence(ours));
+        let is_untouched = ours["ModifyIndex"] == ours["CreateIndex"];
+        let has_only_name = content == Some(json!({"Name": ours["Name"]}));
+        Ours {
+            mark: self.mark_here(ours),
+            is_alike: content == pruned(theirs) && text(&ours["Config"], SECRET).is_empty(),
+            is_blank: match self.noun {
+                "node pool" => is_untouched && has_only_name,
+                // No write has the first index.
+                "namespace" => ours["ModifyIndex"] == 1,
+                _ => false,
+            },
+        }
     }
 }
 
-fn has_expired(record: &Value) -> bool {
+/// The paths of the records without which this one cannot be stored.
+fn needs(record: &Value) -> impl Iterator<Item = String> {
+    let linked = |field: &str, key: &'static str, path: &'static str| {
+        let links = record[field].as_array().into_iter().flatten();
+        links.filter_map(move |link| Some(format!("{path}/{}", link[key].as_str()?)))
+    };
+    let method = record["AuthMethod"].as_str().map(|name| format!("acl/auth-method/{name}"));
+    linked("Policies", "Name", "acl/policy").chain(linked("Roles", "ID", "acl/role")).chain(method)
+}
+
+fn has_expired(record: &Value, now: Timestamp) -> bool {
     let end = text(record, "ExpirationTime").parse().ok().and_then(Timestamp::from_jiff);
-    end.is_some_and(|end| end <= crate::output::now())
+    end.is_some_and(|end| end <= now)
 }
 
 impl Move<'_> {
-    pub(super) fn bring_records(&mut self) {
+    /// `now` is the source's time.
+    pub(super) fn bring_records(&mut self, now: Timestamp) {
         for kind in KINDS {
             let is_built_in = |it: &Value| {
                 kind.path == "node/pool" && [ALL_POOLS, DEFAULT_POOL].contains(&text(it, "Name"))
@@ -71,7 +110,7 @@ impl Move<'_> {
             let mut listing = self.source.list(kind.listing, None);
             listing
                 .iter_mut()
-                .for_each(|all| all.retain(|it| !is_built_in(it) && !has_expired(it)));
+                .for_each(|all| all.retain(|it| !is_built_in(it) && !has_expired(it, now)));
             let name = |it: &Value| {
                 it["Name"]
                     .as_str()
@@ -79,13 +118,17 @@ impl Move<'_> {
                     .unwrap_or(text(it, kind.key))
                     .to_owned()
             };
-            self.each(kind.noun, listing, name, |run, stub| run.bring_record(kind, stub));
+            self.each(kind.noun, listing, name, |run, stub, is_forced| {
+                run.bring_record(kind, stub, is_forced)
+            });
         }
     }
 
-    fn bring_record(&self, kind: &Kind, stub: &Value) -> Outcome {
+    fn bring_record(&self, kind: &Kind, stub: &Value, is_forced: bool) -> Outcome {
+        let subject = format!("{}/{}", kind.path, text(stub, kind.key));
         let own_path = format!("{}/{}", kind.path, segment(text(stub, kind.key)));
         let mut record = kind.essence(&self.source.read(&own_path, None)?);
+        let known = find(self.here, &own_path)?;
         let grants_nothing = match kind.noun {
             "role" => !self.drop_lost_policies(&mut record)?,
             "token" => !self.drop_empty_roles(&mut record)?,
@@ -93,22 +136,38 @@ impl Move<'_> {
         };
         if grants_nothing {
             // One that an earlier run brought must not keep what it has lost there since.
-            if find(self.here, &own_path)?.is_none() {
-                return Ok((Verdict::Kept, ", as it grants nothing there".into()));
-            }
-            anyhow::bail!("it grants nothing there any more; delete it here");
+            ensure!(known.is_none(), "it grants nothing there any more; delete it here");
+            return Ok((Verdict::Kept, ", as it grants nothing there".into()));
         }
-        let (verdict, path) = match find(self.here, &own_path)? {
-            Some(known) if pruned(&kind.essence(&known)) == pruned(&record) => {
-                return Ok((Verdict::Same, String::new()));
-            }
-            Some(_) => (Verdict::Changed, own_path.as_str()),
-            None => (Verdict::New, if kind.is_named { &own_path } else { kind.path }),
+        let theirs = mark(&pruned(&record).into());
+        let ours = known.as_ref().map(|known| kind.compare(known, &record));
+        // The servers here take the word to mean that their secret stays.
+        let lacks_secret = record["Config"][SECRET] == AuthMethod::REDACTED
+            && known.as_ref().is_none_or(|it| text(&it["Config"], SECRET).is_empty());
+        if lacks_secret {
+            record["Config"][SECRET] = Value::Null;
+        }
+        let write = || {
+            let path = if known.is_some() || kind.is_named { &own_path } else { kind.path };
+            let reply = self.here.request(Method::PUT, path).json(&record)?.send()?.bytes()?;
+            // A copy in this region may lag, so the reply counts wherever it shows the record.
+            let stored = serde_json::from_slice(&reply).ok();
+            let stored = stored.filter(|it: &Value| !it[kind.key].is_null());
+            Ok(kind.mark_here(stored.as_ref().unwrap_or(&record)))
         };
-        if !self.is_dry {
-            self.here.request(reqwest::Method::PUT, path).json(&record)?.send()?;
+        let (verdict, why) = match self.lacks(needs(&record)) {
+            Some(left_out) => left_out,
+            None => self.settle(&subject, theirs, ours, is_forced, write)?,
+        };
+        if verdict == Verdict::Kept && known.is_none() {
+            self.gone.borrow_mut().insert(subject);
+        } else if lacks_secret {
+            bail!(
+                "the source hides its {SECRET}, so it comes without one. Set the secret here with \
+                 `acl auth-method update -config`"
+            );
         }
-        Ok((verdict, String::new()))
+        Ok((verdict, why))
     }
 
     /// Nomad lets a role name a policy that was deleted. Says whether any is left.
@@ -145,26 +204,25 @@ impl Move<'_> {
         self.each("variable", self.source.list("vars", Some("*")), name, Self::bring_variable);
     }
 
-    fn bring_variable(&self, stub: &Value) -> Outcome {
+    fn bring_variable(&self, stub: &Value, is_forced: bool) -> Outcome {
         let (path, namespace) = (var::route(text(stub, "Path")), text(stub, "Namespace"));
-        let (theirs, here) = (
-            self.source.read(&path, Some(namespace))?,
-            self.here.in_namespace(&Namespace::new(namespace)),
-        );
-        let (verdict, check_index) = match find(&here, &path)? {
-            None => (Verdict::New, 0.into()),
-            Some(ours) if ours["Items"] == theirs["Items"] => {
-                return Ok((Verdict::Same, String::new()));
-            }
-            Some(ours) if ours["ModifyTime"].as_i64() > theirs["ModifyTime"].as_i64() => {
-                return Ok((Verdict::Kept, ", as it was written here later".into()));
-            }
-            Some(ours) => (Verdict::Changed, ours["ModifyIndex"].clone()),
-        };
-        if !self.is_dry {
-            let request = here.request(reqwest::Method::PUT, path).with("cas", check_index);
-            request.json(&json!({"Items": theirs["Items"]}))?.send()?;
+        if let Some(left_out) = self.lacks_namespace(namespace) {
+            return Ok(left_out);
         }
-        Ok((verdict, String::new()))
+        let items = self.source.read(&path, Some(namespace))?["Items"].take();
+        let here = self.here.in_namespace(&Namespace::new(namespace));
+        let known = find(&here, &path)?;
+        let ours = known.as_ref().map(|it| Ours {
+            mark: mark(&it["Items"]),
+            is_alike: it["Items"] == items,
+            is_blank: false,
+        });
+        let subject = format!("var/{}@{namespace}", text(stub, "Path"));
+        self.settle(&subject, mark(&items), ours, is_forced, || {
+            let check_index = known.and_then(|it| it["ModifyIndex"].as_u64()).unwrap_or(0);
+            let request = here.request(Method::PUT, path).with("cas", check_index);
+            request.json(&json!({"Items": items}))?.send()?;
+            Ok(mark(&items))
+        })
     }
 }
