@@ -28,7 +28,8 @@ use super::within;
 const MAX_REQUEST: usize = 32 << 20;
 /// Room for a listing of several hundred thousand allocations.
 const MAX_REPLY: usize = 1 << 30;
-/// For the answer to a call, beyond the time for which it asked to block.
+/// For the answer to a call, beyond the time for which it asked to block. A call about an allocation
+/// has none, as a restart takes as long as its tasks do. The connection's pings watch over it.
 const DEADLINE: Duration = Duration::from_secs(60);
 /// No server blocks a query for longer, jitter included.
 const LONGEST_WAIT: Duration = Duration::from_secs(11 * 60);
@@ -150,6 +151,9 @@ impl Remote {
         })?;
 
         let answer = match input {
+            None if matches!(served, Served::Alloc(_)) => {
+                self.read_answer(stream, span, permit).await
+            }
             None => within(deadline, "answer", self.read_answer(stream, span, permit)).await,
             Some(input) => self.read_answer(sending(stream, input), span, permit).await,
         };

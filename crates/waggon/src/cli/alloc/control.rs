@@ -6,7 +6,7 @@ use serde_json::json;
 use waggon_protocol::allocs::AllocStopped;
 
 use super::Which;
-use crate::cli::connection::Connection;
+use crate::cli::connection::{Connection, Request};
 use crate::cli::monitor::Follow;
 use crate::cli::{Command, Exit};
 
@@ -30,10 +30,9 @@ impl Tasks {
         self.task.as_ref().or(self.name.as_ref())
     }
 
-    fn send(&self, agent: &Connection, verb: &str, body: serde_json::Value) -> Result<Exit> {
+    fn request<'a>(&self, agent: &'a Connection, verb: &str) -> Result<Request<'a>> {
         let path = format!("client/allocation/{}/{verb}", self.which.find(agent)?.id);
-        agent.request(Method::PUT, path).json(&body)?.send()?;
-        Ok(Exit::OK)
+        Ok(agent.request(Method::PUT, path))
     }
 }
 
@@ -48,7 +47,9 @@ pub(in crate::cli) struct Signal {
 
 impl Command for Signal {
     fn run(self, agent: &Connection) -> Result<Exit> {
-        self.tasks.send(agent, "signal", json!({"Task": self.tasks.task(), "Signal": self.signal}))
+        let body = json!({"Task": self.tasks.task(), "Signal": self.signal});
+        self.tasks.request(agent, "signal")?.json(&body)?.send()?;
+        Ok(Exit::OK)
     }
 }
 
@@ -59,12 +60,17 @@ pub(in crate::cli) struct Restart {
     /// Also run finished tasks again, in the order of their lifecycle
     #[arg(long, conflicts_with_all = ["name", "task"])]
     all_tasks: bool,
+    /// Signal the tasks without waiting for their shutdown_delay
+    #[arg(long)]
+    no_shutdown_delay: bool,
 }
 
 impl Command for Restart {
     fn run(self, agent: &Connection) -> Result<Exit> {
         let body = json!({"TaskName": self.tasks.task(), "AllTasks": self.all_tasks});
-        self.tasks.send(agent, "restart", body)
+        let request = self.tasks.request(agent, "restart")?;
+        request.with("no_shutdown_delay", self.no_shutdown_delay).json(&body)?.send()?;
+        Ok(Exit::OK)
     }
 }
 

@@ -1,0 +1,263 @@
+//! `job restart`: restarts or replaces a job's allocations, in batches.
+//!
+//! Promise: a batch serves again before the next is touched.
+
+mod recovery;
+
+use std::panic::resume_unwind;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Method;
+use serde_json::json;
+use waggon_model::job::{Group, Task};
+use waggon_model::{AllocId, ClientStatus, Deployment, Duration, TaskName, TaskPhase};
+use waggon_protocol::allocs::AllocStopped;
+use waggon_protocol::views::{AllocStub, AllocView, DesiredStatus};
+
+use self::recovery::{Lost, Runs};
+use crate::cli::connection::{Connection, segment};
+use crate::cli::lookup::FoundJob;
+use crate::cli::{Command, Exit, confirm, report};
+use crate::output::Detail;
+
+/// Once the old allocation has freed its room, a replacement that fits is placed well within this.
+const PLACEMENT_PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+
+/// Each batch must be healthy again, as its group's `update` block says, before the next begins.
+#[derive(clap::Args)]
+pub(in crate::cli) struct Restart {
+    /// The job's ID, or the start of it
+    job: String,
+    /// Only this group's allocations
+    #[arg(long)]
+    group: Vec<String>,
+    /// Only this task
+    #[arg(long, conflicts_with_all = ["all_tasks", "reschedule"])]
+    task: Vec<String>,
+    /// Also run the tasks that have ended, such as prestart hooks
+    #[arg(long, conflicts_with = "reschedule")]
+    all_tasks: bool,
+    /// Replace each allocation, instead of restarting it where it is
+    #[arg(long)]
+    reschedule: bool,
+    /// How many at once: a number, or a percentage such as 25%
+    #[arg(long, value_name = "SIZE", default_value = "1")]
+    batch_size: String,
+    /// How long to wait between batches, or `ask`
+    #[arg(long, value_name = "DURATION", default_value = "0s")]
+    batch_wait: String,
+    /// What to do when one does not come back [default: ask, or fail with -yes]
+    #[arg(long, value_parser = ["ask", "fail"])]
+    on_error: Option<String>,
+    /// Signal the tasks without waiting for their shutdown_delay
+    #[arg(long)]
+    no_shutdown_delay: bool,
+    /// Answer yes to every question
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    detail: Detail,
+}
+
+impl Command for Restart {
+    fn run(self, agent: &Connection) -> Result<Exit> {
+        let pause = (self.batch_wait != "ask")
+            .then(|| self.batch_wait.parse::<Duration>())
+            .transpose()
+            .context("-batch-wait")?;
+        let job = agent.find_job(&self.job)?;
+        let allocs = self.choose(job.get("/allocations")?)?;
+        let size = self.batch_size(allocs.len())?;
+        refuse_during_deployment(&job)?;
+        let (mut exit, mut done) = (Exit::OK, 0);
+        for (number, batch) in allocs.chunks(size).enumerate() {
+            if number > 0 {
+                self.pause(pause)?;
+                refuse_during_deployment(&job)?;
+            }
+            let outcomes = self.restart_together(&job, batch);
+            done += outcomes.iter().filter(|it| matches!(it, Ok(true))).count();
+            let errors = Vec::from_iter(outcomes.into_iter().filter_map(Result::err));
+            errors.iter().for_each(|error| exit = report(error, Exit::FAILED));
+            let has_more = (number + 1) * size < allocs.len();
+            if !errors.is_empty() && has_more && !self.goes_on_after_error()? {
+                break;
+            }
+        }
+        let verb = if self.reschedule { "Replaced" } else { "Restarted" };
+        say!("{verb} {done} of {} allocation(s) of job {:?}", allocs.len(), job.stub.id.as_str());
+        Ok(exit)
+    }
+}
+
+/// A restart would count against the health of its allocations, and take out more than it allows.
+fn refuse_during_deployment(job: &FoundJob) -> Result<()> {
+    match job.get::<Option<Deployment>>("/deployment")?.filter(|it| it.status.is_active()) {
+        Some(it) => bail!(
+            "deployment {} is {}; wait for it to end, or fail it, and then restart the job",
+            it.id.short(),
+            it.status
+        ),
+        None => Ok(()),
+    }
+}
+
+fn is_running(alloc: &AllocStub) -> bool {
+    alloc.client_status == ClientStatus::Running && alloc.desired_status == DesiredStatus::Run
+}
+
+impl Restart {
+    fn choose(&self, mut allocs: Vec<AllocStub>) -> Result<Vec<AllocStub>> {
+        allocs.retain(is_running);
+        for group in &self.group {
+            ensure!(
+                allocs.iter().any(|it| it.task_group.as_str() == group),
+                "no allocation of group {group:?} is running"
+            );
+        }
+        allocs.retain(|it| {
+            self.group.is_empty() || self.group.iter().any(|name| name == it.task_group.as_str())
+        });
+        for task in &self.task {
+            ensure!(
+                allocs.iter().any(|it| it.task_states.contains_key(task.as_str())),
+                "no running allocation has the task {task:?}"
+            );
+        }
+        allocs.retain(|it| {
+            self.task.is_empty()
+                || self.task.iter().any(|name| it.task_states.contains_key(name.as_str()))
+        });
+        allocs.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(allocs)
+    }
+
+    fn batch_size(&self, total: usize) -> Result<usize> {
+        let size = match self.batch_size.strip_suffix('%') {
+            Some(percent) => percent
+                .parse::<usize>()
+                .ok()
+                .filter(|it| *it <= 100)
+                .map(|it| (total.max(1) * it).div_ceil(100)),
+            None => self.batch_size.parse().ok(),
+        };
+        size.filter(|size| *size > 0).with_context(|| {
+            format!("-batch-size {:?} is not a number or a percentage above 0", self.batch_size)
+        })
+    }
+
+    fn pause(&self, length: Option<Duration>) -> Result<()> {
+        match length {
+            Some(length) => std::thread::sleep(length.to_std()),
+            None => ensure!(
+                self.yes || confirm("Go on with the next batch?")?,
+                "the restart was cancelled"
+            ),
+        }
+        Ok(())
+    }
+
+    /// Unattended, going on would break every copy in the way that broke the first.
+    fn goes_on_after_error(&self) -> Result<bool> {
+        match (self.on_error.as_deref(), self.yes) {
+            (Some("fail"), _) | (None, true) => Ok(false),
+            (_, yes) => Ok(yes || confirm("Go on in spite of that?")?),
+        }
+    }
+
+    fn restart_together(&self, job: &FoundJob, batch: &[AllocStub]) -> Vec<Result<bool>> {
+        std::thread::scope(|scope| {
+            let begin = |alloc: &AllocStub| {
+                let (agent, id) = (job.agent.clone(), alloc.id);
+                let named = move || format!("allocation {:?}", self.detail.id(id));
+                scope.spawn(move || self.restart(&agent, id).with_context(named))
+            };
+            let running = Vec::from_iter(batch.iter().map(begin));
+            running
+                .into_iter()
+                .map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)))
+                .collect()
+        })
+    }
+
+    /// Returns when it serves again. Says whether there was still something to restart.
+    fn restart(&self, agent: &Connection, id: AllocId) -> Result<bool> {
+        let AllocView { stub: alloc, job, .. } = agent.get(format!("allocation/{id}"))?;
+        let shown = format!("allocation {:?} ({})", self.detail.id(id), alloc.name);
+        if !is_running(&alloc) {
+            say!("Passing over {shown}, which no longer runs");
+            return Ok(false);
+        }
+        let group = job.as_ref().and_then(|it| it.body.group(alloc.task_group.as_str()));
+        let group = group.context("its job lacks its group")?;
+        say!("Restarting {shown}");
+        if self.reschedule {
+            let next = self.replace(agent, &alloc, group)?;
+            let is_main = |task: &&Task| task.lifecycle.as_ref().is_none_or(|it| it.sidecar);
+            let awaited = group.tasks.iter().filter(is_main).map(|it| (it.name.clone(), None));
+            let recovered = recovery::wait(agent, next, group, &awaited.collect());
+            recovered.with_context(|| format!("its replacement {:?}", self.detail.id(next)))?;
+        } else {
+            recovery::wait(agent, id, group, &self.restart_in_place(agent, &alloc)?)?;
+        }
+        Ok(true)
+    }
+
+    /// Returns when the old processes have exited.
+    fn restart_in_place(&self, agent: &Connection, alloc: &AllocStub) -> Result<Runs> {
+        let tasks = alloc.task_states.iter().filter(|(name, task)| match task.state {
+            _ if !self.task.is_empty() => self.task.iter().any(|it| it == name.as_str()),
+            TaskPhase::Running => true,
+            TaskPhase::Dead => self.all_tasks,
+            TaskPhase::Pending => false,
+        });
+        let awaited: Runs = tasks.map(|(name, task)| (name.clone(), task.started_at)).collect();
+        let named = awaited.keys().map(TaskName::as_str);
+        for task in if self.task.is_empty() { vec![""] } else { named.collect() } {
+            let body = json!({"TaskName": task, "AllTasks": self.all_tasks});
+            agent
+                .request(Method::PUT, format!("client/allocation/{}/restart", alloc.id))
+                .with("no_shutdown_delay", self.no_shutdown_delay)
+                .json(&body)?
+                .send()?;
+        }
+        Ok(awaited)
+    }
+
+    /// Returns when it has ended and another has its place.
+    fn replace(&self, agent: &Connection, old: &AllocStub, group: &Group) -> Result<AllocId> {
+        let stopped: AllocStopped = agent
+            .request(Method::PUT, format!("allocation/{}/stop", old.id))
+            .with("no_shutdown_delay", self.no_shutdown_delay)
+            .read()?;
+        let ends =
+            group.tasks.iter().map(|it| it.shutdown_delay.to_std() + it.kill_timeout.to_std());
+        let patience = ends
+            .fold(recovery::healthy_deadline(group), std::time::Duration::saturating_add)
+            + group.shutdown_delay.unwrap_or_default().to_std();
+        let mut ended = None;
+        recovery::poll(patience, || {
+            let all: Vec<AllocStub> =
+                agent.get(format!("job/{}/allocations", segment(old.job_id.as_str())))?;
+            let now = all.iter().find(|it| it.id == old.id);
+            if now.is_some_and(|it| !it.client_status.has_ended()) {
+                return Ok(Err("it has not ended".into()));
+            }
+            // The scheduler may link the new one to an older allocation of the same name.
+            let has_its_place = |it: &&AllocStub| {
+                it.create_index > stopped.index
+                    && it.name == old.name
+                    && (it.node == old.node || !old.job_type.is_system())
+            };
+            let next = now.and_then(|it| it.next_allocation);
+            match next.or(all.iter().find(has_its_place).map(|it| it.id)) {
+                Some(next) => Ok(Ok(next)),
+                None if ended.get_or_insert_with(Instant::now).elapsed() > PLACEMENT_PATIENCE => {
+                    bail!(Lost("it has no replacement yet; see `job status`".into()))
+                }
+                None => Ok(Err("it has no replacement".into())),
+            }
+        })
+    }
+}
