@@ -272,3 +272,15 @@ fn layout_changes_only_spaces() {
     assert_eq!(waggon_spec::format(&Source::new("j", messy)).unwrap(), tidy);
     assert_eq!(waggon_spec::format(&Source::new("j", tidy)).unwrap(), tidy);
 }
+
+#[test]
+fn what_nomad_lets_a_task_have_is_not_refused() {
+    for text in [
+        job("restart {\nattempts = 40\ndelay = \"10s\"\ninterval = \"2m\"\n}", "", ""),
+        job("restart { interval = \"1s\" }", "", ""),
+        job("restart {\nattempts = 0\nmode = \"delay\"\n}", "", ""),
+        job("kill_timeout = \"20m\"", "update {}", "type = \"system\""),
+    ] {
+        assert_eq!(read(&text).err(), None, "{text}");
+    }
+}

@@ -17,14 +17,18 @@ pub(super) fn task(at: &mut At, task: &Task, group: &Group, kind: JobType) {
     at.require(Task::DRIVER, &task.driver);
     resources(&mut at.key(Task::RESOURCES), &task.resources);
     logs(&mut at.key(Task::LOGS), &task.logs, group);
-    if task.restart != group.restart {
-        policies::restart(&mut at.key(Task::RESTART), &task.restart);
-    }
+    // A task's own `restart` is not judged, as in Nomad: attempts that outlast their interval are a
+    // way to restart one task for ever.
     if let Some(deadline) = group.update.as_ref().map(|update| update.progress_deadline) {
         let is_longer = !deadline.is_zero() && task.kill_timeout > deadline;
+        at.warn_key(
+            Task::KILL_TIMEOUT,
+            is_longer && kind.is_system(),
+            format_args!("is above the group's progress_deadline, {deadline}, so a slow stop fails a deployment"),
+        );
         at.refuse_key(
             Task::KILL_TIMEOUT,
-            is_longer,
+            is_longer && !kind.is_system(),
             format_args!("must not be above the group's progress_deadline, {deadline}"),
         );
     }
