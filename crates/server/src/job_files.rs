@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use waggon_model::job::Job;
+use waggon_model::job::{Job, Problems};
 use waggon_protocol::jobs::{JobValidated, ParseJob, ValidateJob};
 use waggon_protocol::{Allowed, Error, Router};
 use waggon_spec::Source;
-use waggon_spec::job::{Options, parse};
+use waggon_spec::job::{Options, lasting_obstacles, parse};
 
 use crate::Server;
 use crate::jobs::warnings_text;
@@ -63,7 +63,21 @@ async fn validate_job(
     let ValidateJob { namespace, job } = request.request;
     Ok(match server.admit(&namespace, job.clone()) {
         Ok(admitted) => {
-            JobValidated { warnings: warnings_text(&admitted.warnings), ..JobValidated::default() }
+            let mut errors = lasting_obstacles(&admitted.job);
+            errors.extend((server.config.driver_problems)(&admitted.job));
+            let validation_errors = Vec::from_iter(errors.iter().map(ToString::to_string));
+            let mut warnings = admitted.warnings;
+            warnings.retain(|it| !validation_errors.contains(it));
+            let error = match errors.is_empty() {
+                true => String::new(),
+                false => Problems { errors, ..Problems::default() }.to_string(),
+            };
+            JobValidated {
+                error,
+                validation_errors,
+                warnings: warnings_text(&warnings),
+                ..JobValidated::default()
+            }
         }
         Err(error) => {
             let validation_errors = match job.complete() {

@@ -1,13 +1,15 @@
 //! Serves requests about jobs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::json;
 use waggon_model::job::{Job, JobDraft, Problem};
-use waggon_model::{JobKey, JobRecord, Namespace};
+use waggon_model::{IdPrefix, JobKey, JobRecord, Namespace};
 use waggon_protocol::jobs::*;
 use waggon_protocol::views::{JobStub, JobView};
 use waggon_protocol::{Allowed, Capability, Error, ErrorKind, Grants, Router, Scope};
+use waggon_spec::job::{BUILT_IN_DRIVERS, absent_drivers, template_problems};
 use waggon_state::{Command, Receipt, Registration, State, Table};
 
 use crate::Server;
@@ -171,15 +173,34 @@ impl Server {
         let completed = draft.into_complete().map_err(Error::invalid)?;
         let job = completed.job;
         zone_of(&job)?;
+        let templates = template_problems(&job);
+        if !templates.errors.is_empty() {
+            return Err(Error::invalid(templates));
+        }
         self.check_mesh(&job)?;
         self.check_priority("priority", Some(job.priority))?;
         self.check_count(job.groups.iter().map(|group| u64::from(group.count)).sum())?;
         let absent = job.absent_features().into_iter().map(Problem::from);
         let absent = absent.chain((self.config.driver_problems)(&job));
+        let absent = absent.chain(templates.warnings).chain(self.driver_warnings(&job));
         let warnings =
             completed.warnings.into_iter().chain(absent).map(|it| it.to_string()).collect();
         let warnings = [warnings, self.vault_warnings(&job), self.consul_warnings(&job)].concat();
         Ok(Admitted { job: Arc::new(job), warnings })
+    }
+
+    /// A cluster with no node yet may still get any built-in driver.
+    fn driver_warnings(&self, job: &Job) -> Vec<Problem> {
+        let (state, all, mut verdicts) = (self.state(), IdPrefix::default(), BTreeMap::new());
+        let is_offered = |name: &String| {
+            let mut nodes = state.nodes(&all).peekable();
+            match nodes.peek() {
+                Some(_) => nodes
+                    .any(|node| node.info.drivers.get(name.as_str()).is_some_and(|it| it.detected)),
+                None => BUILT_IN_DRIVERS.contains(&name.as_str()),
+            }
+        };
+        absent_drivers(job, |name| *verdicts.entry(name.to_owned()).or_insert_with_key(is_offered))
     }
 
     pub(crate) fn check_count(&self, count: u64) -> Result<(), Error> {

@@ -3,12 +3,14 @@
 //! HCL2 and HCL1 give some text different meanings. So a file is HCL2 if it can be, and is read as
 //! HCL1 only if it uses nothing that only HCL2 has; a warning then names the line that decided.
 
+mod flaws;
 mod json;
 mod rewrite;
 
 use waggon_model::job::{Job, JobDraft, Problem};
 use waggon_model::schema::{Key, Path, Step};
 
+pub use self::flaws::{BUILT_IN_DRIVERS, absent_drivers, lasting_obstacles, template_problems};
 use crate::decode::{Decoder, Dialect};
 use crate::document::{Data, Entry, Node};
 use crate::eval::{Evaluator, Host, Inputs, is_function};
@@ -77,8 +79,17 @@ impl ParsedJob {
     pub fn validate(&self) -> Result<ValidJob, Diagnostics> {
         match self.draft.complete() {
             Ok(completed) => {
+                let templates = template_problems(&completed.job);
+                if !templates.errors.is_empty() {
+                    return Err(Diagnostics(self.place(Severity::Error, &templates.errors)));
+                }
                 let absent = completed.job.absent_features().into_iter().map(Problem::from);
-                let problems: Vec<_> = completed.warnings.into_iter().chain(absent).collect();
+                let problems: Vec<_> = completed
+                    .warnings
+                    .into_iter()
+                    .chain(absent)
+                    .chain(templates.warnings)
+                    .collect();
                 Ok(ValidJob {
                     job: completed.job,
                     warnings: self.place(Severity::Warning, &problems),

@@ -284,3 +284,32 @@ fn what_nomad_lets_a_task_have_is_not_refused() {
         assert_eq!(read(&text).err(), None, "{text}");
     }
 }
+
+#[test]
+fn a_template_is_parsed_with_its_own_delimiters() {
+    let with = |data: &str, more: &str| {
+        job(&format!("template {{\ndata = {data:?}\ndestination = \"out\"\n{more}\n}}"), "", "")
+    };
+    let warnings = |text: String| read(&text).unwrap().1;
+    assert_refused(&with("a\n{{ range services }}", ""), "j.hcl:6:8");
+    assert_refused(&with(&format!("{{{{ {}1 }}}}", "(".repeat(5000)), ""), "does not parse");
+    assert_refused(&with(&"{{ if 1 }}".repeat(5000), ""), "does not parse");
+    assert!(
+        warnings(with(
+            "{{ ${NOMAD_ALLOC_ID} [[ 1 ]]",
+            "left_delimiter = \"[[\"\nright_delimiter = \"]]\""
+        ))
+        .is_empty()
+    );
+    assert!(warnings(with("${node.class} {{ env \"${meta.name}\" }}", "")).is_empty());
+    assert!(
+        warnings(with("{{ nosuch }}", ""))[0].contains("line 1: function \"nosuch\" not defined")
+    );
+}
+
+#[test]
+fn a_driver_that_nobody_offers_is_named_with_the_likely_one() {
+    let (job, _) = read(&job("", "", "").replace("raw_exec", "dokcer")).unwrap();
+    let [problem] = &waggon_spec::job::absent_drivers(&job, |_| false)[..] else { panic!() };
+    assert_eq!(problem.message, "no node has the driver \"dokcer\"; did you mean \"docker\"?");
+}

@@ -3,12 +3,14 @@
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use waggon_model::Submission;
 use waggon_model::job::Job;
-use waggon_spec::job::{Options, ParsedJob, parse};
+use waggon_spec::job::{
+    BUILT_IN_DRIVERS, Options, ParsedJob, absent_drivers, lasting_obstacles, parse,
+};
 use waggon_spec::limits::MAX_FILE_BYTES;
-use waggon_spec::{Diagnostic, Files, Severity, Source};
+use waggon_spec::{Diagnostic, Diagnostics, Files, Severity, Source};
 
 use crate::cli::key_and_value;
 use crate::local_files::LocalFiles;
@@ -95,20 +97,41 @@ impl JobFile {
 
     /// Prints the warnings about the job, each with its line, and returns how they read without it.
     pub(crate) fn validate(&self) -> Result<(Job, Vec<String>)> {
+        self.check(false)
+    }
+
+    /// The same, but whatever keeps a task from ever running is an error.
+    pub(super) fn validate_strictly(&self) -> Result<(Job, Vec<String>)> {
+        self.check(true)
+    }
+
+    fn check(&self, is_strict: bool) -> Result<(Job, Vec<String>)> {
         let mut valid = self.parsed.validate()?;
         let refused = waggon_client::config_problems(&valid.job);
         valid.warnings.extend(self.parsed.place(Severity::Warning, &refused));
+        let obstacles =
+            if is_strict { [lasting_obstacles(&valid.job), refused].concat() } else { Vec::new() };
+        let errors = self.parsed.place(Severity::Error, &obstacles);
+        valid.warnings.retain(|warning| errors.iter().all(|it| it.message != warning.message));
         warn(&valid.warnings);
+        ensure!(errors.is_empty(), Diagnostics(errors));
         Ok((valid.job, valid.warnings.into_iter().map(|warning| warning.message).collect()))
+    }
+
+    /// For when no server can say which drivers its nodes have.
+    pub(super) fn warn_of_unknown_drivers(&self, job: &Job) {
+        let unknown = absent_drivers(job, |name| BUILT_IN_DRIVERS.contains(&name));
+        warn(&self.parsed.place(Severity::Warning, &unknown));
     }
 
     /// Prints those of a server's warnings that were not already shown, with a line where they have one.
     pub(super) fn warn_of_the_rest(&self, job: &Job, from_server: &str, shown: &[String]) {
         let warnings = from_server.lines().filter_map(|line| line.strip_prefix("* "));
-        let possible = job.mesh_node_references();
+        let references = job.mesh_node_references().into_iter().map(|(_, problem)| problem);
+        let possible = Vec::from_iter(references.chain(absent_drivers(job, |_| false)));
         for warning in warnings.filter(|warning| !shown.iter().any(|it| it == warning)) {
-            match possible.iter().find(|it| it.1.to_string() == warning) {
-                Some((_, problem)) => {
+            match possible.iter().find(|it| it.to_string() == warning) {
+                Some(problem) => {
                     warn(&self.parsed.place(Severity::Warning, std::slice::from_ref(problem)))
                 }
                 None => complain!("warning: {warning}"),

@@ -9,7 +9,8 @@ use super::run::{aimed_at, report_unused};
 use crate::cli::connection::{Connection, Refused};
 use crate::cli::{Command, Exit};
 
-/// Checks the file here, and then against the servers' own limits if an agent answers.
+/// Checks the file here, and then against the servers' own limits if an agent answers. Exits 1 if
+/// the job would be refused, or if one of its tasks could never run.
 #[derive(clap::Args)]
 pub(in crate::cli) struct Validate {
     /// The job file, or - for standard input
@@ -25,7 +26,7 @@ impl Command for Validate {
     fn run(self, agent: &Connection) -> Result<Exit> {
         report_unused(&[("vault-token", self.vault_token.is_some())]);
         let file = JobFile::read(&self.file, &self.variables)?;
-        let (job, shown) = file.validate()?;
+        let (job, shown) = file.validate_strictly()?;
         let draft = &file.parsed.draft;
         match aimed_at(agent, draft).put::<JobValidated>("validate/job", &json!({"Job": draft})) {
             Ok(validated) => {
@@ -33,7 +34,10 @@ impl Command for Validate {
                 file.warn_of_the_rest(&job, &validated.warnings, &shown);
             }
             Err(error) if error.is::<Refused>() => return Err(error),
-            Err(_) => complain!("No agent answered, so the servers' own limits were not checked."),
+            Err(_) => {
+                file.warn_of_unknown_drivers(&job);
+                complain!("No agent answered, so the servers' own limits were not checked.");
+            }
         }
         say!("Job validation successful");
         Ok(Exit::OK)
