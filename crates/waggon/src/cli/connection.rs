@@ -75,6 +75,8 @@ pub(super) struct Connection {
     origin: String,
     pub(super) region: Option<String>,
     pub(super) namespace: Option<String>,
+    /// It was named by `-namespace`, and not by the environment.
+    pub(super) has_namespace_flag: bool,
     token: Option<String>,
     trust: Trust,
     /// Made on first use, as some commands never connect.
@@ -100,6 +102,7 @@ impl Connection {
             address,
             origin,
             region: setting(target.region, "REGION"),
+            has_namespace_flag: target.namespace.is_some(),
             namespace: setting(target.namespace, "NAMESPACE"),
             token: setting(target.token, "TOKEN"),
             trust: target.trust,
@@ -115,7 +118,16 @@ impl Connection {
         trust: Trust,
     ) -> Self {
         let (origin, client) = (origin.to_owned(), OnceCell::new());
-        Self { address, origin, region: None, namespace: None, token, trust, client }
+        Self {
+            address,
+            origin,
+            region: None,
+            namespace: None,
+            has_namespace_flag: false,
+            token,
+            trust,
+            client,
+        }
     }
 
     pub(super) fn address(&self) -> &str {

@@ -1,6 +1,6 @@
 //! `acl policy` and `acl role`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use waggon_model::acl::{PolicyLink, Role, Workloads, WrittenPolicy};
 use waggon_protocol::Written;
 
@@ -56,6 +56,14 @@ impl PolicyCommand {
                 // Here a mistake can be shown under the file's own name.
                 waggon_spec::access::parse_rules(&source)?;
                 // Only with -job: NOMAD_NAMESPACE alone must not open a policy to every task.
+                ensure!(
+                    job.is_some() || !agent.has_namespace_flag,
+                    "-namespace attaches a policy to a job's tasks, and needs -job"
+                );
+                ensure!(
+                    [&job, &group, &task].iter().all(|it| it.as_deref() != Some("*")),
+                    "-job, -group and -task each take one name, and * is no pattern here"
+                );
                 let workloads = job.map(|job| Workloads {
                     namespace: agent.namespace.as_deref().unwrap_or("default").into(),
                     job: job.into(),
