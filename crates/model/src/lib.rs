@@ -18,6 +18,7 @@ pub mod duration;
 mod eval;
 mod failure;
 pub mod filter;
+pub mod go_regex;
 mod host_network;
 mod id;
 pub mod interpolation;

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 
 use regex::Regex;
 use waggon_model::NodeInfo;
+use waggon_model::go_regex;
 use waggon_model::interpolation::{references, resolve};
 use waggon_model::job::Operator;
 use waggon_model::version::{Requirement, Scheme, Version};
@@ -64,7 +65,9 @@ enum Pattern {
 impl Pattern {
     fn compile(operator: Operator, text: &str) -> Option<Self> {
         match operator {
-            Operator::Regexp => Regex::new(text).ok().map(Self::Regex),
+            Operator::Regexp => go_regex::compile(text, go_regex::DEFAULT_SIZE_LIMIT)
+                .ok()
+                .map(|it| Self::Regex(it.regex)),
             Operator::Version => Requirement::parse(text, Scheme::Loose).ok().map(Self::Versions),
             Operator::Semver => Requirement::parse(text, Scheme::Semver).ok().map(Self::Versions),
             _ => None,

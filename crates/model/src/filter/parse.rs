@@ -2,9 +2,8 @@
 
 use std::str::FromStr;
 
-use regex::RegexBuilder;
-
 use super::{Expression, Filter, FilterError, Selector, Test};
+use crate::go_regex;
 
 /// A filter is applied to every row, so these bound the cost of a row.
 const LONGEST: usize = 16 << 10;
@@ -142,7 +141,7 @@ impl<'a> Parser<'a> {
             (self.operand()?, Test::Contains(left.into_value()))
         } else if self.take("matches") {
             let pattern = self.operand()?.into_value();
-            let pattern = RegexBuilder::new(&pattern).size_limit(LARGEST_PATTERN).build();
+            let pattern = go_regex::compile(&pattern, LARGEST_PATTERN).map(|it| it.regex);
             (left, Test::Matches(pattern.or_else(|why| self.fail(why))?))
         } else {
             return self.fail("==, !=, in, contains, matches or `is empty` is missing");

@@ -1,6 +1,7 @@
 //! Rules for constraints, affinities and spread.
 
 use super::*;
+use crate::go_regex;
 use crate::version::{Requirement, Scheme};
 
 pub(super) fn constraint(at: &mut At, constraint: &Constraint) {
@@ -30,7 +31,9 @@ fn comparison(at: &mut At, attribute: &str, operator: Operator, value: &str) {
     let version = |scheme| Requirement::parse(value, scheme).err().map(|error| error.to_string());
     let mistake = match operator {
         _ if has_reference(value) => None,
-        Operator::Regexp => regex::Regex::new(value).err().map(|error| error.to_string()),
+        Operator::Regexp => go_regex::compile(value, go_regex::DEFAULT_SIZE_LIMIT)
+            .err()
+            .map(|error| error.to_string()),
         _ if value.is_empty() => Some("is required".into()),
         Operator::Version => version(Scheme::Loose),
         Operator::Semver => version(Scheme::Semver),

@@ -1,0 +1,347 @@
+//! Regular expressions in Go's syntax, which is what Nomad's jobs, filters and templates are
+//! written in.
+//!
+//! Promise: a pattern means what it means to Go's `regexp`, and one that Go refuses is refused.
+//! It is rewritten with every literal spelled as a code point, so none of the `regex` crate's own
+//! syntax can be reached.
+
+use std::fmt::Write;
+
+use regex::{Regex, RegexBuilder};
+
+/// The `regex` crate's own limit on a compiled pattern, in bytes.
+pub const DEFAULT_SIZE_LIMIT: usize = 10 << 20;
+/// Go's limit on the count of a repetition.
+const MAX_COUNT: u32 = 1000;
+
+#[rustfmt::skip]
+const POSIX_CLASSES: [&str; 14] = [
+    "alnum", "alpha", "ascii", "blank", "cntrl", "digit", "graph", "lower", "print", "punct",
+    "space", "upper", "word", "xdigit",
+];
+
+#[derive(Clone, Debug)]
+pub struct GoRegex {
+    pub regex: Regex,
+    /// The name of each group, from the first. Go allows names that the `regex` crate does not.
+    pub group_names: Vec<Option<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{pattern:?} is not a regular expression: {why}")]
+pub struct BadRegex {
+    pattern: String,
+    why: String,
+}
+
+/// `size_limit` bounds the compiled form, in bytes.
+pub fn compile(pattern: &str, size_limit: usize) -> Result<GoRegex, BadRegex> {
+    let refused = |why: String| BadRegex { pattern: pattern.chars().take(200).collect(), why };
+    let mut translator = Translator { rest: pattern, ..Translator::default() };
+    translator.pattern().map_err(|why| refused(why.to_owned()))?;
+    let regex = RegexBuilder::new(&translator.output).size_limit(size_limit).build();
+    // The library's message quotes the rewritten pattern. Its last line is the cause.
+    let cause = |error: regex::Error| {
+        let text = error.to_string();
+        refused(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
+    };
+    Ok(GoRegex { regex: regex.map_err(cause)?, group_names: translator.group_names })
+}
+
+type Step<T = ()> = Result<T, &'static str>;
+
+/// What a repetition would apply to.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Last {
+    #[default]
+    Nothing,
+    Atom,
+    Repetition,
+}
+
+#[derive(Default)]
+struct Translator<'a> {
+    rest: &'a str,
+    output: String,
+    group_names: Vec<Option<String>>,
+    last: Last,
+}
+
+impl<'a> Translator<'a> {
+    fn take(&mut self, start: &str) -> bool {
+        self.rest.strip_prefix(start).map(|rest| self.rest = rest).is_some()
+    }
+
+    fn next(&mut self) -> Option<char> {
+        let first = self.rest.chars().next()?;
+        self.rest = &self.rest[first.len_utf8()..];
+        Some(first)
+    }
+
+    fn until(&mut self, end: &str) -> Option<&'a str> {
+        let (inside, rest) = self.rest.split_once(end)?;
+        self.rest = rest;
+        Some(inside)
+    }
+
+    fn write(&mut self, syntax: &str, last: Last) {
+        self.output.push_str(syntax);
+        self.last = last;
+    }
+
+    fn literal(&mut self, letter: char) {
+        let _ = write!(self.output, r"\x{{{:x}}}", u32::from(letter));
+        self.last = Last::Atom;
+    }
+
+    fn pattern(&mut self) -> Step {
+        while let Some(letter) = self.next() {
+            match letter {
+                '(' => self.group()?,
+                '|' => self.write("|", Last::Nothing),
+                ')' | '^' | '$' | '.' => self.write(&letter.to_string(), Last::Atom),
+                '[' => self.class()?,
+                '*' | '+' | '?' => self.repetition(&letter.to_string())?,
+                '{' => match self.counts()? {
+                    Some(counts) => self.repetition(&format!("{{{counts}}}"))?,
+                    None => self.literal('{'),
+                },
+                '\\' => self.escape()?,
+                _ => self.literal(letter),
+            }
+        }
+        Ok(())
+    }
+
+    fn repetition(&mut self, operator: &str) -> Step {
+        match self.last {
+            Last::Nothing => return Err("a repetition has nothing to repeat"),
+            Last::Repetition => return Err("a repetition is repeated"),
+            Last::Atom => self.write(operator, Last::Repetition),
+        }
+        if self.take("?") {
+            self.output.push('?');
+        }
+        Ok(())
+    }
+
+    /// What is between the braces of `{N}`, `{N,}` or `{N,M}`. Any other brace is text.
+    fn counts(&mut self) -> Step<Option<&'a str>> {
+        let after = self.rest.trim_start_matches(|it: char| it.is_ascii_digit() || it == ',');
+        let inside = &self.rest[..self.rest.len() - after.len()];
+        let (least, most) = inside.split_once(',').unwrap_or((inside, ""));
+        let most = if most.is_empty() { least } else { most };
+        let is_number =
+            |it: &str| it == "0" || it.starts_with(|first| ('1'..='9').contains(&first));
+        if !after.starts_with('}') || !is_number(least) || !is_number(most) || most.contains(',') {
+            return Ok(None);
+        }
+        self.rest = &after[1..];
+        match (least.parse::<u32>(), most.parse::<u32>()) {
+            (Ok(least), Ok(most)) if least <= most && most <= MAX_COUNT => Ok(Some(inside)),
+            _ => Err("the counts of a repetition must rise, and be 1000 at most"),
+        }
+    }
+
+    fn group(&mut self) -> Step {
+        let is_lookbehind = self.rest.starts_with("?<=") || self.rest.starts_with("?<!");
+        let name = if self.take("?P<") || (!is_lookbehind && self.take("?<")) {
+            let is_word = |it: &&str| it.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
+            let name = self.until(">").filter(is_word).filter(|it| !it.is_empty());
+            Some(name.ok_or("a group's name must be letters, digits and underscores")?.to_owned())
+        } else if self.take("?") {
+            return self.flags();
+        } else {
+            None
+        };
+        self.group_names.push(name);
+        self.write("(", Last::Nothing);
+        Ok(())
+    }
+
+    /// `(?FLAGS)` or `(?FLAGS:`.
+    fn flags(&mut self) -> Step {
+        const UNKNOWN: &str = "after `(?` only a name or the flags i, m, s and U can follow";
+        let after = self.rest.trim_start_matches(['i', 'm', 's', 'U', '-']);
+        let flags = &self.rest[..self.rest.len() - after.len()];
+        let (on, off) = flags.split_once('-').unwrap_or((flags, ""));
+        if flags.ends_with('-') || off.contains('-') {
+            return Err(UNKNOWN);
+        }
+        // Go lets a flag be named twice.
+        let mut set = String::from_iter("imsU".chars().filter(|&it| on.contains(it)));
+        set.retain(|it| !off.contains(it));
+        if !off.is_empty() {
+            set.extend("-imsU".chars().filter(|&it| it == '-' || off.contains(it)));
+        }
+        self.rest = after;
+        match self.next() {
+            Some(')') if set.is_empty() => {}
+            Some(end @ (')' | ':')) => self.write(&format!("(?{set}{end}"), Last::Nothing),
+            _ => return Err(UNKNOWN),
+        }
+        Ok(())
+    }
+
+    fn escape(&mut self) -> Step {
+        let assertions = [("A", r"\A"), ("z", r"\z"), ("b", r"(?-u:\b)"), ("B", r"(?-u:\B)")];
+        if let Some((_, syntax)) = assertions.iter().find(|(letter, _)| self.take(letter)) {
+            self.write(syntax, Last::Atom);
+        } else if self.take("Q") {
+            let quoted = self.until(r"\E").unwrap_or_else(|| std::mem::take(&mut self.rest));
+            quoted.chars().for_each(|letter| self.literal(letter));
+        } else if !self.named_class()? {
+            let letter = self.escaped_letter()?;
+            self.literal(letter);
+        }
+        Ok(())
+    }
+
+    /// Writes the class that follows a backslash, if one does. Perl's classes know only ASCII.
+    fn named_class(&mut self) -> Step<bool> {
+        let Some(kind) = self.rest.chars().next().filter(|it| "dDsSwWpP".contains(*it)) else {
+            return Ok(false);
+        };
+        self.next();
+        let mut is_negated = kind.is_ascii_uppercase();
+        let members = match kind.to_ascii_lowercase() {
+            'd' => "0-9".to_owned(),
+            's' => r"\t\n\f\r ".to_owned(),
+            'w' => "0-9A-Za-z_".to_owned(),
+            _ => {
+                let name = match self.take("{") {
+                    true => self.until("}").map(str::to_owned),
+                    false => self.next().map(String::from),
+                };
+                let name = name.unwrap_or_default();
+                is_negated ^= name.starts_with('^');
+                let name = name.strip_prefix('^').unwrap_or(&name);
+                if name.is_empty() || !name.chars().all(|it| it.is_ascii_alphabetic() || it == '_')
+                {
+                    return Err(r"`\p` needs the name of a Unicode category or script");
+                }
+                format!(r"\p{{{name}}}")
+            }
+        };
+        self.write(&format!("[{}{members}]", if is_negated { "^" } else { "" }), Last::Atom);
+        Ok(true)
+    }
+
+    /// The one character that follows a backslash.
+    fn escaped_letter(&mut self) -> Step<char> {
+        let code = |digits: &str, radix| {
+            let digits = Some(digits).filter(|it| !it.starts_with('+'))?;
+            char::from_u32(u32::from_str_radix(digits, radix).ok()?)
+        };
+        let octal = self.rest.bytes().take(3).take_while(|it| (b'0'..=b'7').contains(it)).count();
+        // One digit other than zero would be a back reference.
+        if octal > 1 || self.rest.starts_with('0') {
+            let (digits, rest) = self.rest.split_at(octal);
+            self.rest = rest;
+            return code(digits, 8).ok_or("an octal escape names no character");
+        }
+        Ok(match self.next().ok_or("it ends in a backslash")? {
+            'x' => {
+                let digits = match self.take("{") {
+                    true => self.until("}").map(str::to_owned),
+                    false => self.next().zip(self.next()).map(|(a, b)| format!("{a}{b}")),
+                };
+                digits.and_then(|it| code(&it, 16)).ok_or(r"`\x` names no character")?
+            }
+            'a' => '\x07',
+            'f' => '\x0c',
+            'n' => '\n',
+            'r' => '\r',
+            't' => '\t',
+            'v' => '\x0b',
+            other if other.is_ascii() && !other.is_ascii_alphanumeric() => other,
+            _ => return Err("it has an unknown escape, or a back reference"),
+        })
+    }
+
+    fn class(&mut self) -> Step {
+        let opening = if self.take("^") { "[^" } else { "[" };
+        self.output.push_str(opening);
+        // A bracket that comes first is a member.
+        self.class_member()?;
+        while !self.take("]") {
+            self.class_member()?;
+        }
+        self.write("]", Last::Atom);
+        Ok(())
+    }
+
+    fn class_member(&mut self) -> Step {
+        let start = self.rest;
+        if self.take("[:")
+            && let Some(name) = self.until(":]")
+        {
+            if !POSIX_CLASSES.contains(&name.strip_prefix('^').unwrap_or(name)) {
+                return Err("it names an unknown class");
+            }
+            self.write(&format!("[:{name}:]"), Last::Atom);
+            return Ok(());
+        }
+        self.rest = start;
+        if self.take("\\") && self.named_class()? {
+            return Ok(());
+        }
+        self.rest = start;
+        let low = self.class_letter()?;
+        self.literal(low);
+        if !self.rest.starts_with("-]") && self.take("-") {
+            let high = self.class_letter()?;
+            self.output.push('-');
+            self.literal(high);
+        }
+        Ok(())
+    }
+
+    fn class_letter(&mut self) -> Step<char> {
+        match self.next().ok_or("a `[` is not closed")? {
+            '\\' => self.escaped_letter(),
+            letter => Ok(letter),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_finds_what_it_finds_in_go() {
+        for (pattern, text, expected) in [
+            (r"[^\w-.]+", "a-b.é c", "é "),
+            (r"/{id}", "/{id}", "/{id}"),
+            (r"a{,2}b{2}", "aa{,2}bbb", "a{,2}bb"),
+            (r"\Q1.0\E+", "1x0 1.00", "1.00"),
+            (r"\d\s", "٣ 1\u{a0}2 ", "2 "),
+            (r"[[]\<[]a&&b]+", "[<]&a", "[<]&a"),
+            (r"(?ii)\101\b", "aé", "a"),
+            (r"(?P<1>\p{^Lu})", "Éa", "a"),
+        ] {
+            let compiled = compile(pattern, DEFAULT_SIZE_LIMIT).unwrap();
+            assert_eq!(
+                compiled.regex.find(text).map(|it| it.as_str()),
+                Some(expected),
+                "{pattern}"
+            );
+        }
+    }
+
+    #[test]
+    fn what_go_refuses_is_refused_with_its_cause() {
+        for (pattern, expected) in [
+            ("a**", "a repetition is repeated"),
+            ("a{1001}", "1000 at most"),
+            ("(?x)a", "the flags i, m, s and U can follow"),
+            (r"(a)\1", "a back reference"),
+            ("[a", "is not closed"),
+            ("(a", "unclosed group"),
+        ] {
+            let error = compile(pattern, DEFAULT_SIZE_LIMIT).unwrap_err().to_string();
+            assert!(error.ends_with(expected), "{error}");
+        }
+    }
+}
