@@ -2,26 +2,10 @@
 //!
 //! A time that daylight saving skips or repeats gives one launch.
 
-use croner::Cron;
-use croner::parser::{CronParser, Seconds, Year};
 use jiff::tz::TimeZone;
 
-use super::{Job, Periodic};
+use super::{Job, Periodic, cron};
 use crate::Timestamp;
-
-/// Five fields start with the minute, six add a year at the end, and seven start with the second.
-pub(super) fn parse_cron(text: &str) -> Result<Cron, String> {
-    let padded = match text.split_whitespace().count() {
-        5 | 6 => format!("0 {text}"),
-        _ => text.trim().to_owned(),
-    };
-    let parser = CronParser::builder()
-        .seconds(Seconds::Optional)
-        .year(Year::Optional)
-        .sloppy_ranges(true)
-        .build();
-    parser.parse(&padded).map_err(|why| format!("{text:?} is not a cron expression: {why}"))
-}
 
 impl Periodic {
     pub(super) fn expressions(&self) -> impl Iterator<Item = &str> {
@@ -35,7 +19,7 @@ impl Periodic {
     pub fn next_after(&self, time: Timestamp, zone: TimeZone) -> Option<Timestamp> {
         let whole_second = Timestamp::from_nanos(time.as_seconds() * 1_000_000_000);
         let start = whole_second.to_jiff().to_zoned_datetime(zone);
-        let next = |text| parse_cron(text).ok()?.find_next_occurrence(&start, false).ok();
+        let next = |text| cron::parse(text).ok()?.find_next_occurrence(&start, false).ok();
         self.expressions()
             .filter_map(next)
             .filter_map(|it| Timestamp::from_jiff(it.timestamp()))
@@ -78,7 +62,42 @@ mod tests {
             ["2030-01-01T00:00:02Z", "2030-01-01T00:00:04Z"]
         );
         assert_eq!(launches("@daily", start), ["2030-01-01T23:00:00Z", "2030-01-02T23:00:00Z"]);
-        assert!(parse_cron("61 * * * *").unwrap_err().starts_with("\"61 * * * *\" is not"));
+        assert!(cron::parse("61 * * * *").unwrap_err().starts_with("\"61 * * * *\" is not"));
+    }
+
+    /// The first of January 2030 is a Tuesday.
+    fn check_days(cases: &[(&str, [&str; 2])]) {
+        for (days, expected) in cases {
+            let found = launches(&format!("0 12 {days}"), "2030-01-01T00:00:00Z");
+            assert_eq!(Vec::from_iter(found.iter().map(|it| &it[..10])), expected, "{days}");
+        }
+    }
+
+    #[test]
+    fn nomads_forms_of_days_months_and_years_are_read() {
+        check_days(&[
+            ("* * 6-0", ["2030-01-05", "2030-01-06"]),
+            ("* * Saturday", ["2030-01-05", "2030-01-12"]),
+            ("* * 7-1", ["2030-01-06", "2030-01-07"]),
+            ("* * 5/2", ["2030-01-04", "2030-01-11"]),
+            ("? ? mondayL,,friday#2", ["2030-01-11", "2030-01-28"]),
+            ("3,* * 1", ["2030-01-07", "2030-01-14"]),
+            ("1 march,april *", ["2030-03-01", "2030-04-01"]),
+            ("1 1 * */7", ["2033-01-01", "2040-01-01"]),
+        ]);
+    }
+
+    /// Stored jobs may have any of these.
+    #[test]
+    fn forms_that_nomad_lacks_are_read_too() {
+        check_days(&[
+            ("* * 5#L", ["2030-01-25", "2030-02-22"]),
+            ("1 * +MON", ["2030-04-01", "2030-07-01"]),
+            ("* * MON-TUE#2", ["2030-01-08", "2030-01-14"]),
+            ("/20 * *", ["2030-01-01", "2030-01-21"]),
+            ("* * 0-0", ["2030-01-06", "2030-01-13"]),
+            ("1 1 * 2100,2101", ["2100-01-01", "2101-01-01"]),
+        ]);
     }
 
     #[test]

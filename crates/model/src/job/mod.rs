@@ -7,6 +7,7 @@
 mod absent;
 mod complete;
 mod connect;
+mod cron;
 mod draft;
 mod group;
 mod launches;

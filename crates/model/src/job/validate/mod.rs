@@ -152,7 +152,7 @@ fn periodic(at: &mut At, periodic: &Periodic, kind: JobType) {
     at.refuse(!kind.is_batch(), "only a batch or sysbatch job can be periodic");
     let (has_one, has_list) = (!periodic.cron.is_empty(), !periodic.crons.is_empty());
     at.refuse(periodic.enabled && has_one == has_list, "needs either cron or crons");
-    for why in periodic.expressions().filter_map(|text| super::launches::parse_cron(text).err()) {
+    for why in periodic.expressions().filter_map(|text| super::cron::parse(text).err()) {
         at.refuse_key(if has_list { Periodic::CRONS } else { Periodic::CRON }, true, why);
     }
 }
