@@ -5,6 +5,7 @@
 //! written while that is not in memory.
 
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -113,6 +114,18 @@ impl Place {
         crate::files::reopen(&self.open_base()?.open_with(&self.path, &options)?.into_std())
     }
 
+    /// Opens it if one of these paths of the host leads to it. A file with a second name is left
+    /// alone, since that may be a link which the task made to a file that is not its own.
+    pub(crate) fn open_if_among(&self, paths: &[PathBuf]) -> Option<std::fs::File> {
+        let identity = |it: &std::fs::Metadata| {
+            use std::os::unix::fs::MetadataExt;
+            (it.nlink() == 1).then(|| (it.dev(), it.ino()))
+        };
+        let others = Vec::from_iter(paths.iter().filter_map(|it| identity(&it.metadata().ok()?)));
+        let file = (!others.is_empty()).then(|| self.open_file().ok())??;
+        others.contains(&identity(&file.metadata().ok()?)?).then_some(file)
+    }
+
     /// A reader sees the old content or the new, each whole and with its mode and owner.
     pub(crate) fn replace(&self, content: &[u8], mode: u32, owner: Owner) -> io::Result<()> {
         let name = self.path.file_name().ok_or(io::ErrorKind::IsADirectory)?;
@@ -131,6 +144,24 @@ impl Place {
         };
         write().inspect_err(|_| drop(dir.remove_file(&fresh)))
     }
+}
+
+/// Changes the file itself, so that a mount of it changes too. A reader can see a mixture.
+pub(crate) fn overwrite(
+    file: &std::fs::File,
+    content: &[u8],
+    mode: u32,
+    owner: Owner,
+) -> io::Result<()> {
+    let set_mode = |mode| file.set_permissions(std::fs::Permissions::from_mode(mode));
+    std::os::unix::fs::fchown(file, owner.uid, owner.gid)?;
+    // An agent that is not root could not write a file that is only to be read.
+    set_mode(mode | 0o200)?;
+    let by_handle = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let mut writer = std::fs::File::options().write(true).open(by_handle)?;
+    writer.write_all(content)?;
+    writer.set_len(content.len() as u64)?;
+    set_mode(mode)
 }
 
 #[cfg(test)]
@@ -164,6 +195,26 @@ mod tests {
         {
             assert_eq!(shown(escaping), "escapes");
         }
+    }
+
+    #[test]
+    fn a_mounted_file_is_overwritten_unless_it_has_another_name() {
+        let temp = tempfile::tempdir().unwrap();
+        let places = places(temp.path(), Isolation::None);
+        let task = places.alloc.task_path(&places.task);
+        std::fs::create_dir_all(&task).unwrap();
+        let (place, mounts) = (places.destination("conf").unwrap(), [task.join("conf")]);
+        assert!(place.open_if_among(&mounts).is_none());
+        place.replace(b"long and old", 0o444, Owner::default()).unwrap();
+        assert!(place.open_if_among(std::slice::from_ref(&task)).is_none());
+
+        let held = std::fs::File::open(&mounts[0]).unwrap();
+        overwrite(&place.open_if_among(&mounts).unwrap(), b"new", 0o400, Owner::default()).unwrap();
+        assert_eq!(held.metadata().unwrap().permissions().mode() & 0o777, 0o400);
+        assert_eq!(io::read_to_string(held).unwrap(), "new");
+
+        std::fs::hard_link(&mounts[0], temp.path().join("elsewhere")).unwrap();
+        assert!(place.open_if_among(&mounts).is_none());
     }
 
     #[test]

@@ -87,8 +87,8 @@ impl Host for Fixed {
         Some(name.to_lowercase())
     }
 
-    fn file(&self, path: &str) -> Result<String, String> {
-        Ok(path.to_owned())
+    fn file(&self, path: &str) -> Result<Vec<u8>, String> {
+        Ok(path.into())
     }
 
     fn interfaces(&self) -> Result<Vec<InterfaceAddress>, String> {
@@ -97,6 +97,10 @@ impl Host for Fixed {
 
     fn now(&self) -> jiff::Timestamp {
         jiff::Timestamp::UNIX_EPOCH
+    }
+
+    fn zone(&self, _name: &str) -> Result<Option<jiff::tz::TimeZone>, String> {
+        Ok(None)
     }
 
     /// Any other query gets an answer of the wrong shape, as from a server that is not what it seems.

@@ -28,6 +28,7 @@ pub mod mesh;
 mod name;
 mod node;
 mod ports;
+pub mod rendezvous;
 mod scheduler_config;
 pub mod schema;
 mod secret;

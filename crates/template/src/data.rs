@@ -1,46 +1,29 @@
 //! Renders a template over JSON, for the command line's `-t`.
 
-use std::sync::Arc;
-
 use serde_json::Value as Json;
 
-use crate::functions::from_data;
-use crate::sockaddr::InterfaceAddress;
-use crate::{Error, Host, Options, Query, Template};
+use crate::formats::json::from_data;
+use crate::render::MissingKey;
+use crate::{Error, Host, Template, functions};
 
 /// A template over data has nothing else to read.
 struct Nowhere(jiff::Timestamp);
 
 impl Host for Nowhere {
-    fn env(&self, _name: &str) -> Option<String> {
-        None
-    }
-
-    fn file(&self, _path: &str) -> Result<String, String> {
-        Err("this template cannot read files".into())
-    }
-
-    fn interfaces(&self) -> Result<Vec<InterfaceAddress>, String> {
-        Err("this template cannot read the host's interfaces".into())
-    }
-
     fn now(&self) -> jiff::Timestamp {
         self.0
-    }
-
-    fn data(&self, query: &Query) -> Result<Arc<Json>, String> {
-        Err(self.missing(query))
-    }
-
-    fn missing(&self, _query: &Query) -> String {
-        "this template cannot read from the cluster".into()
     }
 }
 
 /// Sprig's functions have their plain names here.
 pub fn render_data(text: &str, data: &Json, now: jiff::Timestamp) -> Result<String, Error> {
-    let template = Template::parse_with(text, &Options::default(), true)?;
-    template.render_over(Arc::new(Nowhere(now)), &from_data(data))
+    let find = |name: &str| {
+        let of_sprig = || functions::find(&format!("sprig_{name}"));
+        Ok(functions::find_built_in(name).or_else(of_sprig).or_else(|| functions::find(name)))
+    };
+    let template = Template::parse_with(text.as_bytes(), ("{{", "}}"), MissingKey::Nil, &find)?;
+    let output = template.render_over(&Nowhere(now), &from_data(data))?;
+    Ok(String::from_utf8_lossy(&output).into_owned())
 }
 
 #[cfg(test)]

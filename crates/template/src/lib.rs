@@ -3,19 +3,30 @@
 //!
 //! Promise: nothing here does I/O or reads a clock; a [`Host`] is asked. A template's time, memory
 //! and output are bounded, and its errors give their line.
+//!
+//! The language is implemented here because what a template gives depends on Go's values: strings
+//! that are bytes, maps that are shared and have a zero value, and structs with methods.
 
 mod data;
-mod fields;
+mod execute;
+mod formats;
 mod functions;
+mod host;
 mod limits;
+mod print;
 mod query;
 mod render;
-mod rewrite;
+mod run;
 pub mod sockaddr;
+mod syntax;
 #[cfg(test)]
 mod tests;
+mod text;
+mod time;
+mod value;
 
 pub use data::render_data;
+pub use host::Host;
 pub use limits::STACK_BYTES;
 pub use query::{ConsulQuery, ConsulSubject, Query, VaultQuery, Whereabouts};
-pub use render::{Error, Host, Options, Template};
+pub use render::{Error, Options, Template};

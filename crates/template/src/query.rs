@@ -34,6 +34,8 @@ pub enum Query {
 pub struct ConsulQuery {
     pub subject: ConsulSubject,
     pub datacenter: Option<String>,
+    /// The node whose nearest come first. `_agent` is the task's own.
+    pub near: Option<String>,
 }
 
 /// Each is answered as the route of Consul's API that it names.
@@ -47,6 +49,8 @@ pub enum ConsulSubject {
     Node(String),
     /// `catalog/nodes`.
     Nodes,
+    /// `catalog/datacenters`.
+    Datacenters { only_reachable: bool },
     /// `kv/KEY`.
     Key(String),
     /// `kv/PREFIX?recurse`.
@@ -92,19 +96,19 @@ impl fmt::Display for Query {
             Self::Services { place } => write!(f, "nomad.services({place})"),
             Self::Variable { path, place } => write!(f, "nomad.var.block({path}{place})"),
             Self::Variables { prefix, place } => write!(f, "nomad.var.list({prefix}{place})"),
-            Self::Consul(ConsulQuery { subject, datacenter }) => {
+            Self::Consul(ConsulQuery { subject, datacenter, near }) => {
                 let (kind, name) = match subject {
                     ConsulSubject::Service(name) => ("health.service", name.as_str()),
                     ConsulSubject::Services => ("catalog.services", ""),
                     ConsulSubject::Node(name) => ("catalog.node", name.as_str()),
                     ConsulSubject::Nodes => ("catalog.nodes", ""),
+                    ConsulSubject::Datacenters { .. } => ("catalog.datacenters", ""),
                     ConsulSubject::Key(key) => ("kv.block", key.as_str()),
                     ConsulSubject::Tree(prefix) => ("kv.list", prefix.as_str()),
                 };
-                match datacenter {
-                    Some(datacenter) => write!(f, "{kind}({name}@{datacenter})"),
-                    None => write!(f, "{kind}({name})"),
-                }
+                let datacenter = datacenter.as_ref().map_or(String::new(), |it| format!("@{it}"));
+                let near = near.as_ref().map_or(String::new(), |it| format!("~{it}"));
+                write!(f, "{kind}({name}{datacenter}{near})")
             }
             Self::Vault(VaultQuery::Read(path)) => write!(f, "vault.read({path})"),
             Self::Vault(VaultQuery::Write { path, .. }) => write!(f, "vault.write({path})"),

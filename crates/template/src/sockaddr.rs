@@ -2,12 +2,16 @@
 
 use std::cmp::Ordering;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
 
-use gotmpl::{Template, TemplateError, Value};
 use ipnet::IpNet;
-use regex::Regex;
 use serde::{Deserialize, Serialize};
+use waggon_model::go_regex;
+
+use crate::functions::{self, Function, MANY};
+use crate::render::MissingKey;
+use crate::run::Run;
+use crate::value::{Record, Value};
+use crate::{Error, Host, Template, execute, print};
 
 /// One address of one interface. List them in the order of the interfaces' indexes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +25,11 @@ pub struct InterfaceAddress {
 }
 
 type List = Vec<InterfaceAddress>;
+
+/// For a compiled pattern that picks interfaces or addresses.
+const MAX_PATTERN_BYTES: usize = 256 * 1024;
+/// What one call counts as. It may ask the kernel for the interfaces, and compile a pattern.
+const CALL_WORK: usize = 256 * 1024;
 
 #[rustfmt::skip]
 const RFCS: &[(&str, &[&str])] = &[
@@ -118,8 +127,9 @@ impl InterfaceAddress {
             wanted.split('|').try_fold(false, |found, wanted| Ok(test(wanted.trim())? || found))
         };
         match selector.to_lowercase().as_str() {
-            name @ ("name" | "address") => Ok(Regex::new(wanted)
+            name @ ("name" | "address") => Ok(go_regex::compile(wanted, MAX_PATTERN_BYTES)
                 .map_err(|error| error.to_string())?
+                .regex
                 .is_match(&self.attribute(name)?)),
             "flag" | "flags" => wanted
                 .split('|')
@@ -213,39 +223,25 @@ fn shifted(
     Ok(item)
 }
 
-const FUNCTIONS: &[&str] = &[
-    "GetAllInterfaces",
-    "GetDefaultInterfaces",
-    "GetPrivateInterfaces",
-    "GetPublicInterfaces",
-    "GetPrivateIP",
-    "GetPrivateIPs",
-    "GetPublicIP",
-    "GetPublicIPs",
-    "GetInterfaceIP",
-    "GetInterfaceIPs",
-    "attr",
-    "exclude",
-    "include",
-    "join",
-    "limit",
-    "math",
-    "offset",
-    "sort",
-    "unique",
-];
+const FUNCTIONS: &[Function] = &[(
+    "GetAllInterfaces GetDefaultInterfaces GetPrivateInterfaces GetPublicInterfaces GetPrivateIP \
+     GetPrivateIPs GetPublicIP GetPublicIPs GetInterfaceIP GetInterfaceIPs attr exclude include \
+     join limit math offset sort unique",
+    0..=MANY,
+    |c| c.run.charge(CALL_WORK).and_then(|()| call(c.name, c.arguments, &c.run.host.interfaces()?)),
+)];
 
 fn call(name: &str, arguments: &[Value], all: &[InterfaceAddress]) -> Result<Value, String> {
     // A list that is piped in comes last.
     let piped = arguments.last().and_then(from_value);
     let words: Vec<_> = arguments[..arguments.len() - usize::from(piped.is_some())]
         .iter()
-        .map(Value::to_string)
-        .collect();
+        .map(|it| print::plain(it).map(|text| String::from_utf8_lossy(&text).into_owned()))
+        .collect::<Result<_, _>>()?;
     let words: Vec<_> = words.iter().map(String::as_str).collect();
     let joined = |list: List, attribute: &str, separator: &str, most: usize| {
         let texts = list.iter().take(most).map(|item| item.attribute(attribute));
-        Ok(Value::String(texts.collect::<Result<Vec<_>, String>>()?.join(separator).into()))
+        crate::text::joined(texts.collect::<Result<Vec<_>, String>>()?, separator).map(Value::text)
     };
     let addresses =
         |list| joined(list, "address", " ", if name.ends_with('s') { usize::MAX } else { 1 });
@@ -306,30 +302,59 @@ fn call(name: &str, arguments: &[Value], all: &[InterfaceAddress]) -> Result<Val
             .collect::<Result<_, _>>()?,
         _ => return Err(format!("{name} cannot take these arguments")),
     };
-    Ok(Value::List(list.iter().map(to_value).collect()))
+    Ok(to_list(&list))
 }
 
-/// The key under which a template's value carries the whole address, where no template can name it.
+/// The field in which a template's value carries the whole address. No template can name it.
 const WHOLE: &str = " ";
 
-fn to_value(item: &InterfaceAddress) -> Value {
-    let whole = serde_json::to_string(item).unwrap_or_default();
-    let fields =
-        [("Name", item.name.clone()), ("SockAddr", item.address.to_string()), (WHOLE, whole)];
-    Value::Map(Arc::new(
-        fields.map(|(name, text)| (name.into(), Value::String(text.into()))).into(),
-    ))
+fn to_list(list: &[InterfaceAddress]) -> Value {
+    let to_value = |item: &InterfaceAddress| {
+        let hidden = vec![(WHOLE, Value::text(serde_json::to_string(item).unwrap_or_default()))];
+        let address = Value::text(item.address.to_string());
+        let fields = [("SockAddr", address), ("Name", Value::text(&item.name))];
+        Record { hidden, ..Record::new("sockaddr.IfAddr", fields) }.into()
+    };
+    Value::list("sockaddr.IfAddrs", list.iter().map(to_value))
 }
 
 fn from_value(value: &Value) -> Option<List> {
     match value {
-        Value::List(items) => {
-            Some(items.iter().map(from_value).collect::<Option<Vec<_>>>()?.concat())
+        Value::List(list) => {
+            Some(list.items.iter().map(from_value).collect::<Option<Vec<_>>>()?.concat())
         }
-        Value::Map(fields) => {
-            Some(vec![serde_json::from_str(&fields.get(WHOLE)?.to_string()).ok()?])
-        }
-        _ => None,
+        _ => Some(vec![serde_json::from_slice(value.member(WHOLE)?.as_bytes()?).ok()?]),
+    }
+}
+
+fn parse(text: &[u8]) -> Result<Template, Error> {
+    let find = |name: &str| {
+        let own = functions::callees("", FUNCTIONS).find(|it| it.name == name);
+        Ok(own.or_else(|| functions::find_built_in(name)))
+    };
+    Template::parse_with(text, ("{{", "}}"), MissingKey::Error, &find)
+}
+
+/// For the function `sockaddr`, within the limits of the rendering that calls it.
+pub(crate) fn evaluate(run: &Run<'_>, expression: &[u8]) -> Result<Vec<u8>, String> {
+    run.charge(CALL_WORK + expression.len() * 64)?;
+    let template = parse(&[b"{{ ", expression, b" }}"].concat()).map_err(|error| error.message)?;
+    let (all, line) = (to_list(&run.host.interfaces()?), run.line.get());
+    let output = execute::execute(run, &template, &template.tree.top, &all);
+    run.line.set(line);
+    output
+}
+
+struct Machine<'a>(&'a [InterfaceAddress]);
+
+impl Host for Machine<'_> {
+    /// No function of an address template reads the time.
+    fn now(&self) -> jiff::Timestamp {
+        jiff::Timestamp::UNIX_EPOCH
+    }
+
+    fn interfaces(&self) -> Result<List, String> {
+        Ok(self.0.to_vec())
     }
 }
 
@@ -338,14 +363,7 @@ pub fn render(text: &str, interfaces: &[InterfaceAddress]) -> Result<String, Str
     if !text.contains("{{") {
         return Ok(text.to_owned());
     }
-    let template = FUNCTIONS.iter().fold(Template::new("address"), |template, &name| {
-        let all = interfaces.to_vec();
-        template
-            .func(name, move |arguments| call(name, arguments, &all).map_err(TemplateError::Exec))
-    });
-    let all = Value::List(interfaces.iter().map(to_value).collect());
-    template
-        .parse(text)
-        .and_then(|template| template.execute_to_string(&all))
-        .map_err(|error| error.to_string())
+    let output = parse(text.as_bytes())
+        .and_then(|template| template.render_over(&Machine(interfaces), &to_list(interfaces)));
+    Ok(String::from_utf8_lossy(&output.map_err(|error| error.message)?).into_owned())
 }

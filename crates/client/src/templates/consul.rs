@@ -1,10 +1,11 @@
 //! Answers a template's query for Consul, from a real one or from the servers, in one shape.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::Value as Json;
 use waggon_consul::ConsulApi;
-use waggon_model::Namespace;
+use waggon_model::{Namespace, NodeId};
 use waggon_protocol::consul::*;
 use waggon_protocol::variables::GetVariable;
 use waggon_protocol::{Error, ErrorKind, Options, Scope};
@@ -12,6 +13,9 @@ use waggon_template::{ConsulQuery, ConsulSubject};
 
 use super::sources::ask;
 use crate::node::Node;
+
+/// Consul's list of datacenters cannot be watched, so it is read this often.
+const DATACENTERS_PAUSE: Duration = Duration::from_secs(15);
 
 pub(super) async fn from_consul(
     api: &ConsulApi,
@@ -24,6 +28,7 @@ pub(super) async fn from_consul(
         Error::new(kind, error.to_string())
     };
     let mut parameters = Vec::from_iter(query.datacenter.as_deref().map(|it| ("dc", it)));
+    parameters.extend(query.near.as_deref().map(|it| ("near", it)));
     let agent: Json;
     let path = match &query.subject {
         ConsulSubject::Service(name) => vec!["health", "service", name],
@@ -34,6 +39,12 @@ pub(super) async fn from_consul(
             vec!["catalog", "node", agent["Config"]["NodeName"].as_str().unwrap_or_default()]
         }
         ConsulSubject::Node(name) => vec!["catalog", "node", name],
+        ConsulSubject::Datacenters { only_reachable } => {
+            if after > 0 {
+                tokio::time::sleep(DATACENTERS_PAUSE).await;
+            }
+            return Ok((datacenters(api, *only_reachable).await.map_err(failed)?, 1));
+        }
         ConsulSubject::Key(key) => ["kv"].into_iter().chain(key.split('/')).collect(),
         ConsulSubject::Tree(prefix) => {
             parameters.push(("recurse", ""));
@@ -41,6 +52,17 @@ pub(super) async fn from_consul(
         }
     };
     api.watch(&path, &parameters, after, wait).await.map_err(failed)
+}
+
+async fn datacenters(api: &ConsulApi, only_reachable: bool) -> Result<Json, waggon_consul::Error> {
+    let mut wanted = Vec::new();
+    for name in api.get::<Vec<String>>(&["catalog", "datacenters"], &[]).await? {
+        let parameters = [("dc", name.as_str())];
+        if !only_reachable || api.get::<Json>(&["catalog", "services"], &parameters).await.is_ok() {
+            wanted.push(name);
+        }
+    }
+    Ok(wanted.into())
 }
 
 /// A region has one store of keys, so a datacenter narrows only the catalog.
@@ -52,12 +74,19 @@ pub(super) async fn from_servers(
 ) -> Result<(Json, u64), Error> {
     let scope = Scope::One(namespace.clone());
     let is_here = |datacenter: &str| query.datacenter.as_ref().is_none_or(|it| it == datacenter);
+    // No distances are measured, so the node that `~NEAR` names comes first and the rest by name.
+    let distance = |id: NodeId, name: &str| {
+        let is_near = |near: &str| if near == "_agent" { id == node.id } else { near == name };
+        query.near.as_deref().map(|near| (!is_near(near), name.to_owned()))
+    };
     Ok(match &query.subject {
         ConsulSubject::Service(name) => {
             let request = ListInstances { scope, name: Some(name.into()) };
             let (found, index) = ask(node, request, options).await?;
-            let here = found.iter().flatten().filter(|it| is_here(&it.datacenter));
-            (here.map(|it| health_entry(it)).collect(), index)
+            let mut here =
+                Vec::from_iter(found.iter().flatten().filter(|it| is_here(&it.datacenter)));
+            here.sort_by_cached_key(|it| distance(it.node, &it.node_name));
+            (here.into_iter().map(|it| health_entry(it)).collect(), index)
         }
         ConsulSubject::Services => {
             let (found, index) = ask(node, ListInstances { scope, name: None }, options).await?;
@@ -66,8 +95,16 @@ pub(super) async fn from_servers(
         }
         ConsulSubject::Nodes => {
             let (found, index) = ask(node, ListCatalogNodes(scope), options).await?;
-            let here = found.iter().flatten().filter(|it| is_here(&it.datacenter));
-            (here.map(CatalogNode::entry).collect(), index)
+            let mut here =
+                Vec::from_iter(found.iter().flatten().filter(|it| is_here(&it.datacenter)));
+            here.sort_by_cached_key(|it| distance(it.id, &it.name));
+            (here.into_iter().map(CatalogNode::entry).collect(), index)
+        }
+        ConsulSubject::Datacenters { .. } => {
+            let (found, index) = ask(node, ListCatalogNodes(scope), options).await?;
+            let names =
+                BTreeSet::from_iter(found.iter().flatten().map(|it| it.datacenter.as_str()));
+            (names.into_iter().collect(), index)
         }
         ConsulSubject::Node(name) => {
             let name = if name.is_empty() { node.id.to_string().into() } else { name.into() };

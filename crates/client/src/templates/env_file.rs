@@ -5,6 +5,16 @@
 
 use waggon_model::job::TextMap;
 
+/// Only the text of a variable has to be UTF-8, and that of a comment need not.
+pub(super) fn parse_bytes(output: &[u8]) -> Result<TextMap, String> {
+    let is_binary =
+        |line: &[u8]| !line.trim_ascii_start().starts_with(b"#") && str::from_utf8(line).is_err();
+    match output.split(|byte| *byte == b'\n').position(is_binary) {
+        Some(index) => Err(format!("line {} of its output is not UTF-8", index + 1)),
+        None => parse(&String::from_utf8_lossy(output)),
+    }
+}
+
 pub(crate) fn parse(text: &str) -> Result<TextMap, String> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
     let settings = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
@@ -57,5 +67,7 @@ mod tests {
             super::parse("A=1\nB='hush").unwrap_err(),
             "line 2 of its output has a single quote that is not closed"
         );
+        let binary = super::parse_bytes(b"# \xe9\nA=\xff");
+        assert_eq!(binary.unwrap_err(), "line 2 of its output is not UTF-8");
     }
 }

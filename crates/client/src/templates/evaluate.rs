@@ -5,12 +5,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use jiff::tz::TimeZone;
 use parking_lot::Mutex;
 use ring::digest::{self, SHA256};
 use rustix::fs::OFlags;
@@ -35,7 +37,6 @@ const MAX_QUERIES: usize = 2048;
 const FIRST_ANSWER: Duration = Duration::from_secs(3);
 
 pub(super) struct Evaluation {
-    pub outcome: Outcome,
     /// A digest of all that it read.
     pub inputs: String,
     watches: Vec<Watch>,
@@ -43,7 +44,7 @@ pub(super) struct Evaluation {
 }
 
 pub(super) enum Outcome {
-    Text(String),
+    Output(Vec<u8>),
     /// It needs this, which is not there yet.
     Waits(String),
     Broken(String),
@@ -62,7 +63,7 @@ impl Evaluation {
     }
 }
 
-pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Evaluation {
+pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> (Outcome, Evaluation) {
     let reads = Mutex::new(Reads {
         digest: digest::Context::new(&SHA256),
         watches: Vec::new(),
@@ -80,16 +81,16 @@ pub(super) async fn evaluate(setting: &Arc<Setting>, template: &Template) -> Eva
     };
     let mut reads = reader.reads.lock();
     let outcome = match (rendered, reads.missing.take()) {
-        (Ok(text), _) => Outcome::Text(text),
+        (Ok(output), _) => Outcome::Output(output),
         (Err(_), Some(what)) => Outcome::Waits(what),
         (Err(why), None) => Outcome::Broken(why),
     };
-    Evaluation {
-        outcome,
+    let evaluation = Evaluation {
         inputs: hex::encode(reads.digest.clone().finish()),
         watches: std::mem::take(&mut reads.watches),
         subscriptions: std::mem::take(&mut reads.answers).into_values().map(|it| it.0).collect(),
-    }
+    };
+    (outcome, evaluation)
 }
 
 struct Reader {
@@ -144,23 +145,22 @@ impl Readable {
     }
 }
 
-pub(super) fn read_text(file: File) -> io::Result<String> {
-    match io::read_to_string(file.take(MAX_FILE_BYTES + 1))? {
-        text if text.len() as u64 > MAX_FILE_BYTES => {
-            Err(io::Error::other(format!("it is larger than {MAX_FILE_BYTES} bytes")))
-        }
-        text => Ok(text),
+pub(super) fn read_bytes(file: File) -> io::Result<Vec<u8>> {
+    let mut content = Vec::new();
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut content)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than {MAX_FILE_BYTES} bytes")));
     }
+    Ok(content)
 }
 
 impl Reader {
-    fn render(self: Arc<Self>, template: &Template) -> Result<String, String> {
+    fn render(self: Arc<Self>, template: &Template) -> Result<Vec<u8>, String> {
         let text = match template.source.as_str() {
-            "" => template.data.0.clone(),
+            "" => template.data.0.clone().into_bytes(),
             path => self
                 .locate(path)?
                 .open()
-                .and_then(read_text)
+                .and_then(read_bytes)
                 .map_err(|error| format!("cannot read {path}: {error}"))?,
         };
         self.record(&text);
@@ -170,7 +170,7 @@ impl Reader {
             error_on_missing_key: template.error_on_missing_key,
             denied: &self.setting.node.config.template.function_denylist,
         };
-        let parsed = waggon_template::Template::parse(&text, &options);
+        let parsed = waggon_template::Template::parse_bytes(&text, &options);
         parsed.and_then(|parsed| parsed.render(self)).map_err(|error| error.to_string())
     }
 
@@ -184,10 +184,10 @@ impl Reader {
         }
     }
 
-    fn record(&self, text: &str) {
-        let digest = &mut self.reads.lock().digest;
+    fn record(&self, text: impl AsRef<[u8]>) {
+        let (text, digest) = (text.as_ref(), &mut self.reads.lock().digest);
         digest.update(&(text.len() as u64).to_le_bytes());
-        digest.update(text.as_bytes());
+        digest.update(text);
     }
 
     fn ask(&self, query: &Query) -> Result<Reading, String> {
@@ -231,14 +231,14 @@ impl Host for Reader {
         value
     }
 
-    fn file(&self, path: &str) -> Result<String, String> {
+    fn file(&self, path: &str) -> Result<Vec<u8>, String> {
         let readable = self.locate(path)?;
         let read = || {
             readable.nearest_dir().map(|dir| self.watch(&dir)).transpose()?;
             let file = readable.open()?;
             // A link may lead to another directory than the one that is watched.
             self.watch(&file)?;
-            read_text(file)
+            read_bytes(file)
         };
         let text = read().map_err(|error| {
             if error.kind() == io::ErrorKind::NotFound {
@@ -256,7 +256,7 @@ impl Host for Reader {
             .block_on(waggon_network::interfaces())
             .map_err(|error| error.to_string())?;
         let addresses = waggon_network::addresses_for_templates(&found);
-        addresses.iter().for_each(|it| self.record(&format!("{} {}", it.name, it.address)));
+        addresses.iter().for_each(|it| self.record(format!("{} {}", it.name, it.address)));
         Ok(addresses)
     }
 
@@ -279,5 +279,19 @@ impl Host for Reader {
 
     fn now(&self) -> jiff::Timestamp {
         crate::now().to_jiff()
+    }
+
+    fn zone(&self, name: &str) -> Result<Option<TimeZone>, String> {
+        Ok(if name == "Local" { TimeZone::try_system().ok() } else { TimeZone::get(name).ok() })
+    }
+
+    /// Like the time, chance is no input. If it were, the task would restart without end.
+    fn seed(&self) -> Result<[u8; 32], String> {
+        Ok(rand::random())
+    }
+
+    fn resolve(&self, name: &str) -> Result<Vec<IpAddr>, String> {
+        let found = (name, 0).to_socket_addrs().map_err(|error| format!("{name}: {error}"))?;
+        Ok(found.map(|address| address.ip()).collect())
     }
 }

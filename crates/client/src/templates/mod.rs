@@ -1,29 +1,33 @@
 //! Renders a task's templates before it starts, and again when what they read changes.
 //!
-//! Promise: a file is replaced whole or not at all. What was last rendered is stored as digests, so
-//! a change made while the agent was down is acted on, and an agent's restart alone changes nothing.
+//! Promise: a file is replaced whole or not at all, unless a container mounts it alone. What was last
+//! rendered is stored as digests, so a change made while the agent was down is acted on, and an
+//! agent's restart alone changes nothing.
 
 mod consul;
 pub(crate) mod env_file;
 mod evaluate;
+mod follow;
+mod mounts;
 mod sources;
 
 use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
-use waggon_drivers::{ExecIo, Handle, Signal};
+use tokio::time::sleep;
+use waggon_drivers::{ExecIo, Handle};
 use waggon_model::job::{ChangeMode, ChangeScript, Template, TextMap};
 
-use self::evaluate::{Evaluation, Outcome, evaluate, read_text};
+use self::evaluate::{Evaluation, Outcome, evaluate, read_bytes};
+pub(crate) use self::follow::{Change, Follower};
 pub(crate) use self::sources::Sources;
 use crate::allocs::Resident;
 use crate::blocking;
 use crate::env::TaskEnv;
 use crate::lifecycle::events;
 use crate::lifecycle::task::{Failure, Rendered};
-use crate::place::{Owner, Place};
+use crate::place::{self, Owner, Place};
 use crate::setting::Setting;
 
 /// A task that writes all the time beside a watched file causes ten renderings a second at most.
@@ -34,11 +38,6 @@ pub(crate) struct Renderer {
     setting: Arc<Setting>,
     resident: Arc<Resident>,
     template: Template,
-}
-
-pub(crate) struct Change {
-    pub rendered: Rendered,
-    pub needs_restart: bool,
 }
 
 impl Renderer {
@@ -75,7 +74,7 @@ impl Renderer {
         last: Option<&Rendered>,
     ) -> Result<(Rendered, TextMap), Failure> {
         let place = self.destination()?;
-        let present = blocking(move || place.open_file().and_then(read_text)).await.ok();
+        let present = blocking(move || place.open_file().and_then(read_bytes)).await.ok();
         let standing = last.zip(present).filter(|_| !self.setting.task().restart.render_templates);
         let (rendered, text) = match standing {
             Some((last, text)) if self.template.once => (last.clone(), text),
@@ -83,32 +82,51 @@ impl Renderer {
                 ((_, evaluation), Some((last, text))) if evaluation.inputs == last.inputs => {
                     (last.clone(), text)
                 }
-                ((text, evaluation), _) => (self.write(&text, &evaluation).await?, text),
+                ((text, evaluation), _) => {
+                    let can_change = evaluation.can_change();
+                    (self.write(text.clone(), evaluation.inputs, can_change).await?, text)
+                }
             },
         };
         Ok((rendered, self.variables(&text)?))
     }
 
-    fn variables(&self, text: &str) -> Result<TextMap, Failure> {
+    fn variables(&self, text: &[u8]) -> Result<TextMap, Failure> {
         if self.template.env {
-            env_file::parse(text).map_err(|why| self.broken(why))
+            env_file::parse_bytes(text).map_err(|why| self.broken(why))
         } else {
             Ok(TextMap::new())
         }
     }
 
-    /// Waits for whatever the template lacks, and says what that is.
-    async fn evaluate_with_data(&self) -> Result<(String, Evaluation), Failure> {
+    /// Gives no output while the template lacks something, and tells the task what that is unless
+    /// it was the last thing `said`.
+    async fn evaluate(
+        &self,
+        said: &mut Option<String>,
+    ) -> Result<(Option<Vec<u8>>, Evaluation), Failure> {
+        let (outcome, evaluation) = evaluate(&self.setting, &self.template).await;
+        match outcome {
+            Outcome::Output(output) => {
+                *said = None;
+                return Ok((Some(output), evaluation));
+            }
+            Outcome::Broken(why) => return Err(self.broken(why)),
+            Outcome::Waits(what) if said.as_ref() == Some(&what) => {}
+            Outcome::Waits(what) => {
+                self.note(events::template(format!("Missing: {}", said.insert(what))))
+            }
+        }
+        Ok((None, evaluation))
+    }
+
+    /// Waits for whatever the template lacks.
+    async fn evaluate_with_data(&self) -> Result<(Vec<u8>, Evaluation), Failure> {
         let mut said = None;
         loop {
-            let mut evaluation = evaluate(&self.setting, &self.template).await;
-            match &mut evaluation.outcome {
-                Outcome::Text(text) => return Ok((std::mem::take(text), evaluation)),
-                Outcome::Broken(why) => return Err(self.broken(why)),
-                Outcome::Waits(what) if said.as_ref() == Some(what) => {}
-                Outcome::Waits(what) => {
-                    self.note(events::template(format!("Missing: {}", said.insert(what.clone()))))
-                }
+            let (output, mut evaluation) = self.evaluate(&mut said).await?;
+            if let Some(output) = output {
+                return Ok((output, evaluation));
             }
             evaluation.changed().await;
             sleep(SETTLE).await;
@@ -119,12 +137,17 @@ impl Renderer {
     pub(crate) fn variables_on_disk(setting: &Setting, env: &TaskEnv) -> TextMap {
         let read = |template: &Template| {
             let place = setting.places().destination(&env.resolved(&template.destination)).ok()?;
-            env_file::parse(&place.open_file().and_then(read_text).ok()?).ok()
+            env_file::parse_bytes(&place.open_file().and_then(read_bytes).ok()?).ok()
         };
         setting.task().templates.iter().filter(|it| it.env).filter_map(read).flatten().collect()
     }
 
-    async fn write(&self, text: &str, evaluation: &Evaluation) -> Result<Rendered, Failure> {
+    async fn write(
+        &self,
+        content: Vec<u8>,
+        inputs: String,
+        can_change: bool,
+    ) -> Result<Rendered, Failure> {
         let Template { perms, uid, gid, once, .. } = &self.template;
         // With setuid, a job could leave a program that runs as the agent's user.
         let mode = u32::from_str_radix(perms, 8).ok().filter(|mode| mode & !0o1777 == 0);
@@ -136,83 +159,22 @@ impl Renderer {
             let id = id.filter(|&id| id != -1).map(u32::try_from).transpose();
             id.map_err(|_| self.broken("uid and gid must be from 0 to 4294967295"))
         };
-        let (place, owner, content) =
-            (self.destination()?, Owner { uid: id(uid)?, gid: id(gid)? }, text.to_owned());
-        let written = blocking(move || place.replace(content.as_bytes(), mode, owner)).await;
+        let (place, owner) = (self.destination()?, Owner { uid: id(uid)?, gid: id(gid)? });
+        let output = hex::encode(ring::digest::digest(&ring::digest::SHA256, &content));
+        let mounted = mounts::sources(&self.setting);
+        let written = blocking(move || match place.open_if_among(&mounted) {
+            Some(file) => place::overwrite(&file, &content, mode, owner),
+            None => place.replace(&content, mode, owner),
+        });
+        let written = written.await;
         written.map_err(|error| Failure {
             may_pass: true,
             ..self.broken(format!("cannot write it: {error}"))
         })?;
-        let output = hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()));
-        Ok(Rendered {
-            inputs: evaluation.inputs.clone(),
-            output,
-            is_live: !once && evaluation.can_change(),
-        })
+        Ok(Rendered { inputs, output, is_live: !once && can_change })
     }
 
-    /// Resolves after the next change has been written and, but for a restart, acted on.
-    pub(crate) async fn next_change(
-        self,
-        last: Rendered,
-        task: Arc<dyn Handle>,
-    ) -> Result<Change, Failure> {
-        if self.template.once {
-            return std::future::pending().await;
-        }
-        let (text, evaluation) = self.settled_change(&last).await?;
-        self.variables(&text)?;
-        let rendered = self.write(&text, &evaluation).await?;
-        let mode = if rendered.output == last.output {
-            ChangeMode::Noop
-        } else {
-            self.template.change_mode
-        };
-        if mode != ChangeMode::Noop {
-            sleep(self.template.splay.to_std().mul_f64(rand::random())).await;
-        }
-        match (mode, &self.template.change_script) {
-            (ChangeMode::Signal, _) => {
-                let signal: Signal =
-                    self.template.change_signal.parse().map_err(|why| self.broken(why))?;
-                self.note(events::signaling(signal, "Template re-rendered"));
-                task.signal(signal).await;
-            }
-            (ChangeMode::Script, Some(script)) => self.run_script(script, &*task).await?,
-            (ChangeMode::Script, None) | (ChangeMode::Noop | ChangeMode::Restart, _) => {}
-        }
-        Ok(Change { rendered, needs_restart: mode == ChangeMode::Restart })
-    }
-
-    /// Waits until the inputs differ from `last`, and then until they have been still for `wait`.
-    async fn settled_change(&self, last: &Rendered) -> Result<(String, Evaluation), Failure> {
-        let mut latest = self.evaluate_with_data().await?;
-        while latest.1.inputs == last.inputs {
-            latest.1.changed().await;
-            sleep(SETTLE).await;
-            latest = self.evaluate_with_data().await?;
-        }
-        let (quiet, longest) =
-            self.setting.node.config.template.wait_for(self.template.wait.as_ref());
-        let give_up = Instant::now() + longest;
-        while Instant::now() < give_up {
-            tokio::time::sleep_until(give_up.min(Instant::now() + quiet)).await;
-            let before = std::mem::replace(&mut latest, self.evaluate_with_data().await?);
-            if before.1.inputs == latest.1.inputs {
-                break;
-            }
-        }
-        Ok(latest)
-    }
-
-    /// For `run_on_first_render`, once the task has started.
-    pub(crate) async fn greet(&self, task: &dyn Handle) -> Result<(), Failure> {
-        match &self.template.change_script {
-            Some(script) if self.greets() => self.run_script(script, task).await,
-            _ => Ok(()),
-        }
-    }
-
+    /// Whether its script also runs when the task has first started.
     pub(crate) fn greets(&self) -> bool {
         let script = self.template.change_script.as_ref();
         self.template.change_mode == ChangeMode::Script

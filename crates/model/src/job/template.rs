@@ -43,9 +43,8 @@ impl Template {
     /// The functions of Nomad's templates that waggon lacks.
     #[rustfmt::skip]
     pub const ABSENT_FUNCTIONS: &[&str] = &[
-        "byKey", "byMeta", "caLeaf", "caRoots", "connect", "datacenters",
-        "exportedServices", "partitions", "peerings",
-        "pkiCert",
+        "caLeaf", "caRoots", "connect", "exportedServices", "importedServices", "partitions",
+        "peerings", "pkiCert",
     ];
 
     /// Whether an action in its own text names one of [`Self::ABSENT_FUNCTIONS`]. This looks at words

@@ -1,21 +1,32 @@
 //! The functions that read services. Tags and `nomadService`'s choice are applied here, so
 //! all readers of one service share one query.
 
-use serde_json::{Value as Json, json};
-use waggon_model::{Region, rendezvous};
+use serde_json::Value as Json;
+use waggon_model::Region;
+use waggon_model::rendezvous::{self, Candidate};
 
+use super::consul_shapes::{number, sorted_tags, table, word};
 use super::*;
+use crate::value::Record;
 use crate::{Query, Whereabouts};
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
     ("nomadService", 1..=3, nomad_service),
     ("nomadServices", 0..=1, |c| services(c, in_region(c.optional_text(0)?.trim_start_matches('@')))),
-    ("byTag", 1..=1, by_tag),
 ];
 
 fn in_region(region: &str) -> Whereabouts {
     Whereabouts { namespace: None, region: (!region.is_empty()).then(|| Region::new(region)) }
+}
+
+/// Taken as part of a name, they would quietly find nothing.
+pub(super) fn refuse_parameters(text: &str) -> Result<(), String> {
+    let has = |name: &&str| text.contains(&format!("?{name}="));
+    match ["ns", "peer", "partition", "sameness-group"].into_iter().find(has) {
+        Some(name) => Err(format!("waggon does not support `?{name}=`")),
+        None => Ok(()),
+    }
 }
 
 /// `TAG.NAME@PLACE`, in which only the name is needed.
@@ -27,6 +38,7 @@ pub(super) struct Selector<'a> {
 
 impl<'a> Selector<'a> {
     pub(super) fn parse(text: &'a str) -> Result<Self, String> {
+        refuse_parameters(text)?;
         let (rest, place) = text.trim().rsplit_once('@').unwrap_or((text.trim(), ""));
         let (tag, name) =
             rest.rsplit_once('.').map_or((None, rest), |(tag, name)| (Some(tag), name));
@@ -49,41 +61,48 @@ fn nomad_service(call: &Call<'_>) -> Outcome {
     let mut found = selector.instances(call, in_region(selector.place))?;
     match call.arguments.len() {
         1 => {}
-        3 => {
-            found = rendezvous(found, call.count(0)?, call.text(1)?, |it| string(&it["ID"]).into())
-        }
+        3 => found = rendezvous::pick(found, call.count(0)?, call.text(1)?, candidate),
         _ => return Err("it takes a name, or a count, a key and a name".into()),
     }
-    list(found.iter().map(|it| {
-        from_data(&json!({
-            "ID": it["ID"], "Name": it["ServiceName"], "Node": it["NodeID"], "Address": it["Address"],
-            "Port": it["Port"], "Datacenter": it["Datacenter"], "Tags": sorted_tags(it),
-            "JobID": it["JobID"], "AllocID": it["AllocID"], "Health": it["Health"], "Meta": it["Meta"],
-        }))
-    }))
+    list_of("[]*dependency.NomadService", found.iter().map(instance))
 }
 
-pub(super) fn sorted_tags(instance: &Json) -> Vec<&str> {
-    let mut tags: Vec<_> = items(&instance["Tags"]).map(string).collect();
-    tags.sort_unstable();
-    tags
+fn candidate(it: &Json) -> Candidate {
+    let text = |name: &str| string(&it[name]).to_owned();
+    Candidate {
+        port: it["Port"].as_u64().unwrap_or_default() as u16,
+        alloc: text("AllocID"),
+        id: text("ID"),
+        namespace: text("Namespace"),
+        address: text("Address"),
+        job: text("JobID"),
+        tags: items(&it["Tags"]).map(|tag| string(tag).to_owned()).collect(),
+    }
+}
+
+fn instance(it: &Json) -> Value {
+    let fields = [
+        ("ID", word(&it["ID"])),
+        ("Name", word(&it["ServiceName"])),
+        ("Node", word(&it["NodeID"])),
+        ("Address", word(&it["Address"])),
+        ("Port", number(&it["Port"])),
+        ("Datacenter", word(&it["Datacenter"])),
+        ("Tags", sorted_tags(&it["Tags"])),
+        ("JobID", word(&it["JobID"])),
+        ("AllocID", word(&it["AllocID"])),
+    ];
+    // Nomad lacks these two, so `toJSON` leaves them out.
+    let hidden = vec![("Health", word(&it["Health"])), ("Meta", table(&it["Meta"]))];
+    Record { hidden, ..Record::new("*dependency.NomadService", fields) }.into()
 }
 
 fn services(call: &Call<'_>, place: Whereabouts) -> Outcome {
     let listed = call.run.host.data(&Query::Services { place })?;
     let all = items(&listed).flat_map(|namespace| items(&namespace["Services"]));
-    list(all.map(|it| from_data(&json!({"Name": it["ServiceName"], "Tags": it["Tags"]}))))
-}
-
-fn by_tag(call: &Call<'_>) -> Outcome {
-    let mut groups = BTreeMap::<Arc<str>, Vec<Value>>::new();
-    for service in call.list(0)? {
-        let Some(Value::List(tags)) = service.field("Tags") else {
-            return Err(call.wrong(0, "a list of services"));
-        };
-        for tag in tags.iter() {
-            groups.entry(shown(tag).into()).or_default().push(service.clone());
-        }
-    }
-    map(groups.into_iter().map(|(tag, services)| (tag, Value::List(services.into()))).collect())
+    let snippet = |it: &Json| {
+        let fields = [("Name", word(&it["ServiceName"])), ("Tags", sorted_tags(&it["Tags"]))];
+        Value::record("*dependency.NomadServicesSnippet", fields)
+    };
+    list_of("[]*dependency.NomadServicesSnippet", all.map(snippet))
 }

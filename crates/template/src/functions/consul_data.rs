@@ -2,11 +2,11 @@
 //!
 //! Tags and health are applied here, so all readers of one service share one query.
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
-use super::catalog::{Selector, sorted_tags};
+use super::catalog::{Selector, refuse_parameters};
+use super::consul::from_base64;
+use super::consul_shapes::{self as shapes, STATUSES, status};
 use super::*;
 use crate::{ConsulQuery, ConsulSubject, Query};
 
@@ -16,134 +16,115 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("services", 0..=1, services),
     ("node", 0..=1, node),
     ("nodes", 0..=1, nodes),
-    ("key", 1..=1, |c| key(c)?.map_or_else(|| Err(c.run.host.missing(&key_query(c.text(0)?))), text)),
+    ("datacenters", 0..=1, datacenters),
+    ("key", 1..=1, |c| key(c)?.map_or_else(|| Err(c.run.host.missing(&key_query(c.text(0)?)?)), text)),
     ("keyExists", 1..=1, |c| flag(!c.text(0)?.is_empty() && key(c)?.is_some())),
-    ("keyOrDefault", 2..=2, |c| text(key(c)?.as_deref().filter(|it| !it.is_empty()).unwrap_or(c.text(1)?))),
+    ("keyOrDefault", 2..=2, |c| text(key(c)?.as_deref().filter(|it| !it.is_empty()).unwrap_or(c.bytes(1)?))),
     ("ls", 1..=1, |c| pairs(c, is_child, false)),
     ("safeLs", 1..=1, |c| pairs(c, is_child, true)),
     ("tree", 1..=1, |c| pairs(c, is_leaf, false)),
     ("safeTree", 1..=1, |c| pairs(c, is_leaf, true)),
 ];
 
-/// From the best to the worst.
-const STATUSES: [&str; 4] = ["passing", "warning", "critical", "maintenance"];
-
-fn query(subject: ConsulSubject, datacenter: &str) -> Query {
-    let datacenter = (!datacenter.is_empty()).then(|| datacenter.to_owned());
-    Query::Consul(ConsulQuery { subject, datacenter })
+/// With no `near`, answers are sorted by name.
+fn query(subject: ConsulSubject, datacenter: &str, near: &str) -> Query {
+    let named = |name: &str| (!name.is_empty()).then(|| name.to_owned());
+    Query::Consul(ConsulQuery { subject, datacenter: named(datacenter), near: named(near) })
 }
 
 /// `NAME@DATACENTER`.
-fn located(text: &str) -> (&str, &str) {
-    text.trim().rsplit_once('@').unwrap_or((text.trim(), ""))
+fn located(text: &str) -> Result<(&str, &str), String> {
+    refuse_parameters(text)?;
+    Ok(text.trim().rsplit_once('@').unwrap_or((text.trim(), "")))
 }
 
-/// Answers are sorted by name, so `~NEAR` changes nothing.
-fn without_near(text: &str) -> &str {
-    text.split_once('~').map_or(text, |(rest, _)| rest)
-}
-
-fn status(entry: &Json) -> &'static str {
-    let rank = |check: &Json| match string(&check["CheckID"]) {
-        id if id == "_node_maintenance" || id.starts_with("_service_maintenance:") => Some(3),
-        _ => STATUSES.iter().position(|status| check["Status"] == *status),
-    };
-    STATUSES[items(&entry["Checks"]).filter_map(rank).max().unwrap_or(0)]
+/// `REST~NODE`.
+fn split_near(text: &str) -> (&str, &str) {
+    text.trim().split_once('~').unwrap_or((text, ""))
 }
 
 /// `TAG.NAME@DATACENTER~NEAR|STATUS,STATUS`. The statuses may also be a second argument.
 fn service(call: &Call<'_>) -> Outcome {
-    let text = joined(call.arguments.iter().map(shown), "|")?;
+    let parts = (0..call.arguments.len()).map(|position| call.text(position));
+    let text = parts.collect::<Result<Vec<_>, _>>()?.join("|");
     if text.is_empty() {
-        return list([]);
+        return list_of(shapes::SERVICES, []);
     }
     let (text, statuses) = text.split_once('|').unwrap_or((&text, "passing"));
     let statuses: Vec<_> = statuses.split(',').map(str::trim).collect();
     if let Some(other) = statuses.iter().find(|it| **it != "any" && !STATUSES.contains(it)) {
         return Err(format!("{other:?} is none of any, {}", STATUSES.join(", ")));
     }
-    let Selector { tag, name, place } = Selector::parse(without_near(text))?;
-    let found = call.run.host.data(&query(ConsulSubject::Service(name.to_owned()), place))?;
+    let (text, near) = split_near(text);
+    let Selector { tag, name, place } = Selector::parse(text)?;
+    let found = call.run.host.data(&query(ConsulSubject::Service(name.to_owned()), place, near))?;
     let mut wanted = Vec::from_iter(items(&found).filter(|it| {
         tag.is_none_or(|tag| items(&it["Service"]["Tags"]).any(|own| own == tag))
             && statuses.iter().any(|wanted| *wanted == "any" || *wanted == status(it))
     }));
-    wanted.sort_by_key(|it| (string(&it["Node"]["Node"]), string(&it["Service"]["ID"])));
-    list(wanted.into_iter().map(|entry| {
-        let (node, it) = (&entry["Node"], &entry["Service"]);
-        let address = if string(&it["Address"]).is_empty() { node } else { it };
-        from_data(&json!({
-            "ID": it["ID"], "Name": it["Service"], "NodeID": node["ID"], "Node": node["Node"],
-            "NodeAddress": node["Address"], "NodeTaggedAddresses": table(&node["TaggedAddresses"]),
-            "NodeMeta": table(&node["Meta"]), "Address": address["Address"], "Port": it["Port"],
-            "Tags": sorted_tags(it), "Status": status(entry), "Checks": entry["Checks"],
-            "ServiceMeta": table(&it["Meta"]), "Weights": it["Weights"],
-            "ServiceTaggedAddresses": table(&it["TaggedAddresses"]),
-        }))
-    }))
-}
-
-/// Consul writes null for an empty map.
-fn table(data: &Json) -> serde_json::Map<String, Json> {
-    data.as_object().cloned().unwrap_or_default()
+    if near.is_empty() {
+        wanted.sort_by_key(|it| (string(&it["Node"]["Node"]), string(&it["Service"]["ID"])));
+    }
+    list_of(shapes::SERVICES, wanted.into_iter().map(shapes::service))
 }
 
 fn services(call: &Call<'_>) -> Outcome {
-    let datacenter = located(call.optional_text(0)?).1;
-    let found = call.run.host.data(&query(ConsulSubject::Services, datacenter))?;
+    let datacenter = located(call.optional_text(0)?)?.1;
+    let found = call.run.host.data(&query(ConsulSubject::Services, datacenter, ""))?;
     let sorted = BTreeMap::from_iter(found.as_object().into_iter().flatten());
-    list(sorted.into_iter().map(|(name, tags)| {
-        from_data(&json!({"Name": name, "Tags": sorted_tags(&json!({"Tags": tags}))}))
-    }))
-}
-
-fn node_fields(it: &Json) -> Json {
-    json!({
-        "ID": it["ID"], "Node": it["Node"], "Address": it["Address"], "Datacenter": it["Datacenter"],
-        "TaggedAddresses": table(&it["TaggedAddresses"]), "Meta": table(&it["Meta"]),
-    })
+    let snippet = |(name, tags): (&String, &Json)| {
+        let fields = [("Name", Value::text(name)), ("Tags", shapes::sorted_tags(tags))];
+        Value::record("*dependency.CatalogSnippet", fields)
+    };
+    list_of("[]*dependency.CatalogSnippet", sorted.into_iter().map(snippet))
 }
 
 fn nodes(call: &Call<'_>) -> Outcome {
-    let datacenter = located(without_near(call.optional_text(0)?)).1;
-    let found = call.run.host.data(&query(ConsulSubject::Nodes, datacenter))?;
-    let mut sorted = Vec::from_iter(items(&found));
-    sorted.sort_by_key(|it| string(&it["Node"]));
-    list(sorted.into_iter().map(|it| from_data(&node_fields(it))))
+    let (text, near) = split_near(call.optional_text(0)?);
+    let found = call.run.host.data(&query(ConsulSubject::Nodes, located(text)?.1, near))?;
+    let mut nodes = Vec::from_iter(items(&found));
+    if near.is_empty() {
+        nodes.sort_by_key(|it| string(&it["Node"]));
+    }
+    list_of("[]*dependency.Node", nodes.into_iter().map(shapes::node))
 }
 
 fn node(call: &Call<'_>) -> Outcome {
-    let (name, datacenter) = located(call.optional_text(0)?);
-    let found = call.run.host.data(&query(ConsulSubject::Node(name.to_owned()), datacenter))?;
+    let (name, datacenter) = located(call.optional_text(0)?)?;
+    let found = call.run.host.data(&query(ConsulSubject::Node(name.to_owned()), datacenter, ""))?;
     let mut services = Vec::from_iter(found["Services"].as_object().into_iter().flatten());
     services.sort_by_key(|(id, it)| (string(&it["Service"]), *id));
-    let services = services.into_iter().map(|(_, it)| {
-        json!({
-            "ID": it["ID"], "Service": it["Service"], "Tags": sorted_tags(it), "Port": it["Port"],
-            "Meta": table(&it["Meta"]), "Address": it["Address"],
-            "EnableTagOverride": it["EnableTagOverride"],
-        })
-    });
-    let node = (!found["Node"].is_null()).then(|| node_fields(&found["Node"]));
-    Ok(from_data(&json!({"Node": node, "Services": services.collect::<Json>()})))
-}
-
-fn key_query(text: &str) -> Query {
-    let (key, datacenter) = located(text);
-    query(ConsulSubject::Key(key.trim_start_matches('/').to_owned()), datacenter)
-}
-
-fn value_of(pair: &Json) -> Result<String, String> {
-    let bytes = BASE64_STANDARD.decode(string(&pair["Value"])).map_err(fault)?;
-    String::from_utf8(bytes)
-        .map_err(|_| format!("the value of the key {} is not text", pair["Key"]))
-}
-
-fn key(call: &Call<'_>) -> Result<Option<String>, String> {
-    if call.text(0)?.is_empty() {
-        return Ok(Some(String::new()));
+    let services = services.into_iter().map(|(_, it)| shapes::service_of_node(it));
+    let mut services = list_of("[]*dependency.CatalogNodeService", services)?;
+    if found["Node"].is_null() {
+        services = nil_if_empty(services);
     }
-    let found = call.run.host.data(&key_query(call.text(0)?))?;
+    let fields = [("Node", shapes::node(&found["Node"])), ("Services", services)];
+    Ok(Value::record("*dependency.CatalogNode", fields))
+}
+
+/// With `true`, only those that answer.
+fn datacenters(call: &Call<'_>) -> Outcome {
+    let only_reachable = call.arguments.first().is_some_and(Value::is_true);
+    let found =
+        call.run.host.data(&query(ConsulSubject::Datacenters { only_reachable }, "", ""))?;
+    texts(std::collections::BTreeSet::from_iter(items(&found).map(string)))
+}
+
+fn key_query(text: &str) -> Result<Query, String> {
+    let (key, datacenter) = located(text)?;
+    Ok(query(ConsulSubject::Key(key.trim_start_matches('/').to_owned()), datacenter, ""))
+}
+
+fn value_of(pair: &Json) -> Result<Vec<u8>, String> {
+    from_base64(string(&pair["Value"]).as_bytes())
+}
+
+fn key(call: &Call<'_>) -> Result<Option<Vec<u8>>, String> {
+    if call.text(0)?.is_empty() {
+        return Ok(Some(Vec::new()));
+    }
+    let found = call.run.host.data(&key_query(call.text(0)?)?)?;
     found.get(0).map(value_of).transpose()
 }
 
@@ -157,24 +138,25 @@ fn is_child(key: &str) -> bool {
 
 /// The keys in a folder. `is_wanted` is given each one's path from there.
 fn pairs(call: &Call<'_>, is_wanted: fn(&str) -> bool, needs_one: bool) -> Outcome {
+    const TYPE: &str = "[]*dependency.KeyPair";
     if call.text(0)?.is_empty() {
-        return list([]);
+        return list_of(TYPE, []);
     }
-    let (folder, datacenter) = located(call.text(0)?);
+    let (folder, datacenter) = located(call.text(0)?)?;
     let prefix = match folder.trim_matches('/') {
         "" => String::new(),
         folder => format!("{folder}/"),
     };
-    let query = query(ConsulSubject::Tree(prefix.clone()), datacenter);
+    let query = query(ConsulSubject::Tree(prefix.clone()), datacenter, "");
     let (found, mut pairs) = (call.run.host.data(&query)?, Vec::new());
     for it in items(&found) {
         if let Some(key) = string(&it["Key"]).strip_prefix(&prefix).filter(|key| is_wanted(key)) {
-            pairs.push(from_data(&json!({
-                "Path": it["Key"], "Key": key, "Value": value_of(it)?, "Flags": it["Flags"],
-                "CreateIndex": it["CreateIndex"], "ModifyIndex": it["ModifyIndex"],
-                "LockIndex": it["LockIndex"], "Session": string(&it["Session"]),
-            })));
+            pairs.push(shapes::pair(it, key, value_of(it)?));
         }
     }
-    if needs_one && pairs.is_empty() { Err(call.run.host.missing(&query)) } else { list(pairs) }
+    if needs_one && pairs.is_empty() {
+        Err(call.run.host.missing(&query))
+    } else {
+        list_of(TYPE, pairs)
+    }
 }

@@ -1,79 +1,149 @@
 //! The functions of templates, and how they read their arguments.
+//!
+//! Go refuses an argument of a like type, such as an `int64` for an `int` or a variable's item for
+//! a string. These functions take it.
 
+mod builtin;
 mod catalog;
 mod consul;
 mod consul_data;
-mod encoding;
+mod consul_shapes;
+mod grouping;
+mod merge;
+mod patterns;
 mod scratch;
 mod sprig;
-mod time;
 mod variables;
 mod vault;
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::sync::Arc;
+use std::rc::Rc;
+use std::sync::LazyLock;
 
-use gotmpl::Value;
-use regex::Regex;
-use waggon_model::job::Template;
+use crate::limits::{ITEM_BYTES, STEP_BYTES, weigh, within};
+use crate::run::Run;
+use crate::value::{ANY_LIST, Entries, Key, Map, Value};
+use crate::{Template, print};
 
-pub(crate) use encoding::from_data;
-pub(crate) use scratch::Scratch;
-
-use crate::limits::{ITEM_BYTES, within};
-use crate::render::Run;
-
-type Outcome = Result<Value, String>;
-type Map = BTreeMap<Arc<str>, Value>;
+pub(crate) type Outcome = Result<Value, String>;
 /// Its names with spaces between them, how many arguments it takes, and what it does.
 pub(crate) type Function = (&'static str, RangeInclusive<usize>, fn(&Call<'_>) -> Outcome);
 
-const MANY: usize = usize::MAX;
+pub(crate) const MANY: usize = usize::MAX;
 
 /// A template that names one of these parses, and fails only if it gets that far.
 const ABSENT: Function = ("", 0..=MANY, |_| Err("waggon does not support this function".into()));
-const ACTS_ON_HOST: Function = ("plugin writeToFile", 0..=MANY, |_| {
+const ACTS_ON_HOST: &[Function] = &[("plugin writeToFile", 0..=MANY, |_| {
     Err("waggon's templates neither run programs nor write files".into())
-});
+})];
 
-pub(crate) fn find(name: &str) -> Option<&'static Function> {
-    let is_named = |(names, ..): &&Function, name: &str| names.split(' ').any(|own| own == name);
-    match name.strip_prefix("sprig_") {
-        // Sprig's `mustX` is its `x` with an error in place of a panic, and both fail a template.
-        Some(name) => {
-            let plain = name
-                .strip_prefix("must")
-                .and_then(|rest| Some(rest.get(..1)?.to_lowercase() + &rest[1..]));
-            let name = plain.as_deref().unwrap_or(name);
-            sprig::TABLES.into_iter().flatten().find(|function| is_named(function, name))
-        }
-        None if Template::ABSENT_FUNCTIONS.contains(&name) => Some(&ABSENT),
-        None => consul::FUNCTIONS
-            .iter()
-            .chain(catalog::FUNCTIONS)
-            .chain(consul_data::FUNCTIONS)
-            .chain(variables::FUNCTIONS)
-            .chain(vault::FUNCTIONS)
-            .chain([&ACTS_ON_HOST])
-            .find(|function| is_named(function, name)),
-    }
+/// These never walk their arguments or make anything large, so a loop over a long list can call
+/// them on it without paying for its weight.
+const SHALLOW: [&str; 7] = ["index", "len", "not", "get", "hasKey", "set", "unset"];
+/// Reading a value costs this much less than making it.
+const READING_DISCOUNT: usize = 8;
+
+/// A function under one of its names.
+#[derive(Clone, Copy)]
+pub(crate) struct Callee {
+    pub name: &'static str,
+    prefix: &'static str,
+    function: &'static Function,
 }
 
-pub(crate) fn call((_, takes, body): &Function, call: &Call<'_>) -> Outcome {
-    match (call.arguments.len(), *takes.start(), *takes.end()) {
-        (count, ..) if takes.contains(&count) => body(call),
-        (count, least, most) if least == most => {
-            Err(format!("it takes {least} arguments, not {count}"))
+pub(crate) fn callees(
+    prefix: &'static str,
+    table: &'static [Function],
+) -> impl Iterator<Item = Callee> {
+    table.iter().flat_map(move |function| {
+        function.0.split(' ').map(move |name| Callee { name, prefix, function })
+    })
+}
+
+/// All that Nomad adds to Go's own.
+static ADDED: LazyLock<BTreeMap<String, Callee>> = LazyLock::new(|| {
+    let tables = [
+        consul::FUNCTIONS,
+        catalog::FUNCTIONS,
+        consul_data::FUNCTIONS,
+        grouping::FUNCTIONS,
+        variables::FUNCTIONS,
+        vault::FUNCTIONS,
+        ACTS_ON_HOST,
+    ];
+    let plain = tables.into_iter().flat_map(|table| callees("", table));
+    let sprig = sprig::TABLES.into_iter().flat_map(|table| callees("sprig_", table));
+    plain.chain(sprig).map(|it| (format!("{}{}", it.prefix, it.name), it)).collect()
+});
+
+pub(crate) fn find_built_in(name: &str) -> Option<Callee> {
+    callees("", builtin::FUNCTIONS).find(|it| it.name == name)
+}
+
+pub(crate) fn find(name: &str) -> Option<Callee> {
+    let absent = waggon_model::job::Template::ABSENT_FUNCTIONS.iter().find(|it| **it == name);
+    let absent = absent.map(|name| Callee { name, prefix: "", function: &ABSENT });
+    ADDED.get(name).copied().or(absent)
+}
+
+/// A method is a function whose first argument is its receiver.
+pub(crate) fn find_method(receiver: &Value, name: &str) -> Option<Callee> {
+    const STRING: &[Function] = &[("String", 1..=1, |c| text(print::plain(&c[0])?))];
+    let table = match receiver.type_name() {
+        _ if name == "String" && print::own_text(receiver).is_some() => STRING,
+        scratch::TYPE => scratch::METHODS,
+        sprig::versions::TYPE => sprig::versions::METHODS,
+        consul_shapes::CHECKS => consul_shapes::CHECKS_METHODS,
+        "dependency.nanoTime" => variables::INSTANT_METHODS,
+        "time.Time" => sprig::dates::TIME_METHODS,
+        "time.Duration" => sprig::dates::DURATION_METHODS,
+        _ => return None,
+    };
+    callees(".", table).find(|it| it.name == name)
+}
+
+#[cfg(test)]
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    callees("", builtin::FUNCTIONS).map(|it| it.name).chain(ADDED.keys().map(String::as_str))
+}
+
+impl Callee {
+    pub(crate) fn call(&self, run: &Run<'_>, template: &Template, arguments: &[Value]) -> Outcome {
+        let call = Call { run, template, name: self.name, arguments };
+        let outcome = self.check_count(arguments.len()).and_then(|()| self.metered(&call));
+        outcome.map_err(|why| format!("error calling {}{}: {why}", self.prefix, self.name))
+    }
+
+    fn check_count(&self, count: usize) -> Result<(), String> {
+        let (takes, receiver) = (&self.function.1, usize::from(self.prefix == "."));
+        let wanted = match (takes.start() - receiver, *takes.end()) {
+            _ if takes.contains(&count) => return Ok(()),
+            (least, MANY) => format!("at least {least}"),
+            (least, most) if least + receiver == most => least.to_string(),
+            (least, most) => format!("{least} to {}", most - receiver),
+        };
+        Err(format!("it takes {wanted} arguments, not {}", count - receiver))
+    }
+
+    fn metered(&self, call: &Call<'_>) -> Outcome {
+        call.run.charge(STEP_BYTES)?;
+        if SHALLOW.contains(&self.name) {
+            return self.function.2(call);
         }
-        (count, least, MANY) => Err(format!("it takes at least {least} arguments, not {count}")),
-        (count, least, most) => Err(format!("it takes {least} to {most} arguments, not {count}")),
+        for argument in call.arguments {
+            call.run.charge(weigh(argument, 0)? / READING_DISCOUNT)?;
+        }
+        let value = self.function.2(call)?;
+        call.run.charge(weigh(&value, 0)?).map(|()| value)
     }
 }
 
 /// The number of arguments is checked before a function runs.
 pub(crate) struct Call<'a> {
-    pub run: &'a Run,
+    pub run: &'a Run<'a>,
+    pub template: &'a Template,
+    pub name: &'static str,
     pub arguments: &'a [Value],
 }
 
@@ -90,8 +160,18 @@ impl Call<'_> {
         format!("argument {} must be {wanted}, not {}", position + 1, self[position].type_name())
     }
 
+    /// Where Sprig's `x` ignores a failure, its `mustX` fails the template.
+    fn or_unless_must(&self, outcome: Outcome, fallback: Value) -> Outcome {
+        if self.name.starts_with("must") { outcome } else { outcome.or(Ok(fallback)) }
+    }
+
+    fn bytes(&self, position: usize) -> Result<&[u8], String> {
+        self[position].as_bytes().ok_or_else(|| self.wrong(position, "a string"))
+    }
+
     fn text(&self, position: usize) -> Result<&str, String> {
-        self[position].as_str().ok_or_else(|| self.wrong(position, "a string"))
+        str::from_utf8(self.bytes(position)?)
+            .map_err(|_| format!("argument {} is not UTF-8", position + 1))
     }
 
     fn optional_text(&self, position: usize) -> Result<&str, String> {
@@ -99,12 +179,9 @@ impl Call<'_> {
     }
 
     fn int(&self, position: usize) -> Result<i64, String> {
-        match self[position] {
-            Value::Int(number) => Ok(number),
-            Value::Uint(number) => Ok(number as i64),
-            Value::Float(number) if number.fract() == 0.0 => Ok(number as i64),
-            _ => Err(self.wrong(position, "a whole number")),
-        }
+        let float = self[position].as_float().filter(|number| number.fract() == 0.0);
+        let whole = self[position].as_whole().or(float.map(|number| number as i128));
+        whole.map(|number| number as i64).ok_or_else(|| self.wrong(position, "a whole number"))
     }
 
     fn count(&self, position: usize) -> Result<usize, String> {
@@ -113,24 +190,35 @@ impl Call<'_> {
             .map_err(|_| format!("argument {} must not be negative", position + 1))
     }
 
+    /// A negative one is no limit.
+    fn limit(&self, position: usize) -> Result<usize, String> {
+        Ok(self.int(position)?.try_into().unwrap_or(MANY))
+    }
+
     fn list(&self, position: usize) -> Result<&[Value], String> {
         match &self[position] {
-            Value::List(items) => Ok(items),
+            Value::List(list) => Ok(&list.items),
             Value::Nil => Ok(&[]),
             _ => Err(self.wrong(position, "a list")),
         }
     }
 
-    fn map(&self, position: usize) -> Result<Map, String> {
+    fn map(&self, position: usize) -> Result<Rc<Map>, String> {
         match &self[position] {
-            Value::Map(entries) => Ok(Map::clone(entries)),
-            Value::Nil => Ok(Map::new()),
+            Value::Map(map) => Ok(map.clone()),
+            Value::Nil => Ok(Rc::new(Map::new(crate::value::ANY_MAP, Value::Nil, Entries::new()))),
             _ => Err(self.wrong(position, "a map")),
         }
     }
 
-    fn regex(&self, position: usize) -> Result<Regex, String> {
-        Regex::new(self.text(position)?).map_err(fault)
+    fn key(&self, position: usize) -> Result<Key, String> {
+        self.run.charge(self[position].as_bytes().map_or(0, <[u8]>::len))?;
+        Key::of(&self[position]).ok_or_else(|| self.wrong(position, "a string"))
+    }
+
+    /// For work that compares each of so many values with all of another.
+    fn charge_comparisons(&self, count: usize, with: &Value) -> Result<(), String> {
+        self.run.charge(count.saturating_mul(weigh(with, 0)? / READING_DISCOUNT))
     }
 }
 
@@ -147,8 +235,8 @@ fn fault(error: impl ToString) -> String {
     error.to_string()
 }
 
-fn text(text: impl AsRef<str>) -> Outcome {
-    Ok(Value::String(text.as_ref().into()))
+fn text(text: impl AsRef<[u8]>) -> Outcome {
+    Ok(Value::text(text))
 }
 
 fn flag(flag: bool) -> Outcome {
@@ -156,94 +244,32 @@ fn flag(flag: bool) -> Outcome {
 }
 
 /// Stops at the size limit, so that an endless series is refused and not collected.
-fn list(items: impl IntoIterator<Item = Value>) -> Outcome {
+fn list_of(type_name: &'static str, items: impl IntoIterator<Item = Value>) -> Outcome {
     let counted =
         items.into_iter().enumerate().map(|(count, item)| within(count * ITEM_BYTES).map(|_| item));
-    Ok(Value::List(counted.collect::<Result<_, _>>()?))
+    Ok(Value::list(type_name, counted.collect::<Result<Vec<_>, _>>()?))
 }
 
-fn texts(items: impl IntoIterator<Item = impl AsRef<str>>) -> Outcome {
-    list(items.into_iter().map(|item| Value::String(item.as_ref().into())))
+fn list(items: impl IntoIterator<Item = Value>) -> Outcome {
+    list_of(ANY_LIST, items)
 }
 
-fn map(entries: Map) -> Outcome {
-    Ok(Value::Map(Arc::new(entries)))
+fn texts(items: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Outcome {
+    list_of("[]string", items.into_iter().map(Value::text))
 }
 
-/// As Go prints it, but nothing for nil.
-fn shown(value: &Value) -> String {
-    if matches!(value, Value::Nil) { String::new() } else { value.to_string() }
+/// For a function that gives a nil slice where it has no items.
+fn nil_if_empty(list: Value) -> Value {
+    if list.is_true() { list } else { Value::nil_list(list.type_name()) }
 }
 
-/// Joins pieces, and stops at the size limit.
-fn joined(
-    pieces: impl IntoIterator<Item = impl AsRef<str>>,
-    separator: &str,
-) -> Result<String, String> {
-    let mut whole = String::new();
-    for (position, piece) in pieces.into_iter().enumerate() {
-        whole.extend([if position == 0 { "" } else { separator }, piece.as_ref()]);
-        within(whole.len())?;
-    }
-    Ok(whole)
-}
-
-/// Go's split, which cuts between characters when the separator is empty.
-fn split<'a>(whole: &'a str, separator: &'a str) -> impl Iterator<Item = &'a str> {
-    whole.split(separator).filter(move |piece| !separator.is_empty() || !piece.is_empty())
-}
-
-fn replace(whole: &str, old: &str, new: &str) -> Outcome {
-    text(joined(whole.split(old), new)?)
-}
-
-fn replace_matches(pattern: &Regex, whole: &str, new: &str, expands: bool) -> Outcome {
-    let (mut replaced, mut copied) = (String::new(), 0);
-    for found in pattern.captures_iter(whole) {
-        let span = found.get_match().range();
-        replaced.push_str(&whole[copied..span.start]);
-        within(replaced.len() + new.matches('$').count().saturating_mul(span.len()))?;
-        if expands {
-            found.expand(new, &mut replaced)
-        } else {
-            replaced.push_str(new)
-        }
-        copied = span.end;
-    }
-    text(replaced + &whole[copied..])
-}
-
-/// Changes the first letter of each word. Words are runs of letters, digits and underscores.
-fn initials_changed(whole: &str, change: fn(&str) -> String) -> Outcome {
-    let words = whole.split_inclusive(|letter: char| !letter.is_alphanumeric() && letter != '_');
-    let changed = words.map(|word| {
-        let (first, rest) = word.split_at(word.ceil_char_boundary(1));
-        change(first) + rest
-    });
-    text(changed.collect::<String>())
-}
-
-/// Adds what `other` has to `own`, level by level.
-fn merge(own: &mut Map, other: Map, overwrites: bool) {
-    for (key, theirs) in other {
-        match (own.get_mut(&key), theirs) {
-            (Some(Value::Map(ours)), Value::Map(theirs)) => {
-                merge(Arc::make_mut(ours), Arc::unwrap_or_clone(theirs), overwrites)
-            }
-            (Some(ours), _) if ours.is_truthy() && !overwrites => {}
-            (_, theirs) => drop(own.insert(key, theirs)),
-        }
-    }
-}
-
-fn merge_all(call: &Call<'_>, overwrites: bool) -> Outcome {
-    let mut merged = call.map(0)?;
-    for position in 1..call.arguments.len() {
-        merge(&mut merged, call.map(position)?, overwrites);
-    }
-    map(merged)
-}
-
-fn digest(algorithm: &'static ring::digest::Algorithm, call: &Call<'_>) -> Outcome {
-    text(hex::encode(ring::digest::digest(algorithm, call.text(0)?.as_bytes())))
+/// Each as `%v` shows it, without the nil ones.
+fn each_shown(values: &[Value]) -> Result<Vec<Vec<u8>>, String> {
+    let mut size = 0;
+    let show = |value| {
+        let shown = print::plain(value)?;
+        size = within(size + shown.len())?;
+        Ok(shown)
+    };
+    values.iter().filter(|value| **value != Value::Nil).map(show).collect()
 }

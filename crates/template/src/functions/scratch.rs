@@ -1,58 +1,40 @@
 //! `scratch`: values that a template sets in one place and reads in another.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use super::*;
 
-use gotmpl::{TemplateError, Value};
+pub(super) const TYPE: &str = "*template.Scratch";
 
-use super::{Map, Outcome, flag, list, shown, text};
-use crate::limits::weigh;
+#[rustfmt::skip]
+pub(super) const METHODS: &[Function] = &[
+    ("Key", 2..=2, |c| flag(c.run.scratch.get(c.key(1)?).is_some())),
+    ("Get", 2..=2, |c| Ok(c.run.scratch.get(c.key(1)?).unwrap_or_default())),
+    ("Set SetX", 3..=3, |c| set(c, &c.run.scratch, 1)),
+    ("MapSet MapSetX", 4..=4, |c| set(c, &inner_map(c)?, 2)),
+    ("MapValues", 2..=2, map_values),
+];
 
-#[derive(Default)]
-pub(crate) struct Scratch(Mutex<Map>);
-
-impl Scratch {
-    pub(super) fn methods(self: &Arc<Self>) -> Map {
-        let method = |name: &'static str| {
-            // A strong hold would never end if a template stored `scratch` in itself.
-            let scratch = Arc::downgrade(self);
-            let function = move |arguments: &[Value]| {
-                let outcome =
-                    scratch.upgrade().map_or(Ok(Value::Nil), |it| it.call(name, arguments));
-                outcome.map_err(|why| {
-                    TemplateError::Exec(format!("error calling scratch.{name}: {why}"))
-                })
-            };
-            (name.into(), Value::Function(Arc::new(function)))
-        };
-        ["Key", "Get", "Set", "SetX", "MapSet", "MapSetX", "MapValues"].map(method).into()
+/// The key is at `position`, and the value follows it. A name that ends in X keeps an old value.
+fn set(call: &Call<'_>, map: &Rc<Map>, position: usize) -> Outcome {
+    let key = Key::Text(call.key(position)?.to_bytes());
+    let mut entries = call.run.change(map)?;
+    if !call.name.ends_with('X') || !entries.contains_key(&key) {
+        entries.insert(key, call[position + 1].clone());
     }
+    text("")
+}
 
-    fn call(&self, method: &str, arguments: &[Value]) -> Outcome {
-        let mut values = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some((Value::String(key), rest)) = arguments.split_first() else {
-            return Err("its first argument must be a string".into());
-        };
-        match (method, rest) {
-            ("Key", []) => return flag(values.contains_key(key)),
-            ("Get", []) => return Ok(values.get(key).cloned().unwrap_or(Value::Nil)),
-            ("MapValues", []) => {
-                let Some(Value::Map(entries)) = values.get(key) else { return list([]) };
-                return list(entries.values().cloned());
-            }
-            ("Set", [value]) => drop(values.insert(key.clone(), value.clone())),
-            ("SetX", [value]) => drop(values.entry(key.clone()).or_insert(value.clone())),
-            ("MapSet" | "MapSetX", [name, value]) => {
-                let stored = values.entry(key.clone()).or_insert(Value::Map(Arc::default()));
-                let Value::Map(entries) = stored else {
-                    return Err(format!("{key:?} is not a map"));
-                };
-                if method == "MapSet" || !entries.contains_key(&*shown(name)) {
-                    Arc::make_mut(entries).insert(shown(name).into(), value.clone());
-                }
-                weigh(stored, 0)?;
-            }
-            _ => return Err(format!("it does not take {} arguments", arguments.len())),
-        }
-        text("")
+fn inner_map(call: &Call<'_>) -> Result<Rc<Map>, String> {
+    let key = call.key(1)?;
+    let mut entries = call.run.change(&call.run.scratch)?;
+    match entries.entry(key).or_insert_with(|| Value::map(Entries::new())) {
+        Value::Map(map) => Ok(map.clone()),
+        other => Err(format!("the key holds a {}, and not a map", other.type_name())),
+    }
+}
+
+fn map_values(call: &Call<'_>) -> Outcome {
+    match call.run.scratch.get(call.key(1)?) {
+        Some(Value::Map(map)) => list(map.entries().values().cloned()),
+        _ => Ok(Value::nil_list(ANY_LIST)),
     }
 }

@@ -1,9 +1,12 @@
 //! The functions that read variables.
 
-use serde_json::{Value as Json, json};
-use waggon_model::{Namespace, Region, Timestamp};
+use serde_json::Value as Json;
+use waggon_model::{Namespace, Region};
 
 use super::*;
+use crate::formats::json::from_data;
+use crate::time::Time;
+use crate::value::{Fields, IntType, Record};
 use crate::{Query, Whereabouts};
 
 #[rustfmt::skip]
@@ -13,6 +16,9 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("nomadVarList", 0..=1, |c| nomad_var_list(c, false)),
     ("nomadVarListSafe", 0..=1, |c| nomad_var_list(c, true)),
 ];
+
+pub(super) const INSTANT_METHODS: &[Function] =
+    &[("Time", 1..=1, |c| Ok(Time::from_nanos(c.int(0)?).into()))];
 
 /// `PATH@NAMESPACE.REGION`, in which only the path is needed.
 fn located(text: &str) -> (&str, Whereabouts) {
@@ -30,50 +36,67 @@ fn variable(text: &str) -> Query {
     Query::Variable { path: path.trim_end_matches('/').to_owned(), place }
 }
 
-fn metadata(variable: &Json) -> Map {
-    let time = |name: &str| {
-        let time = Timestamp::from_nanos(variable[name].as_i64().unwrap_or_default());
-        time.to_jiff().strftime("%Y-%m-%d %H:%M:%S%.f +0000 UTC").to_string()
-    };
+fn metadata_fields(variable: &Json) -> Fields {
     let plain = ["Namespace", "Path", "CreateIndex", "ModifyIndex"];
-    let times = ["CreateTime", "ModifyTime"].map(|name| (name, json!(time(name))));
-    let all = plain.map(|name| (name, variable[name].clone())).into_iter().chain(times);
-    all.map(|(name, value)| (name.into(), from_data(&value))).collect()
+    let plain = plain.map(|name| (name, from_data(&variable[name])));
+    let time = |name| Value::Int(variable[name].as_i64().unwrap_or_default(), IntType::Instant);
+    plain.into_iter().chain(["CreateTime", "ModifyTime"].map(|name| (name, time(name)))).collect()
 }
 
-/// A map of its items. It and each of them also have the fields that Nomad gives them.
+/// It prints as its path.
+fn metadata(variable: &Json) -> Value {
+    let record = Record::new("*dependency.NomadVarMeta", metadata_fields(variable));
+    Record { text: Some(string(&variable["Path"]).as_bytes().into()), ..record }.into()
+}
+
+/// It prints as its value.
+fn item(key: &str, value: &str, hidden: Fields) -> Value {
+    let fields = [("Key", Value::text(key)), ("Value", Value::text(value))];
+    let record = Record::new("dependency.NomadVarItem", fields);
+    Record { hidden, text: Some(value.as_bytes().into()), is_text_in_json: true, ..record }.into()
+}
+
+/// A map of its items, in which a missing one is empty.
 fn nomad_var(call: &Call<'_>) -> Outcome {
+    const TYPE: &str = "*dependency.NomadVarItems";
     if call.text(0)?.is_empty() {
-        return Ok(Value::Nil);
+        return Ok(Value::Null(TYPE));
     }
     let query = variable(call.text(0)?);
     let found = call.run.host.data(&query)?;
-    let whole = from_data(&found["Items"]);
-    let Value::Map(entries) = &whole else { return Err(call.run.host.missing(&query)) };
-    let mut parent = metadata(&found);
-    let about = map(parent.clone())?;
-    parent.insert("Items".into(), whole.clone());
-    let shared = [("Metadata", about), ("Parent", map(parent)?)];
-    let fields = |own: Vec<(&str, Value)>| -> Map {
-        own.into_iter().chain(shared.clone()).map(|(name, value)| (name.into(), value)).collect()
+    let Some(stored) = found["Items"].as_object() else {
+        return Err(call.run.host.missing(&query));
     };
-    let mut tuples = Vec::new();
-    for (key, item) in entries.iter() {
-        let key = Value::String(key.clone());
-        call.run.fields.add(item, fields(vec![("Key", key.clone()), ("Value", item.clone())]));
-        tuples.push(map([("K".into(), key), ("V".into(), item.clone())].into())?);
-    }
+    let pairs = BTreeMap::from_iter(stored.iter().map(|(key, it)| (key.as_str(), string(it))));
+
+    let whole = Rc::new(Map::new(TYPE, item("", "", Fields::new()), Entries::new()));
+    let mut parent = metadata_fields(&found);
+    parent.push(("Items", Value::Map(whole.clone())));
+    let parent = Value::record("*dependency.NomadVariable", parent);
+    let shared = vec![("Metadata", metadata(&found)), ("Parent", parent)];
+    let items =
+        pairs.iter().map(|(key, value)| (Key::from(*key), item(key, value, shared.clone())));
+    call.run.change(&whole)?.extend(items);
+
+    let tuple = |(key, value): (&&str, &&str)| {
+        Value::record(
+            "dependency.NomadVarTuple",
+            [("K", Value::text(key)), ("V", Value::text(value))],
+        )
+    };
+    let plain = pairs.iter().map(|(key, value)| (Key::from(*key), Value::text(value)));
     let own = vec![
-        ("Keys", texts(entries.keys())?),
-        ("Values", list(entries.values().cloned())?),
-        ("Tuples", list(tuples)?),
-        ("ItemsMap", whole.clone()),
+        ("Keys", texts(pairs.keys())?),
+        ("Values", texts(pairs.values())?),
+        ("Tuples", list_of("[]dependency.NomadVarTuple", pairs.iter().map(tuple))?),
+        ("ItemsMap", Value::map(plain.collect())),
     ];
-    call.run.fields.add(&whole, fields(own));
-    Ok(whole)
+    // The map lives until the rendering ends, and so do these copies of its items.
+    call.run.charge(3 * weigh(&Value::Map(whole.clone()), 0)?)?;
+    whole.hidden.replace([own, shared].concat());
+    Ok(Value::Map(whole))
 }
 
-/// Each entry prints as its path, and has its metadata as fields.
 fn nomad_var_list(call: &Call<'_>, needs_one: bool) -> Outcome {
     let (prefix, place) = located(call.optional_text(0)?);
     let query = Query::Variables { prefix: prefix.to_owned(), place };
@@ -81,9 +104,5 @@ fn nomad_var_list(call: &Call<'_>, needs_one: bool) -> Outcome {
     if needs_one && items(&found).next().is_none() {
         return Err(call.run.host.missing(&query));
     }
-    list(items(&found).map(|variable| {
-        let entry = from_data(&variable["Path"]);
-        call.run.fields.add(&entry, metadata(variable));
-        entry
-    }))
+    list_of("[]*dependency.NomadVarMeta", items(&found).map(metadata))
 }

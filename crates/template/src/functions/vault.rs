@@ -1,18 +1,23 @@
 //! The functions that read Vault.
 
-use serde_json::json;
+use serde_json::Value as Json;
 
+use super::consul_shapes::{number, table, word};
 use super::*;
+use crate::formats::json::from_data;
+use crate::value::ANY_MAP;
 use crate::{Query, VaultQuery};
 
 pub(super) const FUNCTIONS: &[Function] =
     &[("secret", 0..=usize::MAX, secret), ("secrets", 1..=1, secrets)];
 
+const SECRET: &str = "*dependency.Secret";
+
 /// Reads a path. With `KEY=VALUE` arguments it writes them, as to have a certificate issued.
 fn secret(call: &Call<'_>) -> Outcome {
     let path = call.optional_text(0)?.trim().trim_matches('/').to_owned();
     if path.is_empty() {
-        return Ok(Value::Nil);
+        return Ok(Value::Null(SECRET));
     }
     let mut data = Vec::new();
     for position in 1..call.arguments.len() {
@@ -27,22 +32,42 @@ fn secret(call: &Call<'_>) -> Outcome {
         _ => VaultQuery::Write { path, data },
     };
     let answer = call.run.host.data(&Query::Vault(query))?;
-    let auth = Some(&answer["auth"]).filter(|auth| !auth.is_null()).map(|auth| {
-        json!({
-            "ClientToken": auth["client_token"], "Accessor": auth["accessor"],
-            "Policies": auth["policies"], "Metadata": auth["metadata"],
-            "LeaseDuration": auth["lease_duration"], "Renewable": auth["renewable"],
-        })
-    });
-    Ok(from_data(&json!({
-        "Data": answer["data"], "LeaseID": answer["lease_id"], "Renewable": answer["renewable"],
-        "LeaseDuration": answer["lease_duration"], "Warnings": answer["warnings"], "Auth": auth,
-    })))
+    let data = match from_data(&answer["data"]) {
+        Value::Nil => Map::new(ANY_MAP, Value::Nil, Entries::new()).into_nil_if(true).into(),
+        data => data,
+    };
+    let fields = [
+        ("RequestID", word(&answer["request_id"])),
+        ("LeaseID", word(&answer["lease_id"])),
+        ("LeaseDuration", number(&answer["lease_duration"])),
+        ("Renewable", Value::Bool(answer["renewable"] == true)),
+        ("Data", data),
+        ("Warnings", nil_if_empty(texts(items(&answer["warnings"]).map(string))?)),
+        ("Auth", auth(&answer["auth"])?),
+        ("WrapInfo", Value::Null("*dependency.SecretWrapInfo")),
+    ];
+    Ok(Value::record(SECRET, fields))
+}
+
+fn auth(it: &Json) -> Outcome {
+    const TYPE: &str = "*dependency.SecretAuth";
+    let fields = [
+        ("ClientToken", word(&it["client_token"])),
+        ("Accessor", word(&it["accessor"])),
+        ("Policies", texts(items(&it["policies"]).map(string))?),
+        ("Metadata", table(&it["metadata"])),
+        ("LeaseDuration", number(&it["lease_duration"])),
+        ("Renewable", Value::Bool(it["renewable"] == true)),
+    ];
+    Ok(if it.is_null() { Value::Null(TYPE) } else { Value::record(TYPE, fields) })
 }
 
 fn secrets(call: &Call<'_>) -> Outcome {
     match call.text(0)?.trim().trim_matches('/') {
-        "" => list([]),
-        path => Ok(from_data(&*call.run.host.data(&Query::Vault(VaultQuery::List(path.into())))?)),
+        "" => Ok(Value::nil_list("[]string")),
+        path => {
+            let names = call.run.host.data(&Query::Vault(VaultQuery::List(path.into())))?;
+            texts(items(&names).map(string))
+        }
     }
 }

@@ -1,13 +1,29 @@
 //! Sprig's functions, which templates call as `sprig_NAME`.
-//!
-//! Those that read the clock, chance, the environment or DNS are absent on purpose, as on Nomad
-//! since 1.10: a template that renders differently each time restarts its task each time.
 
+mod case;
+mod certificates;
+mod chance;
 mod collections;
+pub(super) mod dates;
 mod numbers;
+mod passwords;
+mod paths;
 mod strings;
+mod urls;
+pub(super) mod versions;
 
 use super::Function;
 
-pub(super) const TABLES: [&[Function]; 3] =
-    [strings::FUNCTIONS, collections::FUNCTIONS, numbers::FUNCTIONS];
+pub(super) const TABLES: [&[Function]; 11] = [
+    case::FUNCTIONS,
+    certificates::FUNCTIONS,
+    chance::FUNCTIONS,
+    collections::FUNCTIONS,
+    dates::FUNCTIONS,
+    numbers::FUNCTIONS,
+    passwords::FUNCTIONS,
+    paths::FUNCTIONS,
+    strings::FUNCTIONS,
+    urls::FUNCTIONS,
+    versions::FUNCTIONS,
+];

@@ -1,67 +1,124 @@
-//! Sprig's arithmetic, series and versions. What is not a number counts as zero.
+//! Sprig's arithmetic and series. What is not a number counts as zero.
 
-use semver::{Version, VersionReq};
+use std::num::IntErrorKind;
+
+use num_bigint::BigInt;
+use num_rational::BigRational;
+use num_traits::{ToPrimitive, Zero};
 
 use crate::functions::*;
+use crate::syntax::literal;
+use crate::text::joined;
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    ("int int64", 1..=1, |c| Ok(Value::Int(whole(&c[0])))),
-    ("atoi", 1..=1, |c| Ok(Value::Int(c.text(0)?.parse().unwrap_or(0)))),
+    ("int", 1..=1, |c| Ok(Value::int(whole(&c[0])))),
+    ("int64", 1..=1, |c| Ok(Value::int64(whole(&c[0])))),
+    ("atoi", 1..=1, atoi),
     ("float64", 1..=1, |c| Ok(Value::Float(real(&c[0])))),
-    ("toDecimal", 1..=1, |c| Ok(Value::Int(i64::from_str_radix(&shown(&c[0]), 8).unwrap_or(0)))),
-    ("add1", 1..=1, |c| Ok(Value::Int(whole(&c[0]).wrapping_add(1)))),
+    ("toDecimal", 1..=1, |c| Ok(Value::int64(i64::from_str_radix(&String::from_utf8_lossy(&print::plain(&c[0])?), 8).unwrap_or(0)))),
+    ("add1", 1..=1, |c| Ok(Value::int64(whole(&c[0]).wrapping_add(1)))),
     ("add", 0..=MANY, |c| fold_whole(c, |a, b| Some(a.wrapping_add(b)))),
     ("sub", 2..=2, |c| fold_whole(c, |a, b| Some(a.wrapping_sub(b)))),
     ("mul", 1..=MANY, |c| fold_whole(c, |a, b| Some(a.wrapping_mul(b)))),
-    ("div", 2..=2, |c| fold_whole(c, i64::checked_div)),
-    ("mod", 2..=2, |c| fold_whole(c, i64::checked_rem)),
+    ("div", 2..=2, |c| fold_whole(c, |a, b| (b != 0).then(|| a.wrapping_div(b)))),
+    ("mod", 2..=2, |c| fold_whole(c, |a, b| (b != 0).then(|| a.wrapping_rem(b)))),
     ("max biggest", 1..=MANY, |c| fold_whole(c, |a, b| Some(a.max(b)))),
     ("min", 1..=MANY, |c| fold_whole(c, |a, b| Some(a.min(b)))),
-    ("add1f", 1..=1, |c| Ok(Value::Float(real(&c[0]) + 1.0))),
-    ("addf", 0..=MANY, |c| fold_real(c, |a, b| a + b)),
-    ("subf", 1..=MANY, |c| fold_real(c, |a, b| a - b)),
-    ("mulf", 1..=MANY, |c| fold_real(c, |a, b| a * b)),
-    ("divf", 1..=MANY, |c| fold_real(c, |a, b| a / b)),
-    ("maxf", 1..=MANY, |c| fold_real(c, f64::max)),
-    ("minf", 1..=MANY, |c| fold_real(c, f64::min)),
+    ("add1f", 1..=1, |c| fold_decimal(c, &[c[0].clone(), Value::int(1)], |a, b| Some(a + b))),
+    ("addf", 0..=MANY, |c| fold_decimal(c, c.arguments, |a, b| Some(a + b))),
+    ("subf", 1..=MANY, |c| fold_decimal(c, c.arguments, |a, b| Some(a - b))),
+    ("mulf", 1..=MANY, |c| fold_decimal(c, c.arguments, |a, b| Some(a * b))),
+    ("divf", 1..=MANY, |c| fold_decimal(c, c.arguments, divide)),
+    ("maxf", 1..=MANY, |c| Ok(Value::Float(c.arguments.iter().map(real).fold(f64::NEG_INFINITY, f64::max)))),
+    ("minf", 1..=MANY, |c| Ok(Value::Float(c.arguments.iter().map(real).fold(f64::INFINITY, f64::min)))),
     ("ceil", 1..=1, |c| Ok(Value::Float(real(&c[0]).ceil()))),
     ("floor", 1..=1, |c| Ok(Value::Float(real(&c[0]).floor()))),
-    ("round", 2..=2, |c| { let scale = 10_f64.powf(real(&c[1])); Ok(Value::Float((real(&c[0]) * scale).round() / scale)) }),
-    ("until", 1..=1, |c| list(steps(0, c.int(0)?, c.int(0)?.signum()).map(Value::Int))),
-    ("untilStep", 3..=3, |c| list(steps(c.int(0)?, c.int(1)?, c.int(2)?).map(Value::Int))),
-    ("seq", 1..=3, sequence),
-    ("duration", 1..=1, |c| text(waggon_model::Duration::from_nanos(whole(&c[0]).unsigned_abs().saturating_mul(1_000_000_000)).to_string())),
-    ("semver", 1..=1, describe_version),
-    ("semverCompare", 2..=2, compare_version),
+    ("round", 2..=3, round),
+    ("until", 1..=1, |c| list_of("[]int", steps(0, c.int(0)?, c.int(0)?.signum()).map(Value::int))),
+    ("untilStep", 3..=3, |c| list_of("[]int", steps(c.int(0)?, c.int(1)?, c.int(2)?).map(Value::int))),
+    ("seq", 0..=MANY, sequence),
 ];
+
+fn as_str(value: &Value) -> &str {
+    value.as_bytes().and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default()
+}
 
 fn real(value: &Value) -> f64 {
     match value {
-        Value::String(text) => text.parse().unwrap_or(0.0),
         Value::Bool(flag) => f64::from(u8::from(*flag)),
-        other => other.as_float().unwrap_or(0.0),
+        _ => (value.as_float().or(value.as_whole().map(|number| number as f64)))
+            .or_else(|| literal::float(as_str(value)))
+            .unwrap_or(0.0),
     }
 }
 
-fn whole(value: &Value) -> i64 {
-    match value {
-        Value::Int(number) => *number,
-        Value::String(text) => text.parse().unwrap_or(0),
-        other => real(other) as i64,
+/// A string is read as Go's source would be, so `010` is 8. It may end in `.0`.
+pub(super) fn whole(value: &Value) -> i64 {
+    if value.as_bytes().is_none() {
+        return value.as_whole().map_or_else(|| real(value) as i64, |number| number as i64);
     }
+    let text = as_str(value);
+    let zeros = |(_, after): &(&str, &str)| !after.is_empty() && after.bytes().all(|it| it == b'0');
+    let digits = text.split_once('.').filter(zeros).map_or(text, |(before, _)| before);
+    literal::whole(digits).and_then(|number| number.try_into().ok()).unwrap_or(0)
+}
+
+fn atoi(call: &Call<'_>) -> Outcome {
+    let number = call.text(0)?.parse::<i64>().unwrap_or_else(|error| match error.kind() {
+        IntErrorKind::PosOverflow => i64::MAX,
+        IntErrorKind::NegOverflow => i64::MIN,
+        _ => 0,
+    });
+    Ok(Value::int(number))
 }
 
 fn fold_whole(call: &Call<'_>, step: fn(i64, i64) -> Option<i64>) -> Outcome {
     let mut numbers = call.arguments.iter().map(whole);
     let first = numbers.next().unwrap_or(0);
-    numbers.try_fold(first, step).map(Value::Int).ok_or("division by zero".into())
+    numbers.try_fold(first, step).map(Value::int64).ok_or("division by zero".into())
 }
 
-/// Sprig works in decimal, so 0.1 and 0.2 make 0.3. Fifteen digits hide the binary error.
-fn fold_real(call: &Call<'_>, step: fn(f64, f64) -> f64) -> Outcome {
-    let result = call.arguments.iter().map(real).reduce(step).unwrap_or(0.0);
-    format!("{result:.14e}").parse().map(Value::Float).map_err(fault)
+fn power_of_ten(exponent: usize) -> BigInt {
+    BigInt::from(10).pow(exponent as u32)
+}
+
+/// The shortest decimal that stands for the float.
+fn decimal(value: &Value) -> Result<BigRational, String> {
+    let text = real(value).to_string();
+    let (before, after) = text.split_once('.').unwrap_or((&text, ""));
+    let digits = format!("{before}{after}").parse().map_err(|_| format!("{text} is not finite"))?;
+    Ok(BigRational::new(digits, power_of_ten(after.len())))
+}
+
+/// Sprig works in decimal, so 0.1 and 0.2 make 0.3.
+fn fold_decimal(
+    call: &Call<'_>,
+    numbers: &[Value],
+    step: fn(BigRational, BigRational) -> Option<BigRational>,
+) -> Outcome {
+    let mut result = numbers.first().map_or(Ok(BigRational::zero()), decimal)?;
+    for number in numbers.iter().skip(1) {
+        result = step(result, decimal(number)?).ok_or("division by zero")?;
+        let bits = (result.numer().bits() + result.denom().bits()) as usize;
+        call.run.charge(16 * STEP_BYTES + bits.saturating_pow(2) / 16)?;
+    }
+    Ok(Value::Float(result.to_f64().unwrap_or(f64::NAN)))
+}
+
+/// A quotient has sixteen decimals.
+fn divide(dividend: BigRational, divisor: BigRational) -> Option<BigRational> {
+    let scale = power_of_ten(16);
+    (!divisor.is_zero()).then(|| (dividend / divisor * &scale).round() / scale)
+}
+
+/// The third argument is the fraction from which it rounds away from zero.
+fn round(call: &Call<'_>) -> Outcome {
+    let scale = 10_f64.powi(call.int(1)?.clamp(-400, 400) as i32);
+    let (scaled, threshold) = (real(&call[0]) * scale, call.arguments.get(2).map_or(0.5, real));
+    let size = scaled.abs();
+    let rounded = if size.fract() >= threshold { size.ceil() } else { size.floor() };
+    Ok(Value::Float(rounded.copysign(scaled) / scale))
 }
 
 fn steps(start: i64, end: i64, step: i64) -> impl Iterator<Item = i64> {
@@ -71,69 +128,13 @@ fn steps(start: i64, end: i64, step: i64) -> impl Iterator<Item = i64> {
 
 /// As the program `seq`, which includes the end.
 fn sequence(call: &Call<'_>) -> Outcome {
-    let count = call.arguments.len();
-    let (start, end) = (if count == 1 { 1 } else { call.int(0)? }, call.int(count - 1)?);
-    let step = if count == 3 {
-        call.int(1)?
-    } else if end < start {
-        -1
-    } else {
-        1
+    let (start, end) = match call.arguments.len() {
+        1 => (1, call.int(0)?),
+        count @ (2 | 3) => (call.int(0)?, call.int(count - 1)?),
+        _ => return text(""),
     };
-    text(joined(
-        steps(start, end.saturating_add(step.signum()), step).map(|number| number.to_string()),
-        " ",
-    )?)
-}
-
-/// Takes a leading `v`, and versions of one or two numbers.
-fn version(text: &str) -> Result<Version, String> {
-    let text = text.trim().trim_start_matches('v');
-    let (numbers, rest) = text.split_at(text.find(['-', '+']).unwrap_or(text.len()));
-    let missing = ".0".repeat(2_usize.saturating_sub(numbers.matches('.').count()));
-    Version::parse(&format!("{numbers}{missing}{rest}")).map_err(fault)
-}
-
-fn describe_version(call: &Call<'_>) -> Outcome {
-    let version = version(call.text(0)?)?;
-    let numbers = [("Major", version.major), ("Minor", version.minor), ("Patch", version.patch)];
-    let words = [
-        ("Prerelease", version.pre.as_str()),
-        ("Metadata", version.build.as_str()),
-        ("Original", call.text(0)?),
-    ];
-    let numbers = numbers.map(|(key, number)| (key.into(), Value::Uint(number)));
-    map(numbers
-        .into_iter()
-        .chain(words.map(|(key, word)| (key.into(), Value::String(word.into()))))
-        .collect())
-}
-
-fn compare_version(call: &Call<'_>) -> Outcome {
-    let version = version(call.text(1)?)?;
-    let comparison =
-        Regex::new(r"([<>=!~^]*)\s*v?([0-9xX*][^\s,]*)(?:\s+-\s+v?([^\s,]+))?").map_err(fault)?;
-    let mut is_met = false;
-    for alternative in call.text(0)?.split("||") {
-        let mut verdicts = Vec::new();
-        for parts in comparison.captures_iter(alternative) {
-            // To the library a bare version is a caret range, and there is no `!=`.
-            let requirement = match (&parts[1], &parts[2], parts.get(3)) {
-                (_, low, Some(high)) => format!(">={low}, <={}", high.as_str()),
-                ("" | "!=", "*" | "x" | "X", _) => "*".to_owned(),
-                ("" | "!=", exact, _) => format!("={exact}"),
-                ("~>", near, _) => format!("~{near}"),
-                (operator, bound, _) => format!("{operator}{bound}"),
-            };
-            verdicts.push(
-                VersionReq::parse(&requirement).map_err(fault)?.matches(&version)
-                    != (&parts[1] == "!="),
-            );
-        }
-        is_met |= verdicts
-            .into_iter()
-            .reduce(|a, b| a && b)
-            .ok_or(format!("{alternative:?} is not a constraint"))?;
-    }
-    flag(is_met)
+    let direction = if end < start { -1 } else { 1 };
+    let step = if call.arguments.len() == 3 { call.int(1)? } else { direction };
+    let numbers = steps(start, end.saturating_add(direction), step);
+    text(joined(numbers.map(|number| number.to_string()), " ")?)
 }

@@ -1,224 +1,181 @@
-//! Sprig's functions on text: case, cutting, patterns, encodings and paths.
+//! Sprig's functions on text: cutting, joining, patterns and encodings. Lengths are in bytes.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bstr::ByteSlice;
 use data_encoding::BASE32;
-use heck::{ToKebabCase, ToSnakeCase, ToUpperCamelCase};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, SHA512};
 
+use crate::formats::json::{self, Style};
+use crate::functions::consul::{self, digest, to_json};
+use crate::functions::patterns::Search;
 use crate::functions::*;
+use crate::text::{append, joined, letters, quote, split, trim_space};
 
 #[rustfmt::skip]
 pub(super) const FUNCTIONS: &[Function] = &[
-    ("upper", 1..=1, |c| text(c.text(0)?.to_uppercase())),
-    ("lower", 1..=1, |c| text(c.text(0)?.to_lowercase())),
-    ("title", 1..=1, |c| initials_changed(c.text(0)?, str::to_uppercase)),
-    ("untitle", 1..=1, |c| initials_changed(c.text(0)?, str::to_lowercase)),
-    ("swapcase", 1..=1, |c| text(c.text(0)?.chars().map(swap_case).collect::<String>())),
-    ("snakecase", 1..=1, |c| text(c.text(0)?.to_snake_case())),
-    ("kebabcase", 1..=1, |c| text(c.text(0)?.to_kebab_case())),
-    ("camelcase", 1..=1, |c| text(c.text(0)?.to_upper_camel_case())),
-    ("initials", 1..=1, |c| text(c.text(0)?.split_whitespace().filter_map(|word| word.chars().next()).collect::<String>())),
+    ("hello", 0..=0, |_| text("Hello!")),
+    ("env", 1..=1, consul::env),
+    ("expandenv", 1..=1, expand_env),
 
-    ("trim", 1..=1, |c| text(c.text(0)?.trim())),
-    ("trimAll trimall", 2..=2, |c| text(c.text(1)?.trim_matches(&*Vec::from_iter(c.text(0)?.chars())))),
-    ("trimPrefix", 2..=2, |c| text(c.text(1)?.strip_prefix(c.text(0)?).unwrap_or(c.text(1)?))),
-    ("trimSuffix", 2..=2, |c| text(c.text(1)?.strip_suffix(c.text(0)?).unwrap_or(c.text(1)?))),
-    ("nospace", 1..=1, |c| text(c.text(0)?.replace(char::is_whitespace, ""))),
-    ("substr", 3..=3, |c| text(between(c.text(2)?, c.count(0).unwrap_or(0), c.count(1).unwrap_or(MANY)))),
+    ("trim", 1..=1, |c| text(trim_space(c.bytes(0)?))),
+    ("trimAll trimall", 2..=2, consul::trim),
+    ("trimPrefix", 2..=2, consul::trim_prefix),
+    ("trimSuffix", 2..=2, consul::trim_suffix),
+    ("nospace", 1..=1, |c| text(joined(letters(c.bytes(0)?).filter(|it| !it.0.is_whitespace()).map(|it| it.1), "")?)),
+    ("substr", 3..=3, substring),
     ("trunc", 2..=2, truncate),
-    ("abbrev", 2..=2, abbreviate),
-    ("wrap", 2..=2, |c| wrap(c.text(1)?, c.count(0)?, "\n", false)),
-    ("wrapWith", 3..=3, |c| wrap(c.text(2)?, c.count(0)?, c.text(1)?, true)),
-    ("repeat", 2..=2, |c| within(c.count(0)?.saturating_mul(c.text(1)?.len())).and_then(|_| text(c.text(1)?.repeat(c.count(0)?)))),
-    ("replace", 3..=3, |c| replace(c.text(2)?, c.text(0)?, c.text(1)?)),
+    ("abbrev", 2..=2, |c| text(abbreviate(c.bytes(1)?, 0, c.limit(0)?))),
+    ("abbrevboth", 3..=3, |c| text(abbreviate(c.bytes(2)?, c.int(0)?.try_into().unwrap_or(0), c.limit(1)?))),
+    ("wrap", 2..=2, |c| wrap(c.bytes(1)?, c.int(0)?, b"", false)),
+    ("wrapWith", 3..=3, |c| wrap(c.bytes(2)?, c.int(0)?, c.bytes(1)?, true)),
+    ("repeat", 2..=2, |c| within(c.count(0)?.saturating_mul(c.bytes(1)?.len())).and_then(|_| text(c.bytes(1)?.repeat(c.count(0)?)))),
+    ("replace", 3..=3, consul::replace),
     ("indent", 2..=2, |c| text(indent(c)?)),
-    ("nindent", 2..=2, |c| text(format!("\n{}", indent(c)?))),
-    ("contains", 2..=2, |c| flag(c.text(1)?.contains(c.text(0)?))),
-    ("hasPrefix", 2..=2, |c| flag(c.text(1)?.starts_with(c.text(0)?))),
-    ("hasSuffix", 2..=2, |c| flag(c.text(1)?.ends_with(c.text(0)?))),
+    ("nindent", 2..=2, |c| text([b"\n", &indent(c)?[..]].concat())),
+    ("contains", 2..=2, |c| flag(c.bytes(1)?.contains_str(c.bytes(0)?))),
+    ("hasPrefix", 2..=2, |c| flag(c.bytes(1)?.starts_with(c.bytes(0)?))),
+    ("hasSuffix", 2..=2, |c| flag(c.bytes(1)?.ends_with(c.bytes(0)?))),
     ("plural", 3..=3, |c| Ok(c[usize::from(c.int(2)? != 1)].clone())),
-    ("cat", 0..=MANY, |c| each_shown(c, |it| it)),
-    ("quote", 0..=MANY, |c| each_shown(c, |it| serde_json::Value::from(it).to_string())),
-    ("squote", 0..=MANY, |c| each_shown(c, |it| format!("'{it}'"))),
-    ("toString", 1..=1, |c| text(c[0].to_string())),
-    ("toStrings", 1..=1, |c| texts(as_texts(&c[0]))),
-    ("join", 2..=2, |c| text(joined(as_texts(&c[1]), c.text(0)?)?)),
-    ("sortAlpha", 1..=1, |c| { let mut items = as_texts(&c[0]); items.sort(); texts(items) }),
-    ("splitList", 2..=2, |c| texts(split(c.text(1)?, c.text(0)?))),
-    ("split", 2..=2, |c| numbered(split(c.text(1)?, c.text(0)?))),
-    ("splitn", 3..=3, |c| numbered(c.text(2)?.splitn(c.count(1).unwrap_or(MANY), c.text(0)?))),
+    ("cat", 0..=MANY, |c| text(joined(each_shown(c.arguments)?, " ")?)),
+    ("quote", 0..=MANY, |c| text(joined(each_shown(c.arguments)?.iter().map(|it| quote(it, '"', false)), " ")?)),
+    ("squote", 0..=MANY, |c| text(joined(each_shown(c.arguments)?.iter().map(|it| [b"'", &it[..], b"'"].concat()), " ")?)),
+    ("toString", 1..=1, |c| text(print::plain(&c[0])?)),
+    ("toStrings", 1..=1, |c| texts(as_texts(&c[0])?)),
+    ("join", 2..=2, |c| text(joined(as_texts(&c[1])?, c.bytes(0)?)?)),
+    ("sortAlpha", 1..=1, |c| { let mut items = as_texts(&c[0])?; items.sort(); texts(items) }),
+    ("splitList", 2..=2, |c| texts(split(c.bytes(1)?, c.bytes(0)?, MANY))),
+    ("split", 2..=2, |c| numbered(split(c.bytes(1)?, c.bytes(0)?, MANY))),
+    ("splitn", 3..=3, |c| numbered(split(c.bytes(2)?, c.bytes(0)?, c.limit(1)?))),
 
-    ("regexMatch", 2..=2, |c| flag(c.regex(0)?.is_match(c.text(1)?))),
-    ("regexFind", 2..=2, |c| text(c.regex(0)?.find(c.text(1)?).map_or("", |found| found.as_str()))),
-    ("regexFindAll", 3..=3, |c| texts(c.regex(0)?.find_iter(c.text(1)?).take(c.count(2).unwrap_or(MANY)).map(|it| it.as_str()))),
-    ("regexSplit", 3..=3, |c| texts(c.regex(0)?.splitn(c.text(1)?, c.count(2).unwrap_or(MANY)))),
-    ("regexReplaceAll", 3..=3, |c| replace_matches(&c.regex(0)?, c.text(1)?, c.text(2)?, true)),
-    ("regexReplaceAllLiteral", 3..=3, |c| replace_matches(&c.regex(0)?, c.text(1)?, c.text(2)?, false)),
-    ("regexQuoteMeta", 1..=1, |c| replace_matches(&Regex::new(r"[\\.+*?()|\[\]{}^$]").map_err(fault)?, c.text(0)?, r"\$0", true)),
+    ("regexMatch mustRegexMatch", 2..=2, |c| c.bytes(1).and_then(|_| c.or_unless_must(Search::new(c, 1).and_then(|it| flag(it.is_match())), Value::Bool(false)))),
+    ("regexFind mustRegexFind", 2..=2, |c| Search::new(c, 1).and_then(|it| text(it.matches().next().unwrap_or_default()))),
+    ("regexFindAll mustRegexFindAll", 3..=3, |c| Search::new(c, 1).and_then(|it| texts(it.matches().take(c.limit(2)?))).map(nil_if_empty)),
+    ("regexSplit mustRegexSplit", 3..=3, |c| Search::new(c, 1)?.split(c.limit(2)?)),
+    ("regexReplaceAll mustRegexReplaceAll", 3..=3, |c| Search::new(c, 1)?.replace(c.bytes(2)?, true)),
+    ("regexReplaceAllLiteral mustRegexReplaceAllLiteral", 3..=3, |c| Search::new(c, 1)?.replace(c.bytes(2)?, false)),
+    ("regexQuoteMeta", 1..=1, quote_meta),
 
-    ("b64enc", 1..=1, |c| text(BASE64_STANDARD.encode(c.text(0)?))),
-    ("b64dec", 1..=1, |c| encoding::from_base64(&BASE64_STANDARD, c.text(0)?)),
-    ("b32enc", 1..=1, |c| text(BASE32.encode(c.text(0)?.as_bytes()))),
-    ("b32dec", 1..=1, |c| encoding::from_bytes(BASE32.decode(c.text(0)?.as_bytes()).map_err(fault)?)),
+    ("b64enc", 1..=1, |c| text(BASE64_STANDARD.encode(c.bytes(0)?))),
+    ("b64dec", 1..=1, |c| text(consul::from_base64(c.bytes(0)?)?)),
+    ("b32enc", 1..=1, |c| text(BASE32.encode(c.bytes(0)?))),
+    ("b32dec", 1..=1, |c| text(BASE32.decode(&c.bytes(0)?.replace("\r", "").replace("\n", "")).map_err(fault)?)),
     ("sha1sum", 1..=1, |c| digest(&SHA1_FOR_LEGACY_USE_ONLY, c)),
     ("sha256sum", 1..=1, |c| digest(&SHA256, c)),
     ("sha512sum", 1..=1, |c| digest(&SHA512, c)),
-    ("adler32sum", 1..=1, |c| text(adler32(c.text(0)?).to_string())),
-    ("fromJson", 1..=1, |c| encoding::from_json(c.text(0)?)),
-    ("toJson", 1..=1, |c| text(encoding::escape_html(&encoding::to_json(&c[0], false)?))),
-    ("toPrettyJson", 1..=1, |c| text(encoding::escape_html(&encoding::to_json(&c[0], true)?))),
-    ("toRawJson", 1..=1, |c| text(encoding::to_json(&c[0], false)?)),
-
-    ("clean osClean", 1..=1, |c| text(clean(c.text(0)?))),
-    ("dir osDir", 1..=1, |c| text(clean(c.text(0)?.trim_end_matches(|letter| letter != '/')))),
-    ("base osBase", 1..=1, |c| text(base(c.text(0)?))),
-    ("ext osExt", 1..=1, |c| text(extension(c.text(0)?))),
-    ("isAbs osIsAbs", 1..=1, |c| flag(c.text(0)?.starts_with('/'))),
-    ("urlParse", 1..=1, parse_url),
-    ("urlJoin", 1..=1, join_url),
+    ("adler32sum", 1..=1, |c| text(adler32(c.bytes(0)?).to_string())),
+    ("fromJson mustFromJson", 1..=1, |c| c.or_unless_must(json::read(c.bytes(0)?), Value::Nil)),
+    ("toJson mustToJson", 1..=1, |c| to_json(c, Style { is_pretty: false, escapes_html: true })),
+    ("toPrettyJson mustToPrettyJson", 1..=1, |c| to_json(c, Style { is_pretty: true, escapes_html: true })),
+    ("toRawJson mustToRawJson", 1..=1, |c| to_json(c, Style { is_pretty: false, escapes_html: false })),
 ];
 
-fn swap_case(letter: char) -> String {
-    if letter.is_uppercase() {
-        letter.to_lowercase().collect()
-    } else {
-        letter.to_uppercase().collect()
+/// `$NAME` and `${NAME}`, as a shell reads them.
+fn expand_env(call: &Call<'_>) -> Outcome {
+    let (mut output, mut rest) = (Vec::new(), call.text(0)?);
+    while let Some((before, after)) = rest.split_once('$') {
+        append(&mut output, before)?;
+        let is_word = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
+        let (name, after) = match after.strip_prefix('{') {
+            Some(inside) => {
+                call.run.charge(inside.len() / READING_DISCOUNT)?;
+                inside.split_once('}').unwrap_or(("", inside))
+            }
+            None if after.starts_with(|it: char| "*#$@!?-".contains(it) || it.is_ascii_digit()) => {
+                after.split_at(1)
+            }
+            None if after.starts_with(is_word) => {
+                after.split_at(after.find(|it| !is_word(it)).unwrap_or(after.len()))
+            }
+            None => {
+                append(&mut output, "$")?;
+                ("", after)
+            }
+        };
+        call.run.charge(STEP_BYTES)?;
+        append(&mut output, call.run.host.env(name).unwrap_or_default())?;
+        rest = after;
     }
+    append(&mut output, rest).and_then(|()| text(output))
 }
 
-/// By bytes, as in Go, but never through a character.
-fn between(whole: &str, start: usize, end: usize) -> &str {
-    whole.get(whole.floor_char_boundary(start)..whole.floor_char_boundary(end)).unwrap_or_default()
+fn substring(call: &Call<'_>) -> Outcome {
+    let whole = call.bytes(2)?;
+    let (start, end) = (call.int(0)?.try_into().unwrap_or(0), call.limit(1)?.min(whole.len()));
+    text(whole.get(start..end).ok_or("the start is past the end")?)
 }
 
 fn truncate(call: &Call<'_>) -> Outcome {
-    let (count, whole) = (call.int(0)?, call.text(1)?);
-    let length = count.unsigned_abs() as usize;
-    text(if count < 0 {
-        between(whole, whole.len().saturating_sub(length), MANY)
+    let (count, whole) = (call.int(0)?, call.bytes(1)?);
+    let length = whole.len().min(count.unsigned_abs() as usize);
+    text(if count < 0 { &whole[whole.len() - length..] } else { &whole[..length] })
+}
+
+/// At most `width` bytes that show what is at `offset`, with dots for what is left out.
+fn abbreviate(whole: &[u8], offset: usize, width: usize) -> Vec<u8> {
+    const DOTS: &[u8] = b"...";
+    if whole.len() <= width || width < if offset > 0 { 7 } else { 4 } {
+        return whole.to_vec();
+    }
+    let kept = width - DOTS.len();
+    match offset.min(whole.len() - kept) {
+        ..=4 => [&whole[..kept], DOTS].concat(),
+        offset => [DOTS, &abbreviate(&whole[offset..], 0, kept)].concat(),
+    }
+}
+
+fn wrap(whole: &[u8], width: i64, ending: &[u8], cuts_words: bool) -> Outcome {
+    let (width, mut rest, mut output) = (width.max(1) as usize, whole, Vec::new());
+    while rest.len() > width {
+        if let Some(after) = rest.strip_prefix(b" ") {
+            rest = after;
+            continue;
+        }
+        let space = rest[..=width].rfind_byte(b' ');
+        let (line, after) = match space.or_else(|| (!cuts_words).then(|| rest.find_byte(b' '))?) {
+            Some(space) => (&rest[..space], &rest[space + 1..]),
+            None if cuts_words => rest.split_at(width),
+            None => break,
+        };
+        append(&mut output, line)?;
+        append(&mut output, if ending.is_empty() { b"\n" } else { ending })?;
+        rest = after;
+    }
+    append(&mut output, rest).and_then(|()| text(output))
+}
+
+fn indent(call: &Call<'_>) -> Result<Vec<u8>, String> {
+    let margin = b" ".repeat(within(call.count(0)?)?);
+    joined(call.bytes(1)?.split_str("\n").map(|line| [&margin, line].concat()), "\n")
+}
+
+fn as_texts(value: &Value) -> Result<Vec<Vec<u8>>, String> {
+    each_shown(if let Value::List(list) = value {
+        &list.items
     } else {
-        between(whole, 0, length)
+        std::slice::from_ref(value)
     })
 }
 
-fn abbreviate(call: &Call<'_>) -> Outcome {
-    let (width, whole) = (call.count(0)?, call.text(1)?);
-    if width < 4 || whole.len() <= width {
-        text(whole)
-    } else {
-        text(format!("{}...", between(whole, 0, width - 3)))
-    }
-}
-
-fn wrap(whole: &str, width: usize, ending: &str, cuts_words: bool) -> Outcome {
-    let (width, mut rest, mut lines) = (width.max(1), whole, Vec::new());
-    while rest.len() > width {
-        let space = between(rest, 0, width + 1).rfind(' ');
-        let cut =
-            space.or(cuts_words.then(|| rest.ceil_char_boundary(width))).or_else(|| rest.find(' '));
-        let Some(cut) = cut else { break };
-        lines.push(&rest[..cut]);
-        rest = rest[cut..].trim_start_matches(' ');
-    }
-    text(joined(lines.into_iter().chain([rest]), ending)?)
-}
-
-fn indent(call: &Call<'_>) -> Result<String, String> {
-    let margin = " ".repeat(within(call.count(0)?)?);
-    joined(call.text(1)?.split('\n').map(|line| format!("{margin}{line}")), "\n")
-}
-
-fn each_shown(call: &Call<'_>, dress: fn(String) -> String) -> Outcome {
-    let present = call.arguments.iter().filter(|value| !matches!(value, Value::Nil));
-    text(joined(present.map(shown).map(dress), " ")?)
-}
-
-fn as_texts(value: &Value) -> Vec<String> {
-    let items = if let Value::List(items) = value { items } else { std::slice::from_ref(value) };
-    items.iter().filter(|item| !matches!(item, Value::Nil)).map(shown).collect()
-}
-
-fn numbered<'a>(pieces: impl Iterator<Item = &'a str>) -> Outcome {
-    let entry = |(position, piece): (usize, &str)| {
+fn numbered<'a>(pieces: impl Iterator<Item = &'a [u8]>) -> Outcome {
+    let entry = |(position, piece): (usize, &[u8])| {
         within(position * ITEM_BYTES)?;
-        Ok((format!("_{position}").into(), text(piece)?))
+        Ok((format!("_{position}").as_str().into(), Value::text(piece)))
     };
-    map(pieces.enumerate().map(entry).collect::<Result<_, String>>()?)
+    Ok(Value::string_map(pieces.enumerate().map(entry).collect::<Result<_, String>>()?))
 }
 
-fn adler32(whole: &str) -> u32 {
+fn quote_meta(call: &Call<'_>) -> Outcome {
+    let escaped =
+        |&byte: &u8| br"\.+*?()|[]{}^$".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
+    text(Vec::from_iter(call.bytes(0)?.iter().flat_map(escaped)))
+}
+
+fn adler32(whole: &[u8]) -> u32 {
     const MODULUS: u32 = 65_521;
-    let step = |(low, high), byte| {
+    let step = |(low, high), &byte| {
         ((low + u32::from(byte)) % MODULUS, (high + low + u32::from(byte)) % MODULUS)
     };
-    let (low, high) = whole.bytes().fold((1, 0), step);
+    let (low, high) = whole.iter().fold((1, 0), step);
     high << 16 | low
-}
-
-fn clean(path: &str) -> String {
-    let (is_absolute, mut parts) = (path.starts_with('/'), Vec::new());
-    for part in path.split('/') {
-        match part {
-            ".." if parts.last().is_some_and(|last| *last != "..") => {
-                parts.truncate(parts.len() - 1)
-            }
-            ".." if is_absolute => {}
-            "" | "." => {}
-            _ => parts.push(part),
-        }
-    }
-    match (is_absolute, parts.join("/")) {
-        (true, rest) => format!("/{rest}"),
-        (false, rest) if rest.is_empty() => ".".to_owned(),
-        (false, rest) => rest,
-    }
-}
-
-fn base(path: &str) -> &str {
-    path.rsplit('/').find(|part| !part.is_empty()).unwrap_or(if path.is_empty() {
-        "."
-    } else {
-        "/"
-    })
-}
-
-fn extension(path: &str) -> &str {
-    path.rfind(['.', '/'])
-        .map(|at| &path[at..])
-        .filter(|end| end.starts_with('.'))
-        .unwrap_or_default()
-}
-
-fn parse_url(call: &Call<'_>) -> Outcome {
-    use url::Position::{AfterPassword, AfterPort, BeforeHost, BeforeUsername};
-    let url = url::Url::parse(call.text(0)?).map_err(fault)?;
-    let parts = [
-        ("scheme", url.scheme()),
-        ("host", &url[BeforeHost..AfterPort]),
-        ("hostname", url.host_str().unwrap_or_default()),
-        ("path", url.path()),
-        ("query", url.query().unwrap_or_default()),
-        ("fragment", url.fragment().unwrap_or_default()),
-        ("userinfo", &url[BeforeUsername..AfterPassword]),
-        ("opaque", ""),
-    ];
-    map(parts.map(|(key, part)| (key.into(), Value::String(part.into()))).into())
-}
-
-fn join_url(call: &Call<'_>) -> Outcome {
-    let parts = call.map(0)?;
-    let part = |(before, key, after): (&str, &str, &str)| {
-        let part = parts.get(key).map(shown).filter(|part| !part.is_empty())?;
-        Some(format!("{before}{part}{after}"))
-    };
-    let layout = [
-        ("", "scheme", "://"),
-        ("", "userinfo", "@"),
-        ("", "host", ""),
-        ("", "path", ""),
-        ("?", "query", ""),
-        ("#", "fragment", ""),
-    ];
-    text(layout.into_iter().filter_map(part).collect::<String>())
 }

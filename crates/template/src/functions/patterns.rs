@@ -1,0 +1,153 @@
+//! Matches, replaces and splits by a regular expression, as Go's `regexp` does.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use bstr::ByteSlice;
+use regex::Captures;
+use waggon_model::go_regex::{self, GoRegex};
+
+use super::*;
+use crate::text::{append, chars, is_stray_byte, letters};
+
+/// For one compiled pattern. It is far more than a written one needs.
+const MAX_PATTERN_BYTES: usize = 1 << 20;
+/// A loop uses the same few patterns, and each is compiled once.
+const MAX_KEPT: usize = 32;
+const COMPILING_WORK: usize = 128 * 1024;
+
+/// A pattern and the text that it is run on.
+pub(super) struct Search<'a> {
+    run: &'a Run<'a>,
+    pattern: Rc<GoRegex>,
+    bytes: &'a [u8],
+    /// With U+FFFD for each byte that is not UTF-8.
+    text: Cow<'a, str>,
+    /// Where those end in `text`. Each is two bytes longer than the byte that it stands for.
+    replaced: Vec<usize>,
+}
+
+impl<'a> Search<'a> {
+    /// The pattern is the first argument, and the text is at `position`.
+    pub(super) fn new(call: &'a Call<'a>, position: usize) -> Result<Self, String> {
+        let (run, bytes) = (call.run, call.bytes(position)?);
+        let pattern = compile(run, call.text(0)?)?;
+        run.charge(bytes.len())?;
+        if let Ok(text) = bytes.to_str() {
+            return Ok(Self { run, pattern, bytes, text: text.into(), replaced: Vec::new() });
+        }
+        let (mut text, mut replaced) = (String::new(), Vec::new());
+        for (letter, own) in letters(bytes) {
+            text.push(letter);
+            replaced.extend(is_stray_byte(letter, own).then_some(text.len()));
+        }
+        Ok(Self { run, pattern, bytes, text: text.into(), replaced })
+    }
+
+    fn span(&self, found: regex::Match<'_>) -> Range<usize> {
+        let in_bytes = |at: usize| at - 2 * self.replaced.partition_point(|end| *end <= at);
+        in_bytes(found.start())..in_bytes(found.end())
+    }
+
+    fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        self.pattern.regex.find_iter(&self.text).map(|found| self.span(found))
+    }
+
+    pub(super) fn is_match(&self) -> bool {
+        self.pattern.regex.is_match(&self.text)
+    }
+
+    pub(super) fn matches(&self) -> impl Iterator<Item = &[u8]> {
+        self.spans().map(|span| &self.bytes[span])
+    }
+
+    pub(super) fn split(&self, most: usize) -> Outcome {
+        if most == 0 {
+            return Ok(Value::nil_list("[]string"));
+        }
+        let (mut pieces, mut start, mut last_cut) = (Vec::new(), 0, 0);
+        for span in self.spans() {
+            if pieces.len() + 1 >= most {
+                break;
+            }
+            within(pieces.len() * ITEM_BYTES)?;
+            pieces.extend((span.end > 0).then(|| &self.bytes[start..span.start]));
+            (start, last_cut) = (span.end, span.start);
+        }
+        let has_pattern = !self.pattern.regex.as_str().is_empty();
+        if last_cut != self.bytes.len() || (self.bytes.is_empty() && has_pattern) {
+            pieces.push(&self.bytes[start..]);
+        }
+        texts(pieces)
+    }
+
+    pub(super) fn replace(&self, new: &[u8], expands: bool) -> Outcome {
+        let (mut output, mut copied) = (Vec::new(), 0);
+        for groups in self.pattern.regex.captures_iter(&self.text) {
+            self.run.charge(ITEM_BYTES + new.len())?;
+            let span = self.span(groups.get_match());
+            append(&mut output, &self.bytes[copied..span.start])?;
+            if expands {
+                self.expand(&mut output, new, &groups)?
+            } else {
+                append(&mut output, new)?
+            }
+            copied = span.end;
+        }
+        append(&mut output, &self.bytes[copied..]).and_then(|()| text(output))
+    }
+
+    /// `$name` and `${name}` are a group, `$$` is a dollar, and any other dollar is itself.
+    fn expand(
+        &self,
+        output: &mut Vec<u8>,
+        new: &[u8],
+        groups: &Captures<'_>,
+    ) -> Result<(), String> {
+        let mut rest = new;
+        while let Some((before, after)) = rest.split_once_str("$") {
+            append(output, before)?;
+            let (piece, after) = match reference(after) {
+                Some((name, after)) => (self.group(name, groups), after),
+                None => (&b"$"[..], after.strip_prefix(b"$").unwrap_or(after)),
+            };
+            append(output, piece)?;
+            rest = after;
+        }
+        append(output, rest)
+    }
+
+    fn group(&self, name: &str, groups: &Captures<'_>) -> &[u8] {
+        let found = match name.parse().ok().filter(|_| name == "0" || !name.starts_with('0')) {
+            Some(number) => groups.get(number),
+            None => (self.pattern.group_names.iter().zip(1..))
+                .filter(|(own, _)| own.as_deref() == Some(name))
+                .find_map(|(_, number)| groups.get(number)),
+        };
+        found.map_or(&[], |found| &self.bytes[self.span(found)])
+    }
+}
+
+/// The name that follows a dollar, and what follows that.
+fn reference(text: &[u8]) -> Option<(&str, &[u8])> {
+    let inside = text.strip_prefix(b"{");
+    let start = inside.unwrap_or(text);
+    let name = chars(start).take_while(|letter| letter.is_alphanumeric() || *letter == '_');
+    let (name, after) = start.split_at(name.map(char::len_utf8).sum());
+    let after = if inside.is_some() { after.strip_prefix(b"}")? } else { after };
+    Some((name.to_str().ok().filter(|name| !name.is_empty())?, after))
+}
+
+fn compile(run: &Run<'_>, pattern: &str) -> Result<Rc<GoRegex>, String> {
+    let mut kept = run.patterns.borrow_mut();
+    if let Some(compiled) = kept.get(pattern) {
+        return Ok(compiled.clone());
+    }
+    run.charge(COMPILING_WORK + pattern.len() * 1024)?;
+    let compiled = Rc::new(go_regex::compile(pattern, MAX_PATTERN_BYTES).map_err(fault)?);
+    if kept.len() >= MAX_KEPT {
+        kept.pop_last();
+    }
+    kept.insert(pattern.to_owned(), compiled.clone());
+    Ok(compiled)
+}
