@@ -154,6 +154,10 @@ def test_a_record_of_a_newer_format_does_not_start_a_second_copy(lab):
     record.write_text(text)
     assert count and starts(agent)
     stays(lambda: len(processes(agent.host, "sleep 617")) == 1, "one copy", 5)
+    [alloc] = agent.allocs("only")
+    agent.delete("/v1/job/only")
+    until(lambda: state(agent, alloc)["State"] == "dead", "the end of the task")
+    assert not processes(agent.host, "sleep 617")
 
 
 def test_tasks_outlast_a_consul_that_is_away_also_across_an_agent_restart(lab):

@@ -178,8 +178,8 @@ def test_only_a_container_that_its_engine_stopped_runs_again_after_a_reboot(lab,
 def test_batch_work_that_exits_0_when_its_engine_restarts_is_not_done(lab):
     docker = RestartingDocker(host := lab.host("one"))
     agent = host.agent(USE_DOCKER, server=True, client=True).wait_ready()
-    soon = 'restart { delay = "1s" }'
-    [alloc] = start(agent, "report", soon, container(graceful("/dev/stdout")), type="batch")
+    work = container(graceful("/dev/stdout"))
+    [alloc] = start(agent, "report", NO_RESTART, NO_RESCHEDULE, work, type="batch")
     wait_output(agent, alloc, "work")
     docker.stop()
     docker.start()

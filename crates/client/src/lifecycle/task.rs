@@ -242,6 +242,11 @@ impl Task {
                 self.note(events::failing(*failure.event), now);
                 self.linger(run, Then::Fail, delays, rules)
             }
+            (Starting { run } | Running { run }, Exited(exit)) if exit.interrupted => {
+                self.note(events::terminated(&exit), exit.at.into());
+                self.restarting("A shutdown stopped it", Duration::ZERO, now);
+                (Waiting, Some(Action::Forget(run)))
+            }
             (Starting { run } | Running { run }, Exited(exit)) => {
                 (self.after_exit(&exit, rules), Some(Action::Forget(run)))
             }

@@ -42,8 +42,12 @@ impl Runner {
 
     fn keep_asking(&mut self, name: TaskName, task: &Task) {
         let Some((run, driver)) = task.run().cloned().zip(self.driver(&name)) else { return };
+        let resident = self.resident.clone();
         let asking = async move {
             loop {
+                if matches!(resident.orders.borrow().wanted, Wanted::Stopped | Wanted::Gone) {
+                    driver.kill(&run).await;
+                }
                 tokio::time::sleep(RETRY_PAUSE).await;
                 if let Ok(found) = driver.recover(&run).await {
                     return Some(Outcome::Found(name, found));
