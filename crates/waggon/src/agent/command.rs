@@ -67,6 +67,7 @@ pub(crate) fn on_runtime(main: impl Future<Output = Result<()>>) -> Result<()> {
     let result = runtime.block_on(main);
     // A thread that is stuck in a slow call must not keep the process alive.
     runtime.shutdown_background();
+    logging::close();
     result
 }
 

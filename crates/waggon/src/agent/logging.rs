@@ -80,6 +80,11 @@ pub(super) fn start(config: &AgentConfig) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Waits for a line that another thread is writing, so that the exit cuts no rotation in half.
+pub(super) fn close() {
+    *SINKS.lock() = None;
+}
+
 /// Sets the level and the form of standard error.
 pub(super) fn configure(config: &AgentConfig) {
     let level = match config.log_level {
