@@ -20,6 +20,7 @@ mod pages;
 mod plugins;
 mod private_paths;
 mod roles;
+mod scratch;
 mod settings;
 mod task_settings;
 mod tls;
@@ -174,7 +175,7 @@ impl Agent {
             Upstream::Remote(link) => link.close(),
         }
         let Some(scratch) = scratch.map(|dir| dir.path()) else { return Ok(()) };
-        std::fs::remove_dir_all(scratch)
+        waggon_client::remove_tree(scratch)
             .with_context(|| format!("cannot remove {}", scratch.display()))
     }
 }

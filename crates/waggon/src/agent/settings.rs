@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use tempfile::TempDir;
 use waggon_spec::agent::{
     Addresses, AgentConfig, LoadedConfig, Surroundings, load, read_path, setting,
 };
 use waggon_spec::{Diagnostics, Source};
 
+use super::scratch::ScratchDir;
 use crate::local_files::LocalFiles;
 
 pub(crate) struct Settings {
@@ -25,7 +25,7 @@ pub(crate) struct Settings {
     /// Each `-config` path, and each file that was read from one.
     pub(crate) config_paths: Vec<PathBuf>,
     /// In dev mode, where tasks' files go.
-    pub(crate) scratch: Option<TempDir>,
+    pub(crate) scratch: Option<ScratchDir>,
 }
 
 /// What `-dev` sets, below every file and flag.
@@ -68,7 +68,7 @@ impl Settings {
         let name =
             Some(config.name.clone()).filter(|name| !name.is_empty()).unwrap_or_else(host_name);
         let scratch = is_dev
-            .then(|| scratch_dir(&config.data_dir))
+            .then(|| ScratchDir::new(&config.data_dir))
             .transpose()
             .context("cannot make a temporary directory")?;
         Ok(Self { loaded, config, addresses, name, is_dev, config_paths, scratch })
@@ -79,15 +79,4 @@ impl Settings {
             .as_ref()
             .map_or_else(|| self.config.data_dir.clone().into(), |dir| dir.path().into())
     }
-}
-
-/// Inside `data_dir`, if that is set. Tasks that run as other users must be able to pass through it.
-fn scratch_dir(data_dir: &str) -> std::io::Result<TempDir> {
-    use std::os::unix::fs::PermissionsExt;
-    let parent = if data_dir.is_empty() { std::env::temp_dir() } else { data_dir.into() };
-    std::fs::create_dir_all(&parent)?;
-    tempfile::Builder::new()
-        .prefix("waggon-dev-")
-        .permissions(std::fs::Permissions::from_mode(0o711))
-        .tempdir_in(parent)
 }
