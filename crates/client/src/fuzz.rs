@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::credentials::Held;
 use crate::store::Store;
-use crate::unpack::{Origin, Unpacker};
+use crate::unpack::Unpacker;
 
 /// Reads the node's file, the index and the journals, as a start does.
 pub fn state_dir(dir: &Path) -> bool {
@@ -38,7 +38,7 @@ pub fn archive(dir: &Path, file: &[u8]) -> io::Result<()> {
         into: "local".into(),
         subdir: "".into(),
         single_file: false,
-        origin: Origin::Download(Default::default()),
+        owner: Default::default(),
         bytes_left: 1 << 20,
         files_left: 20,
         cancel: CancellationToken::new(),

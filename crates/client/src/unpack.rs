@@ -24,15 +24,6 @@ const TAR_BLOCK_BYTES: usize = 512;
 /// tar pads to a record, by default of 10 KiB. So much does not count against the size limit.
 const FREE_PADDING_BYTES: u64 = 1024 * 1024;
 
-/// Where the entries come from, which decides how far they are believed.
-#[derive(Clone, Copy)]
-pub(crate) enum Origin {
-    /// Links must stay inside, and everything gets this owner.
-    Download(Owner),
-    /// The allocation's own files, which keep their owners and their links.
-    PreviousAlloc,
-}
-
 pub(crate) struct Unpacker {
     pub root: Dir,
     /// Where below `root` the entries go.
@@ -41,7 +32,8 @@ pub(crate) struct Unpacker {
     pub subdir: PathBuf,
     /// The archive must hold one file, which becomes `into` itself.
     pub single_file: bool,
-    pub origin: Origin,
+    /// Everything gets this owner.
+    pub owner: Owner,
     pub bytes_left: u64,
     pub files_left: u64,
     pub cancel: CancellationToken,
@@ -83,17 +75,11 @@ impl Unpacker {
                 | tar::EntryType::GNUSparse => Entry::File(&mut entry),
                 _ => return Err(refusal(&path, "is a device or a pipe")),
             };
-            let id = |id: io::Result<u64>| id.ok().and_then(|id| id.try_into().ok());
-            let owner = Owner { uid: id(header.uid()), gid: id(header.gid()) };
             let seconds = header.mtime().ok().map(Duration::from_secs);
             self.modified = seconds.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
-            self.add(&path, content, header.mode()?, owner)?;
+            self.add(&path, content, header.mode()?)?;
         }
-        match self.origin {
-            Origin::Download(_) if is_empty => Err(empty()),
-            Origin::Download(_) => self.read_end_of_tar(archive.into_inner()),
-            Origin::PreviousAlloc => Ok(()),
-        }
+        if is_empty { Err(empty()) } else { self.read_end_of_tar(archive.into_inner()) }
     }
 
     /// Two blocks of zeros end a tar. The library stops at the first, and also where the input does.
@@ -124,7 +110,7 @@ impl Unpacker {
             } else {
                 (Entry::File(&mut entry), 0o644)
             };
-            self.add(&path, content, mode.unwrap_or(usual_mode), Owner::default())?;
+            self.add(&path, content, mode.unwrap_or(usual_mode))?;
         }
         Ok(())
     }
@@ -134,14 +120,14 @@ impl Unpacker {
         for entry in fs::read_dir(top.join(below))? {
             let entry = entry?;
             let (path, metadata) = (below.join(entry.file_name()), entry.metadata()?);
-            let (mode, owner) = (metadata.permissions().mode(), Owner::default());
+            let mode = metadata.permissions().mode();
             if metadata.is_dir() {
-                self.add(&path, Entry::Dir, mode, owner)?;
+                self.add(&path, Entry::Dir, mode)?;
                 self.tree(top, &path)?;
             } else if metadata.is_symlink() {
-                self.add(&path, Entry::Symlink(fs::read_link(entry.path())?), mode, owner)?;
+                self.add(&path, Entry::Symlink(fs::read_link(entry.path())?), mode)?;
             } else {
-                self.add(&path, Entry::File(&mut File::open(entry.path())?), mode, owner)?;
+                self.add(&path, Entry::File(&mut File::open(entry.path())?), mode)?;
             }
         }
         Ok(())
@@ -159,13 +145,7 @@ impl Unpacker {
         Ok(is_inside.then(|| parts.collect()))
     }
 
-    pub(crate) fn add(
-        &mut self,
-        name: &Path,
-        entry: Entry<'_>,
-        mode: u32,
-        owner: Owner,
-    ) -> io::Result<()> {
+    pub(crate) fn add(&mut self, name: &Path, entry: Entry<'_>, mode: u32) -> io::Result<()> {
         let Some(inner) = self.inner_path(name)? else { return Ok(()) };
         let path = match (&entry, self.single_file) {
             // The destination itself keeps its own mode: `local/` must stay writable.
@@ -184,21 +164,17 @@ impl Unpacker {
         self.files_left = (self.files_left.checked_sub(1))
             .ok_or_else(|| refusal(name, "passes the client's decompression_file_count_limit"))?;
         self.written += 1;
-        let owner = match (self.origin, &entry) {
-            (Origin::Download(_), Entry::Symlink(target)) if leaves(&inner, target) => {
-                return Err(refusal(name, "is a link that leads outside"));
-            }
-            (Origin::Download(owner), _) => owner,
-            (Origin::PreviousAlloc, _) if rustix::process::geteuid().is_root() => owner,
-            (Origin::PreviousAlloc, _) => Owner::default(),
-        };
+        if matches!(&entry, Entry::Symlink(target) if leaves(&inner, target)) {
+            return Err(refusal(name, "is a link that leads outside"));
+        }
         // A download must never make a program that runs as the agent's user.
-        let written = self.write(&path, entry, mode & 0o1777, owner);
+        let written = self.write(&path, entry, mode & 0o1777);
         written
             .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", name.display())))
     }
 
-    fn write(&mut self, path: &Path, entry: Entry<'_>, mode: u32, owner: Owner) -> io::Result<()> {
+    fn write(&mut self, path: &Path, entry: Entry<'_>, mode: u32) -> io::Result<()> {
+        let owner = self.owner;
         let name = path.file_name().ok_or(io::ErrorKind::IsADirectory)?;
         let dir = self.make_parents(&Path::new(".").join(path.parent().unwrap_or(path)), owner)?;
         if !matches!(entry, Entry::Dir) {
@@ -207,8 +183,7 @@ impl Unpacker {
         }
         match entry {
             Entry::Dir => {
-                let is_new = dir.create_dir(name).is_ok();
-                if !is_new && matches!(self.origin, Origin::Download(_)) {
+                if dir.create_dir(name).is_err() {
                     return Ok(());
                 }
                 dir.open(name)?
@@ -290,7 +265,7 @@ mod tests {
             into: "./local".into(),
             subdir: subdir.into(),
             single_file: false,
-            origin: Origin::Download(Owner::default()),
+            owner: Owner::default(),
             bytes_left: 10,
             files_left: 3,
             cancel: CancellationToken::new(),
@@ -299,14 +274,11 @@ mod tests {
         };
         let add = |entry: &&str| match (entry.split_once("->"), entry.split_once('=')) {
             (Some((name, target)), _) => {
-                unpacker.add(name.as_ref(), Entry::Symlink(target.into()), 0, Owner::default())
+                unpacker.add(name.as_ref(), Entry::Symlink(target.into()), 0)
             }
-            (_, Some((name, text))) => unpacker.add(
-                name.as_ref(),
-                Entry::File(&mut text.as_bytes()),
-                0o4755,
-                Owner::default(),
-            ),
+            (_, Some((name, text))) => {
+                unpacker.add(name.as_ref(), Entry::File(&mut text.as_bytes()), 0o4755)
+            }
             _ => panic!("cannot read {entry:?}"),
         };
         entries.iter().try_for_each(add).map_err(|error| error.to_string())

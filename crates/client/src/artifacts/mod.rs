@@ -25,7 +25,7 @@ use self::checksum::Checksum;
 use self::decompress::{Trailer, decompress};
 use self::source::{Packing, Protocol, Source};
 use crate::place::{Owner, Place};
-use crate::unpack::{Entry, Origin, Unpacker};
+use crate::unpack::{Entry, Unpacker};
 use crate::{ArtifactConfig, blocking};
 
 pub(crate) struct Request<'a> {
@@ -58,7 +58,7 @@ pub(crate) async fn fetch(request: Request<'_>) -> Result<(), String> {
         into: destination.path,
         subdir: source.subdir.clone(),
         single_file: artifact.mode == ArtifactMode::File,
-        origin: Origin::Download(owner),
+        owner,
         bytes_left: u64::MAX,
         files_left: u64::MAX,
         cancel,
@@ -217,7 +217,7 @@ fn unpack(unpacker: &mut Unpacker, file: File, packing: Packing, name: &str) -> 
         Packing::Tar(compression) => unpacker.tar(decompress(file, compression, Trailer::Any)?),
         Packing::File(compression) => {
             let content = Entry::File(&mut decompress(file, compression, Trailer::Zeros)?);
-            unpacker.add(name.as_ref(), content, 0o644, Owner::default())
+            unpacker.add(name.as_ref(), content, 0o644)
         }
     }
 }

@@ -32,7 +32,7 @@ fn unpacked(bytes: &[u8], packing: Packing) -> io::Result<String> {
         into: "local".into(),
         subdir: PathBuf::new(),
         single_file: false,
-        origin: Origin::Download(Owner::default()),
+        owner: Owner::default(),
         bytes_left: 20,
         files_left: 2,
         cancel: CancellationToken::new(),
