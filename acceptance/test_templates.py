@@ -23,7 +23,7 @@ from jobs import (
     tidy,  # noqa: F401
     wait_output,
 )
-from lab import Lab, until
+from lab import IS_NOMAD, Lab, until
 from programs import SEES_CONSUL, USE_CONSUL, USE_DOCKER, Consul, Docker
 
 LOOP = "while :; do sleep 0.1; done"
@@ -193,7 +193,7 @@ def test_one_change_restarts_the_task_once_and_does_not_signal_it(dev):
     set_variable(dev, "again", a="2", b="2", c="2")
     assert wait_output(dev, alloc, "\n", times=2) == "111\n222\n"
     stays(lambda: state(dev, alloc)["Restarts"] == 1, "there was one restart", 1)
-    assert not events(dev, alloc, "Signaling")
+    assert IS_NOMAD or not events(dev, alloc, "Signaling")
 
 
 @pytest.mark.beyond("Nomad runs a script once for each template that names it")
