@@ -29,19 +29,14 @@ pub fn template_problems(job: &Job) -> Problems {
             let Err(error) = waggon_template::Template::parse(&template.data, &options) else {
                 continue;
             };
-            let unknown = error
-                .message
-                .strip_prefix("function \"")
-                .and_then(|it| it.strip_suffix("\" not defined"));
             let problem = Problem {
                 path: at.key(Template::DATA),
                 message: format!("the template does not parse: {error}"),
             };
-            match unknown {
-                // The table of absent features names it.
-                Some(name) if Template::ABSENT_FUNCTIONS.contains(&name) => {}
-                Some(_) => found.warnings.push(problem),
-                None => found.errors.push(problem),
+            match error.message.starts_with("function ") && error.message.ends_with(" not defined")
+            {
+                true => found.warnings.push(problem),
+                false => found.errors.push(problem),
             }
         }
     }
