@@ -14,6 +14,7 @@ from jobs import (
     start,
     stays,
     task,
+    template,
     wait_status,
 )
 from lab import IS_NOMAD, until
@@ -49,14 +50,17 @@ def test_a_task_that_was_taken_back_is_restarted_while_the_servers_are_away(lab)
 
 @pytest.mark.beyond("Nomad waits for the servers")
 def test_a_task_that_exited_while_its_agent_was_down_is_restarted_without_the_servers(lab):
+    """It keeps the files of templates whose data only the servers have."""
     [server], [client] = lab.cluster(1, 1)
-    _, log, crash = crashes_on_request(server, client)
+    server.put("/v1/var/nomad/jobs/till", {"Items": {"key": "a"}})
+    text = '{{ with nomadVar "nomad/jobs/till" }}{{ .key }}{{ end }}'
+    _, log, crash = crashes_on_request(server, client, template(text), block("identity", env=True))
     server.stop(signal.SIGKILL)
     client.stop(signal.SIGKILL)
     crash.touch()
     until(lambda: not crash.exists(), "its exit")
     client.start()
-    assert wait_lines(log, 2, 15) == ["up", "up"]
+    assert wait_lines(log, 2) == ["up", "up"]
 
 
 @pytest.mark.beyond("Nomad waits for the servers")

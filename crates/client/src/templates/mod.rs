@@ -15,7 +15,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use waggon_drivers::{ExecIo, Handle};
 use waggon_model::job::{ChangeMode, ChangeScript, Template, TextMap};
 
@@ -32,6 +32,8 @@ use crate::setting::Setting;
 
 /// A task that writes all the time beside a watched file causes ten renderings a second at most.
 const SETTLE: Duration = Duration::from_millis(100);
+/// A task that restarts keeps its file if its data has not come by then, as when the servers are away.
+const DATA_PATIENCE: Duration = Duration::from_secs(3);
 
 /// One template of one task.
 pub(crate) struct Renderer {
@@ -76,19 +78,21 @@ impl Renderer {
         let place = self.destination()?;
         let present = blocking(move || place.open_file().and_then(read_bytes)).await.ok();
         let standing = last.zip(present).filter(|_| !self.setting.task().restart.render_templates);
-        let (rendered, text) = match standing {
-            Some((last, text)) if self.template.once => (last.clone(), text),
-            standing => match (self.evaluate_with_data().await?, standing) {
-                ((_, evaluation), Some((last, text))) if evaluation.inputs == last.inputs => {
-                    (last.clone(), text)
-                }
-                ((text, evaluation), _) => {
-                    let can_change = evaluation.can_change();
-                    (self.write(text.clone(), evaluation.inputs, can_change).await?, text)
-                }
+        let (text, evaluation) = match standing {
+            Some((last, text)) if self.template.once => return self.provided(last.clone(), &text),
+            Some((last, text)) => match timeout(DATA_PATIENCE, self.evaluate_with_data()).await {
+                Ok(Ok(fresh)) if fresh.1.inputs != last.inputs => fresh,
+                Ok(Err(failure)) => return Err(failure),
+                Ok(Ok(_)) | Err(_) => return self.provided(last.clone(), &text),
             },
+            None => self.evaluate_with_data().await?,
         };
-        Ok((rendered, self.variables(&text)?))
+        let can_change = evaluation.can_change();
+        self.provided(self.write(text.clone(), evaluation.inputs, can_change).await?, &text)
+    }
+
+    fn provided(&self, rendered: Rendered, text: &[u8]) -> Result<(Rendered, TextMap), Failure> {
+        Ok((rendered, self.variables(text)?))
     }
 
     fn variables(&self, text: &[u8]) -> Result<TextMap, Failure> {
@@ -187,7 +191,7 @@ impl Renderer {
             let io = ExecIo { stdin: null()?, stdout: null()?, stderr: null()?, tty: false };
             task.exec([std::slice::from_ref(&script.command), &script.args[..]].concat(), io).await
         };
-        let problem = match tokio::time::timeout(script.timeout.to_std(), run).await {
+        let problem = match timeout(script.timeout.to_std(), run).await {
             Ok(Ok(exit)) if exit.is_success() => None,
             Ok(Ok(exit)) => Some(format!("exited with code {}", exit.code)),
             Ok(Err(error)) => Some(format!("did not run: {error}")),
