@@ -7,7 +7,6 @@ use std::net::IpAddr;
 use std::ops::Not;
 use std::sync::Arc;
 
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -101,39 +100,5 @@ impl InstanceKey {
 impl Instance {
     pub fn key(&self) -> InstanceKey {
         InstanceKey::of(&self.job.namespace, &self.service)
-    }
-}
-
-/// Picks `count` of the items for a key. A key keeps its picks as other items come and go, and keys
-/// spread evenly over the items.
-pub fn rendezvous<T>(
-    mut items: Vec<T>,
-    count: usize,
-    key: &str,
-    id: impl Fn(&T) -> String,
-) -> Vec<T> {
-    items.sort_by_cached_key(|item| {
-        digest(&SHA256, format!("{key}\0{}", id(item)).as_bytes()).as_ref().to_vec()
-    });
-    items.truncate(count);
-    items
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn keys_spread_over_instances_and_move_only_from_one_that_left() {
-        let pick = |items: u32, key: u32| {
-            rendezvous((0..items).collect(), 1, &key.to_string(), u32::to_string)[0]
-        };
-        let mut loads = [0; 5];
-        for key in 0..500 {
-            let before = pick(5, key);
-            loads[before as usize] += 1;
-            assert!(before == 4 || pick(4, key) == before, "key {key} moved");
-        }
-        assert!(loads.iter().all(|load| (70..130).contains(load)), "{loads:?}");
     }
 }

@@ -7,7 +7,7 @@
 
 use std::fmt::Write;
 
-use regex::{Regex, RegexBuilder};
+use regex::{Captures, Match, Regex, RegexBuilder};
 
 /// The `regex` crate's own limit on a compiled pattern, in bytes.
 pub const DEFAULT_SIZE_LIMIT: usize = 10 << 20;
@@ -46,6 +46,56 @@ pub fn compile(pattern: &str, size_limit: usize) -> Result<GoRegex, BadRegex> {
         refused(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
     };
     Ok(GoRegex { regex: regex.map_err(cause)?, group_names: translator.group_names })
+}
+
+/// A part of what replaces one match.
+pub enum Piece<'a> {
+    Text(&'a [u8]),
+    Group(Match<'a>),
+}
+
+impl GoRegex {
+    /// In `replacement`, `$name` and `${name}` are a group, `$$` is a dollar, and any other dollar is
+    /// itself. A group that did not match gives nothing.
+    pub fn expand<'a>(&self, replacement: &'a [u8], groups: &Captures<'a>) -> Vec<Piece<'a>> {
+        let (mut pieces, mut rest) = (Vec::new(), replacement);
+        while let Some(dollar) = rest.iter().position(|&byte| byte == b'$') {
+            pieces.push(Piece::Text(&rest[..dollar]));
+            rest = &rest[dollar + 1..];
+            if let Some((name, after)) = reference(rest) {
+                pieces.extend(self.group(name, groups).map(Piece::Group));
+                rest = after;
+            } else {
+                pieces.push(Piece::Text(b"$"));
+                rest = rest.strip_prefix(b"$").unwrap_or(rest);
+            }
+        }
+        pieces.push(Piece::Text(rest));
+        pieces
+    }
+
+    fn group<'a>(&self, name: &str, groups: &Captures<'a>) -> Option<Match<'a>> {
+        match name.parse().ok().filter(|_| name == "0" || !name.starts_with('0')) {
+            Some(number) => groups.get(number),
+            None => (self.group_names.iter().zip(1..))
+                .filter(|(own, _)| own.as_deref() == Some(name))
+                .find_map(|(_, number)| groups.get(number)),
+        }
+    }
+}
+
+/// The name that follows a dollar, and what follows that.
+fn reference(text: &[u8]) -> Option<(&str, &[u8])> {
+    let inside = text.strip_prefix(b"{");
+    let start = inside.unwrap_or(text);
+    let is_of_word =
+        |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_' || !byte.is_ascii();
+    let word = &start[..start.iter().take_while(is_of_word).count()];
+    let word = word.utf8_chunks().next()?.valid();
+    let name = word.split(|letter: char| !letter.is_alphanumeric() && letter != '_').next()?;
+    let after = &start[name.len()..];
+    let after = if inside.is_some() { after.strip_prefix(b"}")? } else { after };
+    (!name.is_empty()).then_some((name, after))
 }
 
 type Step<T = ()> = Result<T, &'static str>;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use futures::StreamExt;
 use tokio::sync::broadcast::{self, error::RecvError};
 use waggon_model::acl::Grants;
-use waggon_model::{CheckStatus, DNS_LABEL, IdPrefix, Instance, Node, NodeStatus, rendezvous};
+use waggon_model::rendezvous::{self, Candidate};
+use waggon_model::{CheckStatus, DNS_LABEL, IdPrefix, Instance, Node, NodeStatus};
 use waggon_protocol::services::*;
 use waggon_protocol::{Allowed, Error, Items, Router, Scope, Written};
 use waggon_state::{Change, Command, State, Table};
@@ -46,7 +47,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             let place = |it: &InstanceView| (it.namespace.clone(), it.id.clone());
             let found = pager.take(found.into_iter(), place, |it| serde_json::json!(it))?;
             Ok(match &get.choice {
-                Some((count, key)) => rendezvous(found, *count, key, |it| it.id.to_string()),
+                Some((count, key)) => rendezvous::pick(found, *count, key, candidate),
                 None => found,
             })
         },
@@ -78,6 +79,18 @@ pub(crate) fn visible<'a>(
     grants: &'a Grants,
 ) -> impl Iterator<Item = &'a Arc<Instance>> {
     state.instances().filter(|it| grants.reads_services(Some(&it.job.namespace)))
+}
+
+fn candidate(instance: &InstanceView) -> Candidate {
+    Candidate {
+        port: instance.port,
+        alloc: instance.alloc.to_string(),
+        id: instance.id.to_string(),
+        namespace: instance.namespace.to_string(),
+        address: instance.address.clone(),
+        job: instance.job.to_string(),
+        tags: instance.tags.clone(),
+    }
 }
 
 fn views<'a>(instances: impl Iterator<Item = &'a Arc<Instance>>) -> Vec<InstanceView> {

@@ -214,7 +214,9 @@ impl Value {
             Self::Float(number) | Self::Decimal(number) => *number != 0.0,
             Self::List(list) => !list.items.is_empty(),
             Self::Map(map) => !map.entries().is_empty(),
-            _ => self.as_bytes().is_none_or(|text| !text.is_empty()),
+            Self::Text(text) => !text.is_empty(),
+            // In Go every struct is true, even a variable's item that is empty or missing.
+            Self::Record(_) | Self::Time(_) => true,
         }
     }
 

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use bstr::ByteSlice;
 use regex::Captures;
-use waggon_model::go_regex::{self, GoRegex};
+use waggon_model::go_regex::{self, GoRegex, Piece};
 
 use super::*;
-use crate::text::{append, chars, is_stray_byte, letters};
+use crate::text::{append, is_stray_byte, letters};
 
 /// For one compiled pattern. It is far more than a written one needs.
 const MAX_PATTERN_BYTES: usize = 1 << 20;
@@ -97,45 +97,17 @@ impl<'a> Search<'a> {
         append(&mut output, &self.bytes[copied..]).and_then(|()| text(output))
     }
 
-    /// `$name` and `${name}` are a group, `$$` is a dollar, and any other dollar is itself.
     fn expand(
         &self,
         output: &mut Vec<u8>,
         new: &[u8],
         groups: &Captures<'_>,
     ) -> Result<(), String> {
-        let mut rest = new;
-        while let Some((before, after)) = rest.split_once_str("$") {
-            append(output, before)?;
-            let (piece, after) = match reference(after) {
-                Some((name, after)) => (self.group(name, groups), after),
-                None => (&b"$"[..], after.strip_prefix(b"$").unwrap_or(after)),
-            };
-            append(output, piece)?;
-            rest = after;
-        }
-        append(output, rest)
+        self.pattern.expand(new, groups).into_iter().try_for_each(|piece| match piece {
+            Piece::Text(text) => append(output, text),
+            Piece::Group(found) => append(output, &self.bytes[self.span(found)]),
+        })
     }
-
-    fn group(&self, name: &str, groups: &Captures<'_>) -> &[u8] {
-        let found = match name.parse().ok().filter(|_| name == "0" || !name.starts_with('0')) {
-            Some(number) => groups.get(number),
-            None => (self.pattern.group_names.iter().zip(1..))
-                .filter(|(own, _)| own.as_deref() == Some(name))
-                .find_map(|(_, number)| groups.get(number)),
-        };
-        found.map_or(&[], |found| &self.bytes[self.span(found)])
-    }
-}
-
-/// The name that follows a dollar, and what follows that.
-fn reference(text: &[u8]) -> Option<(&str, &[u8])> {
-    let inside = text.strip_prefix(b"{");
-    let start = inside.unwrap_or(text);
-    let name = chars(start).take_while(|letter| letter.is_alphanumeric() || *letter == '_');
-    let (name, after) = start.split_at(name.map(char::len_utf8).sum());
-    let after = if inside.is_some() { after.strip_prefix(b"}")? } else { after };
-    Some((name.to_str().ok().filter(|name| !name.is_empty())?, after))
 }
 
 fn compile(run: &Run<'_>, pattern: &str) -> Result<Rc<GoRegex>, String> {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use regex::RegexBuilder;
 use unicode_segmentation::UnicodeSegmentation;
+use waggon_model::go_regex::{self, Piece};
 
 use super::{Call, Function, MANY, Outcome};
 use crate::eval::{Value, within_limit};
@@ -107,46 +107,21 @@ fn regex_replace(call: &mut Call) -> Outcome {
     let (text, pattern, replacement) = (call.text(0)?, call.text(1)?, call.text(2)?);
     call.extra_work = (16 << 10) + pattern.len().saturating_mul(text.len() / 16 + 256);
     within_limit(call.extra_work)?;
-    let regex =
-        RegexBuilder::new(&with_ascii_classes(&pattern)).size_limit(MAX_PATTERN_BYTES).build();
-    let regex = regex.map_err(|error| error.to_string())?;
+    let pattern = go_regex::compile(&pattern, MAX_PATTERN_BYTES).map_err(|it| it.to_string())?;
     let (mut replaced, mut copied) = (String::new(), 0);
     let groups = replacement.matches('$').count();
-    for captures in regex.captures_iter(&text) {
+    for captures in pattern.regex.captures_iter(&text) {
         let found = captures.get_match();
         call.extra_work += ITEM_BYTES + replacement.len();
         within_limit(call.extra_work.max(replaced.len() + groups * found.len()))?;
         replaced.push_str(&text[copied..found.start()]);
-        captures.expand(&replacement, &mut replaced);
+        for piece in pattern.expand(replacement.as_bytes(), &captures) {
+            match piece {
+                Piece::Text(text) => replaced.push_str(&String::from_utf8_lossy(text)),
+                Piece::Group(group) => replaced.push_str(group.as_str()),
+            }
+        }
         copied = found.end();
     }
     Ok(Value::text(replaced + &text[copied..]))
-}
-
-/// In Go, `\w`, `\d`, `\s` and `\b` know only ASCII, and a brace that starts no count is text.
-fn with_ascii_classes(pattern: &str) -> String {
-    let (mut changed, mut chars) = (String::new(), pattern.chars());
-    while let Some(c) = chars.next() {
-        let is_count = || chars.as_str().starts_with(|c: char| c.is_ascii_digit());
-        match c {
-            '{' if !is_count()
-                && ![r"\p", r"\P", r"\x"].iter().any(|escape| changed.ends_with(escape)) =>
-            {
-                changed.push_str(r"\{")
-            }
-            '\\' => match chars.next() {
-                Some('w') => changed.push_str("[[:word:]]"),
-                Some('W') => changed.push_str("[[:^word:]]"),
-                Some('d') => changed.push_str("[[:digit:]]"),
-                Some('D') => changed.push_str("[[:^digit:]]"),
-                Some('s') => changed.push_str("[[:space:]]"),
-                Some('S') => changed.push_str("[[:^space:]]"),
-                Some('b') => changed.push_str(r"(?-u:\b)"),
-                Some(text @ ('<' | '>')) => changed.push(text),
-                other => changed.extend(['\\'].into_iter().chain(other)),
-            },
-            _ => changed.push(c),
-        }
-    }
-    changed
 }
