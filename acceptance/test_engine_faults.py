@@ -7,11 +7,13 @@ import json
 import os
 import signal
 import threading
+import time
 
 import pytest
 from engines import EngineProxy, Podman, container
 from jobs import (
     IDLE,
+    NO_RESTART,
     batch,
     block,
     group,
@@ -146,6 +148,23 @@ def test_one_failed_inspect_does_not_lose_a_containers_address(dock):
         return listed == dock.stdout(alloc, "main").split()[-1:]
 
     until(is_listed, "entry with the container's address", 20)
+
+
+@NOT_ON_NOMAD
+def test_a_start_whose_answer_is_lost_fails_only_once_the_engine_confirms_it(dock):
+    """The container runs, while the engine's calls fail for longer than a start is patient."""
+    began = []
+
+    def start_and_fail(path):
+        if path.endswith("/start") and not began:
+            dock.docker.run("start", path.split("/")[-2])
+            began.append(time.monotonic())
+        return bool(began) and time.monotonic() < began[0] + 33 and "/containers/" in path
+
+    dock.proxy.fails = start_and_fail
+    dock.submit(job("lost", group(NO_RESTART, container(IDLE)), type="batch"))
+    until(lambda: [a for a in dock.allocs("lost") if a["ClientStatus"] != "pending"], "news", 90)
+    assert [alloc["ClientStatus"] for alloc in dock.allocs("lost")] == ["running"]
 
 
 @NOT_ON_NOMAD

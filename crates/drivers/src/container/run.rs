@@ -89,7 +89,12 @@ impl Run {
         self.relay("POST", "attach?stream=1&stdout=1&stderr=1").await?;
         let asked = async { self.engine.api()?.start_container(&self.id, None).await }.await;
         // A container may start although the engine's answer is lost or is an error.
-        let has_started = self.ask_if_started(START_PATIENCE).await;
+        let mut has_started = self.ask_if_started(START_PATIENCE).await;
+        let is_refusal = |error| status_of(error).is_some_and(|status| status < 500);
+        // A failure would bring a second copy, so it is reported only once the engine confirms it.
+        while has_started.is_err() && asked.as_ref().is_err_and(|error| !is_refusal(error)) {
+            has_started = self.ask_if_started(START_PATIENCE).await;
+        }
         match (asked, has_started) {
             (Ok(()), _) | (_, Ok(true)) => Ok(Arc::new(self)),
             (Err(error), _) => {
