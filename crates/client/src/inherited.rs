@@ -8,9 +8,27 @@ use waggon_model::job::TextMap;
 use crate::Config;
 
 /// The programs whose variables the agent's environment may hold.
-const PROGRAMS: [&str; 12] = [
-    "WAGGON", "NOMAD", "CONSUL", "VAULT", "BAO", "AWS", "GOOGLE", "DOCKER", "REGISTRY", "GIT",
-    "SSH", "AZURE",
+const PROGRAMS: [&str; 20] = [
+    "WAGGON",
+    "NOMAD",
+    "CONSUL",
+    "VAULT",
+    "BAO",
+    "AWS",
+    "GOOGLE",
+    "DOCKER",
+    "REGISTRY",
+    "GIT",
+    "SSH",
+    "AZURE",
+    "ARM",
+    "DIGITALOCEAN",
+    "HCLOUD",
+    "OS",
+    "GITHUB",
+    "GH",
+    "GITLAB",
+    "TF",
 ];
 /// A variable of those programs with one of these words holds a secret, or leads to one.
 const SECRET_WORDS: [&str; 12] = [
@@ -65,7 +83,8 @@ mod tests {
 
     #[test]
     fn every_credential_is_known_and_no_address_or_setting() {
-        let secret = "CONSUL_TOKEN CONSUL_HTTP_TOKEN CONSUL_HTTP_TOKEN_FILE CONSUL_HTTP_AUTH \
+        let secret = "ARM_CLIENT_SECRET HCLOUD_TOKEN OS_PASSWORD GITHUB_TOKEN \
+            CONSUL_TOKEN CONSUL_HTTP_TOKEN CONSUL_HTTP_TOKEN_FILE CONSUL_HTTP_AUTH \
             CONSUL_CLIENT_KEY VAULT_TOKEN VAULT_CLIENT_KEY VAULT_MFA BAO_TOKEN NOMAD_TOKEN \
             NOMAD_FROM_TOKEN NOMAD_HTTP_AUTH NOMAD_CLIENT_KEY NOMAD_LICENSE NOMAD_VAR_db \
             WAGGON_TOKEN WAGGON_FROM_TOKEN AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY \
