@@ -11,10 +11,12 @@ from jobs import (
     block,
     group,
     job,
+    processes,
     start,
     stays,
     task,
     template,
+    update,
     wait_status,
 )
 from lab import IS_NOMAD, until
@@ -79,6 +81,33 @@ def test_work_that_is_never_replaced_starts_after_a_reboot_with_no_servers(lab):
     client.start()
     wait_lines(log, 5, 20)
     stays(lambda: sorted(wait_lines(log, 5)[3:]) == ["kiosk", "logs"], "only those two start")
+
+
+@pytest.mark.beyond("Nomad starts it again")
+def test_work_with_stop_on_client_after_does_not_start_again_without_the_servers(lab):
+    [server], [client] = lab.cluster(1, 1)
+    log, limit = client.host.folder / "starts", block("disconnect", stop_on_client_after="1h")
+    script = f"echo up >> {log}; until test -e {log}.end; do sleep 0.1; done; rm {log}.end"
+    start(server, "db", limit, block("restart", delay="1s"), task(script))
+    wait_lines(log, 1)
+    server.stop(signal.SIGKILL)
+    client.stop(signal.SIGKILL)
+    (end := log.with_suffix(".end")).touch()
+    until(lambda: not end.exists(), "its exit")
+    client.start()
+    stays(lambda: wait_lines(log, 1) == ["up"], "it stays down", 8)
+
+
+@pytest.mark.beyond("Nomad's system jobs have no canaries")
+def test_a_system_job_has_one_copy_through_quick_updates(lab):
+    agent = lab.host("one").agent(server=True, client=True).wait_ready()
+    for version in range(4):
+        main = task(f"trap '' INT; sleep 61{version}", kill_timeout="4s")
+        agent.submit(job("logs", group(update(canary=100), main), type="system"))
+        until(lambda count=version + 1: len(agent.allocs("logs")) >= count, "its allocation")
+        until(lambda: processes(agent.host, "sleep 61"), "a process")
+    until(lambda: processes(agent.host, "sleep 613"), "the last version")
+    assert processes(agent.host, "sleep 610") == []
 
 
 def test_work_that_may_not_be_rescheduled_is_not_copied_when_its_node_disconnects(lab):

@@ -191,17 +191,40 @@ def test_a_stopped_job_gets_its_disk_back_and_a_purged_one_does_not(lab):
     assert runs_seen_by(agent, successor(agent, first, second)) == ["v2"]
 
 
+@pytest.mark.beyond("Nomad deletes what a restore has forgotten")
+def test_a_disk_is_found_after_a_restore_from_before_it_changed_hands(lab):
+    [server], _ = lab.cluster(1, 1)
+    first = first_run(server)
+    server.cli("operator", "snapshot", "save", backup := server.host.folder / "backup.snap")
+    server.submit(keeper(1))
+    assert runs_seen_by(server, second := successor(server, first)) == ["v0", "v1"]
+    server.cli("operator", "snapshot", "restore", backup)
+    assert runs_seen_by(server, successor(server, first, second)) == ["v0", "v1", "v0"]
+
+
+def test_a_mount_on_the_data_directory_stays_behind(lab):
+    agent = single(lab)
+    (share := agent.host.folder / "share").mkdir()
+    first = first_run(agent, then=f"mount --bind {share} $PWD; touch $PWD/ledger; {IDLE}")
+    until(lambda: (share / "ledger").exists(), "the mount")
+    agent.submit(keeper(1))
+    wait_output(agent, successor(agent, first), "v1")
+    assert (share / "ledger").exists()
+
+
 @pytest.mark.beyond("Nomad's drain does not wait for the disk")
 def test_a_drain_is_not_complete_while_a_disk_has_yet_to_leave(lab):
     [server], [old] = lab.cluster(1, 1)
     first = first_run(server)
     new = lab.host("new").agent(client=True, join=[server]).wait_ready()
     node = f"/v1/node/{first['NodeID']}"
+    monitor = ["node", "drain", "-monitor", first["NodeID"]]
     new.host.unplug()  # Stands for a copy that takes a few seconds.
     drain(server, first)
     stays(lambda: server.get(node)["Drain"], "the node is draining")
     new.host.plug_in()
     until(lambda: not server.get(node)["Drain"], "end of the drain")
+    assert "Waiting for the disk of keeper.main[0]" in server.cli(*monitor).stdout
     old.host.power_off()
     assert runs_seen_by(server, successor(server, first)) == ["v0", "v0"]
 

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{OwnedRwLockReadGuard, RwLock, mpsc, watch};
+use tokio::sync::{RwLock, mpsc, watch};
 use waggon_model::job::{Group, Job};
 use waggon_model::{Alloc, AllocId, ClientStatus, DiskClaim, Epoch, Report, RevisionId};
 use waggon_protocol::Error;
@@ -45,6 +45,13 @@ impl Assigned {
         job.group(alloc.group.as_str())?;
         let alloc = Arc::new(Alloc { report: None, ..alloc.clone() });
         Some(Self { alloc, job, epoch: Some(epoch) })
+    }
+
+    /// A canary has a place of its own beside the old version, but a system job has one on a node.
+    pub(crate) fn shares_place_with(&self, other: &Alloc) -> bool {
+        let own = &self.alloc;
+        (&own.job, &own.group, own.index) == (&other.job, &other.group, other.index)
+            && (own.canary == other.canary || self.job.kind.is_system())
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -114,14 +121,6 @@ impl Resident {
     pub(crate) fn disk_claim(&self) -> Option<DiskClaim> {
         let is_void = self.is_forgotten() || self.is_orphaned() || !self.report.borrow().has_disk();
         self.orders.borrow().assigned.alloc.disk_claim().filter(|_| !is_void)
-    }
-
-    /// Keeps the collector from the disk of an allocation that has ended. None if it has no disk.
-    pub(crate) async fn hold_disk(&self) -> Option<OwnedRwLockReadGuard<()>> {
-        let in_use = self.files_turn.clone().read_owned().await;
-        // Only a directory that is known to be absent lets an heir start empty.
-        let is_gone = self.dir.path().try_exists().is_ok_and(|exists| !exists);
-        (self.report.borrow().has_disk() && !is_gone).then_some(in_use)
     }
 
     pub(crate) fn is_orphaned(&self) -> bool {

@@ -66,7 +66,7 @@ fn collectable(node: &Node) -> Vec<Arc<Resident>> {
 }
 
 fn awaits_heir(resident: &Resident) -> bool {
-    matches!(resident.disk_claim(), Some(DiskClaim::Needed | DiskClaim::Leaving))
+    resident.disk_claim().is_some_and(DiskClaim::is_firm)
 }
 
 pub(crate) async fn collect_all(node: &Arc<Node>) {

@@ -77,7 +77,7 @@ fn unlink(dir: &Dir, name: &OsStr) -> io::Result<bool> {
     }
 }
 
-fn unmount(dir: &Dir, name: &OsStr) -> rustix::io::Result<()> {
+pub(crate) fn unmount(dir: &Dir, name: &OsStr) -> rustix::io::Result<()> {
     let path = by_handle(dir).join(name);
     // Unmounting a shared recursive bind would also unmount what lies below its source.
     let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;

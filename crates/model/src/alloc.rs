@@ -125,10 +125,19 @@ pub struct StickyDisk {
 pub enum DiskClaim {
     /// No heir is expected, as while the job is stopped. One that comes in time gets the disk.
     Spare,
+    /// The job wants its place filled, but no heir will come until an operator acts.
+    Parked,
     /// The job wants its place filled, so an heir will come.
     Needed,
     /// An heir has been placed, and has yet to take the disk.
     Leaving,
+}
+
+impl DiskClaim {
+    /// Whether it holds against every collection.
+    pub fn is_firm(self) -> bool {
+        self != Self::Spare
+    }
 }
 
 /// How many nodes the scheduler looked at for a placement, and the winner's score.
@@ -230,9 +239,10 @@ pub struct Report {
     /// Its client stopped it: it did not end by itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_stopped: bool,
-    /// It has taken its sticky disk from the allocation before it, or has begun a new one.
-    #[serde(skip_serializing_if = "Not::not")]
-    pub took_disk: bool,
+    /// Whether it has taken its sticky disk from the allocation before it, or has begun a new one.
+    /// None if the disk is not sticky, or its client is of a release that does not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub took_disk: Option<bool>,
 }
 
 impl Report {
@@ -242,7 +252,7 @@ impl Report {
 
     /// Whether its own directory has the newest data of its place.
     pub fn has_disk(&self) -> bool {
-        self.took_disk || self.has_started()
+        self.took_disk == Some(true) || self.has_started()
     }
 
     pub fn restarts(&self) -> u64 {
@@ -302,7 +312,7 @@ impl Alloc {
 
     /// Whether an heir is to get its disk, so that neither it nor its files may be collected.
     pub fn is_disk_needed(&self) -> bool {
-        matches!(self.disk_claim(), Some(DiskClaim::Needed | DiskClaim::Leaving))
+        self.disk_claim().is_some_and(DiskClaim::is_firm)
     }
 
     /// Whether its client has said that it has the disk.
@@ -312,7 +322,7 @@ impl Alloc {
 
     /// Only the last report of its client rules that out.
     pub fn may_have_disk(&self) -> bool {
-        self.report.as_ref().is_none_or(|report| report.has_disk() || !report.status.has_ended())
+        !self.report.as_ref().is_some_and(|it| it.took_disk == Some(false) && it.status.has_ended())
     }
 
     /// Where an allocation of a sticky group looks for its disk, newest first.

@@ -46,24 +46,26 @@ impl State {
         holders
     }
 
-    /// The ended allocations on a node whose disks are to migrate and have not yet done so.
-    pub(crate) fn disks_to_leave(&self, node: &Node) -> impl Iterator<Item = &Alloc> {
+    /// The allocations on a node that have a disk with `migrate` which may still be wanted.
+    pub(crate) fn migrating_disks(&self, node: &Node) -> impl Iterator<Item = &Alloc> {
         let migrates = |alloc: &Alloc| {
             let job = self.current_job(&alloc.job).filter(|(_, job)| !job.kind.is_system());
             let group = job.and_then(|(_, job)| job.group(alloc.group.as_str()));
             group.is_some_and(|group| group.ephemeral_disk.migrate)
         };
         let allocs = self.allocs_on(node.info.id).map(AsRef::as_ref);
-        allocs.filter(move |it| it.is_disk_needed() && it.may_have_disk() && migrates(it))
+        allocs.filter(move |it| it.disk.is_some() && it.may_have_disk() && migrates(it))
     }
 
     /// Past its deadline a drain no longer waits for heirs to be placed, but it lets a copy finish.
-    pub(crate) fn drain_waits_for_disks(&self, node: &Node) -> bool {
+    pub(crate) fn disks_awaited_by_drain(&self, node: &Node) -> impl Iterator<Item = &Alloc> {
         let has_time = node.active_drain().is_some_and(|it| it.phase == DrainPhase::Migrating);
-        node.status == NodeStatus::Ready
-            && self
-                .disks_to_leave(node)
-                .any(|alloc| has_time || alloc.disk_claim() == Some(DiskClaim::Leaving))
+        let can_send = node.status == NodeStatus::Ready;
+        self.migrating_disks(node).filter(move |alloc| match alloc.disk_claim() {
+            Some(DiskClaim::Leaving) => can_send,
+            Some(DiskClaim::Needed) => can_send && has_time,
+            Some(DiskClaim::Parked | DiskClaim::Spare) | None => false,
+        })
     }
 }
 

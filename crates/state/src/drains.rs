@@ -25,6 +25,15 @@ pub enum DrainOrder {
     },
 }
 
+/// As in `shop.db[0] and 2 more`. None if there are none.
+fn names_of<'a>(mut allocs: impl Iterator<Item = &'a Alloc>) -> Option<String> {
+    let first = allocs.next()?.name();
+    Some(match allocs.count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    })
+}
+
 impl Txn<'_> {
     pub(crate) fn order_drain(&mut self, id: NodeId, order: DrainOrder) -> Result<(), Refusal> {
         let mut node = (**self.state.node(id).ok_or(Refusal::NotFound("node"))?).clone();
@@ -67,7 +76,7 @@ impl Txn<'_> {
 
     /// For when a drain that waits only for disks may have less reason to.
     pub(crate) fn revisit_drain(&mut self, id: NodeId) {
-        if self.state.node(id).is_some_and(|it| self.state.disks_to_leave(it).next().is_some()) {
+        if self.state.node(id).is_some_and(|it| self.state.migrating_disks(it).next().is_some()) {
             self.emptier_nodes.insert(id);
         }
     }
@@ -79,7 +88,16 @@ impl Txn<'_> {
             self.state.revision(alloc.revision).is_some_and(|job| job.kind == JobType::System)
         };
         let left = || self.state.allocs_on(id).filter(|alloc| alloc.is_present());
-        if !left().all(|alloc| is_system(alloc)) || self.state.drain_waits_for_disks(node) {
+        if !left().all(|alloc| is_system(alloc)) {
+            return;
+        }
+        if let Some(names) = names_of(self.state.disks_awaited_by_drain(node)) {
+            let message = format!("Waiting for the disk of {names} to migrate");
+            if node.events.last().is_none_or(|last| last.message != message) {
+                let mut node = (**node).clone();
+                self.add_event(&mut node, "Drain", &message);
+                self.put_node(node);
+            }
             return;
         }
         if left().count() == 0 || drain.ignore_system_jobs {
@@ -94,9 +112,8 @@ impl Txn<'_> {
         let drain = node.drain.clone().map(|drain| Drain { phase, updated: self.now, ..drain });
         let mut node = Node { drain, ..(**node).clone() };
         if phase == DrainPhase::Complete {
-            let stranded = self.state.disks_to_leave(&node).count();
-            if stranded > 0 {
-                let message = format!("{stranded} disk(s) could not migrate, and are still here");
+            if let Some(names) = names_of(self.state.migrating_disks(&node)) {
+                let message = format!("The disk of {names} had no replacement to go to, and stays");
                 self.add_event(&mut node, "Drain", &message);
             }
             self.add_event(&mut node, "Drain", "Node drain complete");

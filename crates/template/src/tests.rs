@@ -159,13 +159,16 @@ fn every_function_has_a_case_that_is_compared_with_nomad() {
 #[test]
 fn a_missing_key_of_a_string_map_is_empty_unless_that_is_an_error() {
     let strict = Options { error_on_missing_key: true, ..Options::default() };
-    for map in
-        ["(nomadVar `app`)", "(index (service `web`) 0).ServiceMeta", "(sprig_split `,` `a`)"]
-    {
+    // A variable's item is a struct, so `or` takes it although it is empty.
+    for (map, chosen) in [
+        ("(nomadVar `app`)", ""),
+        ("(index (service `web`) 0).ServiceMeta", "1"),
+        ("(sprig_split `,` `a`)", "1"),
+    ] {
         let uses =
             "[{{ $m.x }}{{ index $m `x` }}{{ $m.x | toLower }}] {{ eq $m.x `` }} {{ or $m.x 1 }}";
         let text = format!("{{{{ $m := {map} }}}}{uses}");
-        assert_eq!(render(&text), "[] true 1", "{map}");
+        assert_eq!(render(&text), format!("[] true {chosen}"), "{map}");
         assert_eq!(
             render_with(&text, &strict).unwrap_err().message,
             "map has no entry for key \"x\""

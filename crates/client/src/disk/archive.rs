@@ -111,7 +111,12 @@ impl<W: Write> Packer<W> {
             self.describe(&stat, None)?;
             header.set_entry_type(EntryType::Symlink);
             let target = std::fs::read_link(by_handle(dir).join(name))?;
-            return self.archive.append_link(&mut header, path, target).map(|()| None);
+            // The library would tidy up a target that fits the header.
+            match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+                Ok(()) => self.archive.append_data(&mut header, path, io::empty())?,
+                Err(_) => self.archive.append_link(&mut header, path, target)?,
+            }
+            return Ok(None);
         }
         let mut file = open(dir, name)?;
         self.describe(&stat, Some(&file))?;
@@ -315,7 +320,7 @@ mod tests {
         fs::create_dir_all(old.join("team")).unwrap();
         fs::write(old.join(&long), "text").unwrap();
         fs::hard_link(old.join(&long), old.join("twin")).unwrap();
-        std::os::unix::fs::symlink("/etc/passwd", old.join("link")).unwrap();
+        std::os::unix::fs::symlink("/etc//passwd/.", old.join("link")).unwrap();
         let sparse = File::create(old.join("sparse")).unwrap();
         sparse.write_all_at(b"middle", 9 << 30).unwrap();
         sparse.set_len(10 << 30).unwrap();

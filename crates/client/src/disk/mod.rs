@@ -9,12 +9,17 @@ pub(crate) mod transfer;
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use cap_std::fs::Dir;
+use tokio::sync::OwnedRwLockReadGuard;
 use waggon_model::job::Group;
 
 use crate::alloc_dir::{AllocDir, DATA, DISK, INCOMING, LOCAL};
-use crate::removal::remove_entry;
+use crate::allocs::Resident;
+use crate::lifecycle::Wanted;
+use crate::node::Node;
+use crate::removal::{remove_entry, unmount};
 
 /// Where an allocation's disk comes from.
 pub(crate) enum Origin {
@@ -37,6 +42,39 @@ fn is_real_dir(root: &Dir, path: impl AsRef<Path>) -> bool {
 
 pub(crate) fn is_taken(dir: &AllocDir) -> bool {
     dir.open().is_ok_and(|root| is_real_dir(&root, DISK))
+}
+
+/// Only a directory that is known to be absent or emptied counts as without its disk.
+fn is_with(resident: &Resident) -> bool {
+    let is_absent = |part| {
+        let found = resident.dir.path().join(part).symlink_metadata();
+        found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+    };
+    resident.report.borrow().has_disk() && !(is_absent(DISK) && is_absent(DATA))
+}
+
+/// Finds who on this node has the disk of `source`, which has ended, and keeps the collector from it.
+pub(crate) async fn hold(
+    node: &Node,
+    source: Arc<Resident>,
+) -> Option<(Arc<Resident>, OwnedRwLockReadGuard<()>)> {
+    let mut owner = source.clone();
+    if source.report.borrow().has_disk() && !is_with(&source) {
+        // It has passed the disk to an heir that the servers do not know, as after a restore.
+        let first = source.assigned().alloc;
+        let is_heir = |other: &Arc<Resident>| {
+            let orders = other.orders.borrow().clone();
+            orders.wanted == Wanted::Stopped
+                && orders.assigned.shares_place_with(&first)
+                && orders.assigned.alloc.create_index > first.create_index
+                && is_with(other)
+        };
+        let heirs = node.allocs.all().into_iter().filter(is_heir);
+        owner = heirs.max_by_key(|heir| heir.assigned().alloc.create_index)?;
+        owner.ended().await;
+    }
+    let in_use = owner.files_turn.clone().read_owned().await;
+    is_with(&owner).then_some((owner, in_use))
 }
 
 /// Makes `heir` the owner of the disk.
@@ -62,7 +100,12 @@ fn gather(root: &Dir, group: &Group) -> io::Result<()> {
         let gathered = Path::new(DISK).join(part);
         if !is_real_dir(root, &gathered) {
             root.create_dir_all(gathered.parent().unwrap_or(&gathered))?;
-            root.rename(part, root, &gathered)?;
+            while let Err(error) = root.rename(part, root, &gathered) {
+                let is_mounted = error.kind() == io::ErrorKind::ResourceBusy;
+                let place = part.parent().zip(part.file_name()).filter(|_| is_mounted);
+                let (parent, name) = place.ok_or(error)?;
+                unmount(&root.open_dir(parent)?, name)?;
+            }
         }
     }
     Ok(())

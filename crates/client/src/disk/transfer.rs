@@ -81,7 +81,8 @@ pub(crate) async fn export(
     if !resident.has_ended() {
         return Err(Error::new(ErrorKind::Unavailable, "it is still running"));
     }
-    let in_use = resident.hold_disk().await.ok_or_else(|| Error::not_found("its disk"))?;
+    let held = super::hold(&node, resident).await;
+    let (resident, in_use) = held.ok_or_else(|| Error::not_found("its disk"))?;
     let (writer, reader) = tokio::io::duplex(CHUNK_BYTES);
     let writer = BufWriter::with_capacity(CHUNK_BYTES, SyncIoBridge::new(writer));
     let packing = blocking(move || {

@@ -392,7 +392,7 @@ impl Lifecycle {
             health: self.health.as_ref().and_then(HealthWatch::verdict),
             services: self.services.clone(),
             was_stopped: self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped),
-            took_disk: self.arrived && group.ephemeral_disk.is_sticky(),
+            took_disk: group.ephemeral_disk.is_sticky().then_some(self.arrived),
             ..Report::default()
         }
     }

@@ -62,8 +62,8 @@ async fn find_disk(node: &Node, heir: &Resident) -> Result<Inheritance, String> 
         let why = match node.allocs.get(source) {
             Ok(local) => {
                 local.ended().await;
-                if let Some(in_use) = local.hold_disk().await {
-                    let origin = Origin::Local(local.dir.clone());
+                if let Some((owner, in_use)) = disk::hold(node, local).await {
+                    let origin = Origin::Local(owner.dir.clone());
                     return Ok(Inheritance { origin, _in_use: Some(in_use) });
                 }
                 "it has none".to_owned()
@@ -114,8 +114,11 @@ impl Runner {
     /// The runner waits for this, so that its last report says truly whether it has the disk.
     pub(super) async fn take_disk(&mut self, inheritance: Inheritance) {
         let (dir, assigned) = (self.resident.dir.clone(), self.orders.assigned.clone());
+        let journal = self.node.store.journal(self.resident.id);
         let taken = blocking(move || {
             let inheritance = inheritance;
+            // After a power cut, a disk whose owner has no journal would be a stray.
+            journal.sync()?;
             disk::take(&inheritance.origin, &dir, assigned.group())
         });
         let taken = taken.await;
@@ -150,9 +153,7 @@ fn is_in_the_way(other: &Resident, new: &Alloc) -> bool {
         let theirs = held(&orders.assigned.alloc.held.ports);
         held(&new.held.ports).iter().any(|port| theirs.contains(port))
     };
-    let old = &orders.assigned.alloc;
-    let had_its_place = (&old.job, &old.group, old.index, old.canary)
-        == (&new.job, &new.group, new.index, new.canary);
+    let had_its_place = orders.assigned.shares_place_with(new);
     let is_leaving = orders.wanted == Wanted::Stopped && other.id != new.id;
     new.awaits.contains(&other.id)
         || (is_leaving && (new.previous == Some(other.id) || had_its_place || shares_a_port()))

@@ -89,7 +89,10 @@ impl Runner {
             assigned.job.kind.is_system() || !assigned.group().disconnect_policy().replace;
         let is_same_boot = self.life.boot.is_some() && self.life.boot.as_deref() == this_boot();
         let still_runs = self.live.values().any(|live| live.handle.is_some());
-        if !self.life.arrived || !(stays_here || is_same_boot || still_runs) {
+        // The servers count on such work being over, and how long the node was cut off is not known.
+        let has_time_limit = assigned.group().disconnect_policy().stop_on_client_after.is_some();
+        let may_start = (stays_here || is_same_boot) && !has_time_limit;
+        if !self.life.arrived || !(may_start || still_runs) {
             return;
         }
         let resident = self.resident.clone();

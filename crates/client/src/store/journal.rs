@@ -69,6 +69,12 @@ impl Journal {
         written
     }
 
+    /// Makes what has been saved so far outlast a power cut.
+    pub(crate) fn sync(&self) -> io::Result<()> {
+        File::open(&self.path)?.sync_data()?;
+        File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()
+    }
+
     /// None if a power cut left too little of it; the servers then send the allocation again.
     pub(super) fn read(&self) -> Result<Option<Stored>, StartError> {
         let bytes = fs::read(&self.path).map_err(StartError::at(&self.path))?;

@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use waggon_model::job::HealthCheck;
 use waggon_model::job::Reconcile;
-use waggon_model::{Alloc, ClientStatus, StopReason};
+use waggon_model::{Alloc, AllocId, ClientStatus, StopReason};
 use waggon_state::SUCCESSION_LEVEL;
 
-use super::reschedule::{Verdict, verdict};
+use super::reschedule::{Verdict, verdict, with_attempt};
 use super::rollout::Pace;
 use super::standing::{Age, Leave, Member, Standing, classify, is_about_to_report, must_leave};
 use super::{GroupWanted, Scene, Slot, Spec};
@@ -96,7 +96,8 @@ impl<'a> Counted<'a> {
     fn trim(&mut self, tier: &mut Tier<'a>, count: u32) {
         let mut kept = Vec::new();
         for rivals in tier.occupants.chunk_by_mut(|a, b| a.alloc.index == b.alloc.index) {
-            rivals.sort_by_key(|member| Reverse(self.claim(member)));
+            let disk_owner = self.disk_owner(rivals);
+            rivals.sort_by_key(|it| Reverse((Some(it.alloc.id) == disk_owner, self.claim(it))));
             for loser in &rivals[1..] {
                 let is_older = loser.alloc.job_version != rivals[0].alloc.job_version;
                 self.stop(
@@ -112,6 +113,22 @@ impl<'a> Counted<'a> {
         }
         kept.sort_by_key(|member| member.alloc.index);
         tier.occupants = kept;
+    }
+
+    /// An original that is back has the sticky disk, without which its replacement had to start.
+    fn disk_owner(&self, rivals: &[Member<'a>]) -> Option<AllocId> {
+        let group = self.scene.spec.group;
+        if rivals.len() < 2
+            || !group.ephemeral_disk.is_sticky()
+            || group.disconnect_policy().reconcile == Reconcile::KeepReplacement
+        {
+            return None;
+        }
+        let previous = |id: &AllocId| self.scene.state.alloc(*id)?.previous;
+        let ancestors = |it: &Member<'_>| std::iter::successors(it.alloc.previous, previous);
+        let replaced: BTreeSet<_> = rivals.iter().flat_map(ancestors).collect();
+        let mut sound = rivals.iter().filter(|it| it.alloc.is_live() && it.alloc.has_disk());
+        sound.find(|it| replaced.contains(&it.alloc.id)).map(|it| it.alloc.id)
     }
 
     /// Of two occupants of one place, the greater claim stays. On a tie the original does.
@@ -149,10 +166,8 @@ impl<'a> Counted<'a> {
     }
 
     fn reschedule(&mut self, alloc: &'a Alloc) {
-        // Even with no attempt left, a new version or a forced reschedule brings an heir.
-        self.wanted.awaiting_heir.push(alloc.id);
         if self.pace.includes(alloc) && self.pace.is_halted() {
-            return;
+            return self.wanted.parked.push(alloc.id);
         }
         let spec = self.successor_of(alloc);
         match verdict(self.scene, alloc, spec.group.reschedule.as_ref()) {
@@ -160,8 +175,14 @@ impl<'a> Counted<'a> {
                 let slot = Slot::replacing(alloc, spec, Some(StopReason::Rescheduled));
                 self.wanted.slots.push(Slot { reschedules, ..slot });
             }
-            Verdict::At(time) => self.wanted.delays.entry(time).or_default().push(alloc.id),
-            Verdict::Waiting | Verdict::Never => {}
+            Verdict::At(time) => {
+                self.wanted.delays.entry(time).or_default().push(alloc.id);
+                self.wanted.awaiting_heir.push(alloc.id);
+            }
+            Verdict::Waiting => self.wanted.awaiting_heir.push(alloc.id),
+            // Batch work is over then, but a service's next version wants the disk.
+            Verdict::Never if spec.job.kind.is_batch() => {}
+            Verdict::Never => self.wanted.parked.push(alloc.id),
         }
     }
 
@@ -191,7 +212,12 @@ impl<'a> Counted<'a> {
                     let stop = (!previous.is_holding()).then_some(StopReason::Updated);
                     let slot = Slot::replacing(previous, self.successor_of(previous), stop);
                     let migrated = previous.stop == Some(StopReason::Drained);
-                    self.wanted.slots.push(Slot { migrated, ..slot });
+                    // A copy of work that may still run spends an attempt.
+                    let policy = slot.spec.group.reschedule.as_ref().filter(|_| previous.is_live());
+                    let now = self.scene.now;
+                    let reschedules = policy
+                        .map_or(Vec::new(), |policy| with_attempt(policy, previous, now, now));
+                    self.wanted.slots.push(Slot { migrated, reschedules, ..slot });
                 }
                 _ if must_wait => self.wanted.deferred += 1,
                 _ => self.wanted.slots.push(Slot::new(self.scene.spec, index)),

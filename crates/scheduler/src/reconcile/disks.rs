@@ -21,10 +21,12 @@ pub(super) fn claims(
     }
     let stops = wanted.groups.iter().flat_map(|group| &group.stops).chain(&wanted.orphans);
     let stopping: BTreeSet<_> = stops.map(|(alloc, _)| alloc.id).collect();
-    let mut replaced = BTreeSet::new();
+    let mut replaced = BTreeSet::<AllocId>::new();
+    let mut parked = BTreeSet::<AllocId>::new();
     for group in wanted.groups.iter().filter(|it| it.group.ephemeral_disk.is_sticky()) {
         replaced.extend(group.slots.iter().filter_map(|slot| Some(slot.previous?.id)));
         replaced.extend(&group.awaiting_heir);
+        parked.extend(&group.parked);
     }
     let changes = claimants.into_iter().filter_map(|alloc| {
         let runs_on = alloc.is_live() && !stopping.contains(&alloc.id);
@@ -32,6 +34,8 @@ pub(super) fn claims(
             None
         } else if runs_on || replaced.contains(&alloc.id) {
             Some(DiskClaim::Needed)
+        } else if parked.contains(&alloc.id) {
+            Some(DiskClaim::Parked)
         } else {
             Some(DiskClaim::Spare)
         };

@@ -52,6 +52,8 @@ pub(crate) struct GroupWanted<'a> {
     pub(crate) suits_no_node: bool,
     /// Allocations that will be replaced, though not by one of `slots`.
     awaiting_heir: Vec<AllocId>,
+    /// Failed allocations that only an operator's action will replace.
+    parked: Vec<AllocId>,
     progress: Progress,
 }
 
@@ -110,6 +112,7 @@ impl<'a> GroupWanted<'a> {
             deployment: None,
             suits_no_node: false,
             awaiting_heir: Vec::new(),
+            parked: Vec::new(),
             progress: Progress::default(),
         }
     }

@@ -27,11 +27,6 @@ pub(super) fn verdict(
     let Some(policy) = policy else { return Verdict::Never };
     let failed = alloc.status_time.unwrap_or(alloc.modify_time);
     let delay = next_delay(policy, &alloc.reschedules, failed);
-    let mut history: Vec<_> = match policy.unlimited {
-        true => alloc.reschedules[alloc.reschedules.len().saturating_sub(KEPT_WHEN_UNLIMITED)..]
-            .to_vec(),
-        false => recent_attempts(policy, alloc, failed).copied().collect(),
-    };
     if scene.eval.trigger != Trigger::ForceReschedule {
         if !has_attempt_left(policy, alloc, failed) {
             return Verdict::Never;
@@ -45,8 +40,24 @@ pub(super) fn verdict(
             _ => {}
         }
     }
-    history.push(Reschedule { time: scene.now, alloc: alloc.id, node: alloc.node, delay });
-    Verdict::Now(history)
+    Verdict::Now(with_attempt(policy, alloc, failed, scene.now))
+}
+
+/// The history that an allocation's replacement carries.
+pub(super) fn with_attempt(
+    policy: &ReschedulePolicy,
+    alloc: &Alloc,
+    failed: Timestamp,
+    now: Timestamp,
+) -> Vec<Reschedule> {
+    let earlier = &alloc.reschedules;
+    let mut history: Vec<_> = match policy.unlimited {
+        true => earlier[earlier.len().saturating_sub(KEPT_WHEN_UNLIMITED)..].to_vec(),
+        false => recent_attempts(policy, alloc, failed).copied().collect(),
+    };
+    let delay = next_delay(policy, earlier, failed);
+    history.push(Reschedule { time: now, alloc: alloc.id, node: alloc.node, delay });
+    history
 }
 
 pub(super) fn has_attempt_left(policy: &ReschedulePolicy, alloc: &Alloc, at: Timestamp) -> bool {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use serde_json::json;
 use waggon_model::job::Job;
-use waggon_model::{Alloc, AllocId, ClientStatus, DiskClaim, Duration};
+use waggon_model::{Alloc, AllocId, ClientStatus, DiskClaim, Duration, Report};
 use waggon_state::Command;
 
 use crate::lifecycle::{collect_all, drain};
-use crate::world::{NONE, World, job, key};
+use crate::world::{NONE, World, job, key, memory};
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -108,6 +108,51 @@ fn a_drain_does_not_wait_for_a_disk_that_cannot_or_need_not_leave() {
 }
 
 #[test]
+fn a_disk_with_no_reschedule_left_holds_up_no_drain() {
+    for (kind, kept) in [("service", DiskClaim::Parked), ("batch", DiskClaim::Spare)] {
+        let mut world = World::new(1, 2);
+        let never = json!({"Attempts": 0, "Unlimited": false});
+        let group = json!({"EphemeralDisk": {"Migrate": true}, "ReschedulePolicy": never});
+        world.submit(job("store", json!({"Type": kind}), group, NONE));
+        world.run(true);
+        let first = world.live("store")[0].clone();
+        world.report(&first, ClientStatus::Failed, None);
+        drain(&mut world, 0, None);
+        world.run(true);
+        assert_eq!((is_draining(&world), claim(&world, first.id)), (false, Some(kept)));
+        let events = &world.state.node(first.node).unwrap().events;
+        assert!(events.iter().any(|it| it.message.starts_with("The disk of store.g[0] had no")));
+    }
+}
+
+#[test]
+fn a_client_that_does_not_say_whether_it_took_the_disk_is_asked_for_it() {
+    let (mut world, first) = running(1);
+    stop_live(&mut world);
+    world.report(&first, ClientStatus::Complete, None);
+    world.schedule();
+    let second = world.live("store")[0].id;
+    let silent = Report { status: ClientStatus::Failed, ..Report::default() };
+    let reports = vec![(second, silent.into())];
+    world.apply(Command::ReportAllocs { node: first.node, reports }).unwrap();
+    world.submit(store("mended"));
+    assert_eq!(world.live("store")[0].disk_sources(), [second, first.id]);
+}
+
+#[test]
+fn a_copy_of_disconnected_work_spends_an_attempt() {
+    let mut world = World::new(1, 3);
+    let group = json!({"Disconnect": {"LostAfter": 60 * SECOND}});
+    world.submit(job("payroll", json!({"Type": "batch"}), group, NONE));
+    for node in 0..2 {
+        world.run(true);
+        world.apply(Command::MarkNodesDown(vec![World::node_id(node)])).unwrap();
+    }
+    world.run(true);
+    assert_eq!(world.nodes_of("payroll"), "ab");
+}
+
+#[test]
 fn a_stopped_job_gets_its_disk_back_and_a_purged_one_does_not() {
     for (purge, kept) in [(false, Some(DiskClaim::Spare)), (true, None)] {
         let (mut world, first) = running(2);
@@ -122,12 +167,14 @@ fn a_stopped_job_gets_its_disk_back_and_a_purged_one_does_not() {
 #[test]
 fn work_that_is_back_from_a_disconnected_node_claims_its_disk_again() {
     let mut world = World::new(1, 2);
-    let policy = json!({"LostAfter": 60 * SECOND, "Reconcile": "keep_original"});
+    let policy = json!({"LostAfter": 60 * SECOND});
     let group = json!({"EphemeralDisk": {"Sticky": true}, "Disconnect": policy});
     world.submit(job("store", NONE, group, NONE));
     world.run(true);
     let first = world.live("store")[0].clone();
     world.apply(Command::MarkNodesDown(vec![first.node])).unwrap();
+    // The replacement lands on a fuller node, and so has the better score.
+    world.register(job("filler", json!({"Priority": 90}), NONE, memory(500)));
     world.run(true);
     assert_eq!(claim(&world, first.id), None);
     world.add_node(0, |_| {});

@@ -167,6 +167,7 @@ impl World {
         let report = Report {
             status,
             health,
+            took_disk: Some(!is_cancelled),
             tasks: [(TaskName::new("t"), task)].into(),
             ..Report::default()
         };

@@ -98,6 +98,7 @@ impl Command for Drain {
 
 fn monitor(agent: &Connection, id: NodeId) -> Result<Exit> {
     let (mut index, mut seen) = (0, BTreeMap::new());
+    let mut last_event = None;
     loop {
         let node: NodeView = agent.get(format!("node/{id}"))?;
         let wait = if node.stub.drain { LOOK_AT_NODE } else { Duration::from_millis(1) };
@@ -119,6 +120,14 @@ fn monitor(agent: &Connection, id: NodeId) -> Result<Exit> {
                     state.0
                 );
             }
+        }
+        // The drain's own events name the disks that it waits for or leaves behind.
+        let began = node.stub.last_drain.as_ref().and_then(|drain| drain.started_at);
+        let told = last_event.or(began);
+        for event in node.events.iter().filter(|it| it.subsystem == "Drain" && it.timestamp > told)
+        {
+            last_event = event.timestamp;
+            say!("{}: {}", output::time(output::now()), event.message);
         }
         if !node.stub.drain {
             let status = node.stub.last_drain.context("the node has had no drain")?.status;
