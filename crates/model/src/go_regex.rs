@@ -32,18 +32,26 @@ pub struct GoRegex {
 pub struct BadRegex {
     pattern: String,
     why: String,
+    /// It is well formed, and passes only the limit on its compiled size.
+    pub is_too_large: bool,
 }
 
 /// `size_limit` bounds the compiled form, in bytes.
 pub fn compile(pattern: &str, size_limit: usize) -> Result<GoRegex, BadRegex> {
-    let refused = |why: String| BadRegex { pattern: pattern.chars().take(200).collect(), why };
+    let refused = |why: String| BadRegex {
+        pattern: pattern.chars().take(200).collect(),
+        why,
+        is_too_large: false,
+    };
     let mut translator = Translator { rest: pattern, ..Translator::default() };
     translator.pattern().map_err(|why| refused(why.to_owned()))?;
     let regex = RegexBuilder::new(&translator.output).size_limit(size_limit).build();
     // The library's message quotes the rewritten pattern. Its last line is the cause.
     let cause = |error: regex::Error| {
         let text = error.to_string();
-        refused(text.lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned())
+        let why = text.lines().last().unwrap_or_default().trim_start_matches("error: ");
+        let is_too_large = matches!(error, regex::Error::CompiledTooBig(_));
+        BadRegex { is_too_large, ..refused(why.to_owned()) }
     };
     Ok(GoRegex { regex: regex.map_err(cause)?, group_names: translator.group_names })
 }

@@ -45,6 +45,8 @@ pub(crate) enum IntType {
     Weekday,
     /// The nanoseconds of a variable's `CreateTime`.
     Instant,
+    /// A number in a Vault secret, which is text in Go.
+    Json,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -232,6 +234,7 @@ impl Value {
             Self::Int(_, IntType::Month) => "time.Month",
             Self::Int(_, IntType::Weekday) => "time.Weekday",
             Self::Int(_, IntType::Instant) => "dependency.nanoTime",
+            Self::Int(_, IntType::Json) => "json.Number",
             Self::Uint(_) => "uint64",
             Self::Float(_) | Self::Decimal(_) => "float64",
             Self::Text(_) => "string",
@@ -249,6 +252,7 @@ impl Value {
             _ if self.type_name().starts_with('*') => "ptr",
             Self::Int(_, IntType::Duration | IntType::Instant) => "int64",
             Self::Int(_, IntType::Month | IntType::Weekday) => "int",
+            Self::Int(_, IntType::Json) => "string",
             Self::List(_) => "slice",
             Self::Map(_) => "map",
             Self::Record(_) | Self::Time(_) => "struct",

@@ -26,6 +26,14 @@ pub(crate) fn from_data(data: &Json) -> Value {
     })
 }
 
+/// For Vault, whose numbers Nomad keeps as text.
+pub(crate) fn from_secret(data: &Json) -> Value {
+    convert(data, |number| match number.as_i64() {
+        Some(whole) => Value::Int(whole, crate::value::IntType::Json),
+        None => from_data(&Json::Number(number.clone())),
+    })
+}
+
 fn convert(json: &Json, number: fn(&serde_json::Number) -> Value) -> Value {
     match json {
         Json::Null => Value::Nil,

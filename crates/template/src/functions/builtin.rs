@@ -44,6 +44,10 @@ fn is_equal(one: &Value, other: &Value) -> Result<bool, String> {
         _ if one.is_nil() || other.is_nil() => Ok(one.is_nil() && other.is_nil()),
         (Value::Bool(_), Value::Bool(_)) | (Value::Time(_), Value::Time(_)) => Ok(one == other),
         (Value::Record(a), Value::Record(b)) if a.text.is_none() => Ok(a == b),
+        (Value::Int(number, IntType::Json), Value::Text(text))
+        | (Value::Text(text), Value::Int(number, IntType::Json)) => {
+            Ok(number.to_string().as_bytes() == &text[..])
+        }
         _ => Ok(order(one, other)? == Some(Ordering::Equal)),
     }
 }

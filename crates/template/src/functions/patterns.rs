@@ -10,8 +10,8 @@ use waggon_model::go_regex::{self, GoRegex, Piece};
 use super::*;
 use crate::text::{append, is_stray_byte, letters};
 
-/// For one compiled pattern. It is far more than a written one needs.
-const MAX_PATTERN_BYTES: usize = 1 << 20;
+/// Most patterns compile to less. One that repeats a Unicode class does not, and costs more work.
+const SMALL_PATTERN_BYTES: usize = 1 << 20;
 /// A loop uses the same few patterns, and each is compiled once.
 const MAX_KEPT: usize = 32;
 const COMPILING_WORK: usize = 128 * 1024;
@@ -110,13 +110,31 @@ impl<'a> Search<'a> {
     }
 }
 
+/// Sprig's, for which a malformed pattern matches nothing. A limit that is passed is still an error.
+pub(super) fn sprig_match(call: &Call<'_>) -> Outcome {
+    call.bytes(1)?;
+    let pattern = call.text(0)?;
+    let matched = Search::new(call, 1).and_then(|search| flag(search.is_match()));
+    if matched.is_err() && go_regex::compile(pattern, 0).is_err_and(|error| !error.is_too_large) {
+        return call.or_unless_must(matched, Value::Bool(false));
+    }
+    matched
+}
+
 fn compile(run: &Run<'_>, pattern: &str) -> Result<Rc<GoRegex>, String> {
     let mut kept = run.patterns.borrow_mut();
     if let Some(compiled) = kept.get(pattern) {
         return Ok(compiled.clone());
     }
     run.charge(COMPILING_WORK + pattern.len() * 1024)?;
-    let compiled = Rc::new(go_regex::compile(pattern, MAX_PATTERN_BYTES).map_err(fault)?);
+    let compiled = match go_regex::compile(pattern, SMALL_PATTERN_BYTES) {
+        Err(error) if error.is_too_large => {
+            run.charge(4 * go_regex::DEFAULT_SIZE_LIMIT)?;
+            go_regex::compile(pattern, go_regex::DEFAULT_SIZE_LIMIT)
+        }
+        compiled => compiled,
+    };
+    let compiled = Rc::new(compiled.map_err(fault)?);
     if kept.len() >= MAX_KEPT {
         kept.pop_last();
     }

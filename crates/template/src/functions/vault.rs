@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 
 use super::consul_shapes::{number, table, word};
 use super::*;
-use crate::formats::json::from_data;
+use crate::formats::json::from_secret;
 use crate::value::ANY_MAP;
 use crate::{Query, VaultQuery};
 
@@ -32,7 +32,7 @@ fn secret(call: &Call<'_>) -> Outcome {
         _ => VaultQuery::Write { path, data },
     };
     let answer = call.run.host.data(&Query::Vault(query))?;
-    let data = match from_data(&answer["data"]) {
+    let data = match from_secret(&answer["data"]) {
         Value::Nil => Map::new(ANY_MAP, Value::Nil, Entries::new()).into_nil_if(true).into(),
         data => data,
     };

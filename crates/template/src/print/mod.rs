@@ -62,6 +62,7 @@ pub(crate) fn own_text(value: &Value) -> Option<Vec<u8>> {
         Value::Time(ref time) => time.to_string(),
         Value::Int(nanos, IntType::Duration) => time::duration::format(nanos),
         Value::Int(nanos, IntType::Instant) => Time::from_nanos(nanos).to_string(),
+        Value::Int(number, IntType::Json) => number.to_string(),
         Value::Int(month, IntType::Month) => name(&time::MONTHS, month - 1)?,
         Value::Int(day, IntType::Weekday) => name(&time::WEEKDAYS, day)?,
         _ => return None,

@@ -8,7 +8,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, SHA512};
 
 use crate::formats::json::{self, Style};
 use crate::functions::consul::{self, digest, to_json};
-use crate::functions::patterns::Search;
+use crate::functions::patterns::{Search, sprig_match};
 use crate::functions::*;
 use crate::text::{append, joined, letters, quote, split, trim_space};
 
@@ -48,7 +48,7 @@ pub(super) const FUNCTIONS: &[Function] = &[
     ("split", 2..=2, |c| numbered(split(c.bytes(1)?, c.bytes(0)?, MANY))),
     ("splitn", 3..=3, |c| numbered(split(c.bytes(2)?, c.bytes(0)?, c.limit(1)?))),
 
-    ("regexMatch mustRegexMatch", 2..=2, |c| c.bytes(1).and_then(|_| c.or_unless_must(Search::new(c, 1).and_then(|it| flag(it.is_match())), Value::Bool(false)))),
+    ("regexMatch mustRegexMatch", 2..=2, sprig_match),
     ("regexFind mustRegexFind", 2..=2, |c| Search::new(c, 1).and_then(|it| text(it.matches().next().unwrap_or_default()))),
     ("regexFindAll mustRegexFindAll", 3..=3, |c| Search::new(c, 1).and_then(|it| texts(it.matches().take(c.limit(2)?))).map(nil_if_empty)),
     ("regexSplit mustRegexSplit", 3..=3, |c| Search::new(c, 1)?.split(c.limit(2)?)),
