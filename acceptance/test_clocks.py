@@ -2,7 +2,7 @@
 
 import pytest
 from clocks import client_with_clock, host_with_clock, set_clock
-from jobs import IDLE, block, inside, start, status_of, stays, task
+from jobs import IDLE, block, group, inside, job, start, status_of, stays, task
 from lab import BINARY, until
 from meshjobs import backend, caller
 from probes import bindings, page, running
@@ -20,9 +20,9 @@ def doctor(agent):
     return agent.host.run(BINARY, "doctor", *files, check=False)
 
 
-def start_with_identity(server):
+def start_with_identity(server, ttl="6s"):
     """Returns a probe of whether the task's identity holds, and those that the probe has seen."""
-    identity = block("identity", file=True, ttl="6s")
+    identity = block("identity", file=True, ttl=ttl)
     [alloc] = start(server, "known", task(IDLE, identity))
     seen = []
 
@@ -90,3 +90,25 @@ def test_servers_go_by_the_clock_that_most_of_them_have(lab):
     until(lambda: lead(ahead), "a wrong leader")
     assert status_of(ahead.get, "/v1/jobs", token=brief) == 200
     stays(lambda: status_of(ahead.put, "/v1/var/only?lock-acquire", lock) == 409, "it is held", 1)
+
+
+def test_identities_and_launches_follow_a_servers_clock_that_is_set_right(lab):
+    host = host_with_clock(lab, "server", -HOURS)
+    quick = block("server", min_heartbeat_ttl="2s")
+    server = bootstrap(host.agent(ACL + quick, server=True, client=True)).wait_ready()
+    is_valid, seen = start_with_identity(server, ttl="1h")
+    assert is_valid()
+    set_clock(host, 0)
+    until(lambda: is_valid() and len(seen) > 1, "a new identity")
+
+    def launches():
+        return len(server.get("/v1/jobs?prefix=tick/"))
+
+    set_clock(host, HOURS)
+    server.submit(
+        job("tick", block("periodic", cron="* * * * * * *"), group(task("true")), type="batch")
+    )
+    until(launches, "a launch")
+    set_clock(host, 0)
+    before = launches()
+    until(lambda: launches() > before + 1, "further launches")

@@ -31,18 +31,31 @@ impl Reading {
 }
 
 #[derive(Default)]
-pub(crate) struct ServersClock(watch::Sender<Option<Reading>>);
+pub(crate) struct ServersClock {
+    reading: watch::Sender<Option<Reading>>,
+    /// How far it has leapt ahead in all. What the servers have signed ends that much sooner.
+    leaps: watch::Sender<Duration>,
+}
 
 impl ServersClock {
     /// Takes the time in an answer that has just arrived.
     pub(crate) fn set(&self, shown: Timestamp, asked: Instant) {
         let doubt = asked.elapsed() / 2;
-        self.0.send_replace(Some(Reading { shown, at: asked + doubt, doubt }));
+        let new = Reading { shown, at: asked + doubt, doubt };
+        let Some(old) = self.reading.send_replace(Some(new)) else { return };
+        let leap = shown.since(old.shown + new.at.saturating_duration_since(old.at));
+        if leap > ClockOffset::TOLERANCE + doubt + old.doubt {
+            self.leaps.send_modify(|total| *total += leap);
+        }
+    }
+
+    pub(crate) fn leaps(&self) -> watch::Receiver<Duration> {
+        self.leaps.subscribe()
     }
 
     /// Of the host's clock. None until a server has answered.
     pub(crate) fn offset(&self) -> Option<ClockOffset> {
-        self.0.borrow().map(|reading| reading.offset_of(crate::now()))
+        self.reading.borrow().map(|reading| reading.offset_of(crate::now()))
     }
 
     pub(crate) fn now(&self) -> Timestamp {
@@ -53,7 +66,7 @@ impl ServersClock {
     pub(crate) async fn moved_from(&self, known: ClockOffset) {
         let has_moved = |it: Reading| it.offset_of(crate::now()).differs_from(known);
         // This holds the sender, so the wait cannot fail.
-        let _ = self.0.subscribe().wait_for(|it| it.is_some_and(has_moved)).await;
+        let _ = self.reading.subscribe().wait_for(|it| it.is_some_and(has_moved)).await;
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use waggon_model::interpolation::Literal;
 use waggon_model::job::{Job, PayloadRule, TextMap};
-use waggon_model::{JobId, JobKey, JobRecord, JobStatus, Timestamp, Trigger};
+use waggon_model::{ClockOffset, JobId, JobKey, JobRecord, JobStatus, Timestamp, Trigger};
 
 use crate::txn::Txn;
 use crate::{Refusal, SUCCESSION_LEVEL, State};
@@ -111,8 +111,11 @@ impl Txn<'_> {
     /// The launch that was due at `time`, by the schedule of the version with this index.
     pub(crate) fn launch_on_time(&mut self, key: &JobKey, job_index: u64, time: Timestamp) {
         let Some((record, job)) = self.state.current_job(key) else { return };
-        let is_due =
-            record.current.index == job_index && record.last_launch.is_none_or(|last| last < time);
+        let was_set_back = |last| {
+            self.state.has_reached(SUCCESSION_LEVEL) && last > self.now + ClockOffset::TOLERANCE
+        };
+        let is_due = record.current.index == job_index
+            && record.last_launch.is_none_or(|last| last < time || was_set_back(last));
         let Some(schedule) = job.schedule().filter(|_| is_due && !record.current.stop) else {
             return;
         };

@@ -306,14 +306,27 @@ impl Credentials {
 
     async fn keep_fresh(self: Arc<Self>, node: Arc<Node>) {
         let (mut changes, mut backoff) = (self.held.subscribe(), pauses());
+        let mut leaps = node.clock.leaps();
+        let mut leapt = *leaps.borrow_and_update();
         loop {
             let next = {
                 let held = changes.borrow_and_update();
                 held.identities.values().chain(&held.vault).filter_map(|it| it.term.due).min()
             };
             let wait = next.map_or(Duration::MAX, |due| due.since(steady::now()));
-            if tokio::time::timeout(wait, changes.changed()).await.is_ok() {
-                continue;
+            tokio::select! {
+                _ = changes.changed() => continue,
+                Ok(()) = leaps.changed() => {
+                    let leap = *leaps.borrow_and_update() - leapt;
+                    leapt += leap;
+                    self.held.send_modify(|held| {
+                        for term in held.identities.values_mut().map(|grant| &mut grant.term) {
+                            term.due = term.due.map(|due| due - leap);
+                        }
+                    });
+                    continue;
+                }
+                () = tokio::time::sleep(wait) => {}
             }
             match self.refresh(&node).await {
                 Ok(()) => backoff = pauses(),

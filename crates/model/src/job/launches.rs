@@ -2,7 +2,9 @@
 //!
 //! A time that daylight saving skips or repeats gives one launch.
 
-use jiff::tz::TimeZone;
+use croner::Cron;
+use jiff::ZonedDateTime;
+use jiff::tz::{AmbiguousOffset, TimeZone};
 
 use super::{Job, Periodic, cron};
 use crate::Timestamp;
@@ -19,11 +21,26 @@ impl Periodic {
     pub fn next_after(&self, time: Timestamp, zone: TimeZone) -> Option<Timestamp> {
         let whole_second = Timestamp::from_nanos(time.as_seconds() * 1_000_000_000);
         let start = whole_second.to_jiff().to_zoned_datetime(zone);
-        let next = |text| cron::parse(text).ok()?.find_next_occurrence(&start, false).ok();
-        self.expressions()
-            .filter_map(next)
-            .filter_map(|it| Timestamp::from_jiff(it.timestamp()))
-            .min()
+        let next = |text| next_launch(&cron::parse(text).ok()?, &start);
+        self.expressions().filter_map(next).filter_map(Timestamp::from_jiff).min()
+    }
+}
+
+fn next_launch(cron: &Cron, start: &ZonedDateTime) -> Option<jiff::Timestamp> {
+    // What runs in every hour goes by the time that passes, and the rest by the clock on the wall.
+    if (0..24).all(|hour| cron.pattern.hour_match(hour).unwrap_or(false)) {
+        return Some(cron.find_next_occurrence(start, false).ok()?.timestamp());
+    }
+    let (zone, mut shown) = (start.time_zone(), start.datetime());
+    loop {
+        shown = cron.find_next_occurrence(&shown, false).ok()?;
+        let ambiguous = zone.to_ambiguous_timestamp(shown);
+        let is_skipped = matches!(ambiguous.offset(), AmbiguousOffset::Gap { .. });
+        let first = ambiguous.earlier().ok()?;
+        let due = if is_skipped { zone.following(first).next()?.timestamp() } else { first };
+        if due > start.timestamp() {
+            return Some(due);
+        }
     }
 }
 
@@ -102,6 +119,12 @@ mod tests {
 
     #[test]
     fn a_daylight_saving_change_gives_one_launch() {
+        assert_eq!(
+            launches("15,45 2 * * *", "2030-03-30T12:00:00Z"),
+            ["2030-03-31T01:00:00Z", "2030-04-01T00:15:00Z"]
+        );
+        assert_eq!(launches("15,45 2 * * *", "2030-10-27T00:50:00Z")[0], "2030-10-28T01:15:00Z");
+        assert_eq!(launches("15 * * * *", "2030-10-27T00:50:00Z")[0], "2030-10-27T01:15:00Z");
         assert_eq!(
             launches("30 2 * * *", "2030-03-30T12:00:00Z"),
             ["2030-03-31T01:00:00Z", "2030-04-01T00:30:00Z"]

@@ -6,8 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::tz::TimeZone;
+use tokio::time::Instant;
 use waggon_model::job::Job;
-use waggon_model::{JobKey, Timestamp};
+use waggon_model::{ClockOffset, JobKey, Timestamp};
 use waggon_protocol::Error;
 use waggon_state::{Change, Command, State};
 
@@ -38,16 +39,22 @@ struct Calendar {
 }
 
 impl Calendar {
-    fn refresh(&mut self, state: &State, key: &JobKey) {
+    fn of(state: &State, now: Timestamp) -> Self {
+        let mut calendar = Self::default();
+        state.jobs().for_each(|record| calendar.refresh(state, &record.key, now));
+        calendar
+    }
+
+    fn refresh(&mut self, state: &State, key: &JobKey, now: Timestamp) {
         if let Some(old) = self.times.remove(key) {
             self.queue.remove(&(old, key.clone()));
         }
         let next = state.current_job(key).filter(|(record, _)| !record.current.stop).and_then(
             |(record, job)| {
-                next_launch(
-                    job,
-                    record.last_launch.unwrap_or_default().max(record.current.submit_time),
-                )
+                // A time that is yet to come was taken from a clock that has since been set back.
+                let is_past = |time: &Timestamp| *time <= now + ClockOffset::TOLERANCE;
+                let last = record.last_launch.unwrap_or_default().max(record.current.submit_time);
+                next_launch(job, Some(last).filter(is_past).unwrap_or(now))
             },
         );
         if let Some(time) = next {
@@ -60,11 +67,17 @@ impl Calendar {
 /// Returns if it has missed some of the feed.
 pub(super) async fn run(server: &Server) -> Result<(), Error> {
     let (state, mut feed) = server.store.follow();
-    let mut calendar = Calendar::default();
-    state.jobs().for_each(|record| calendar.refresh(&state, &record.key));
+    let mut woken = (server.platform().now(), Instant::now());
+    let mut calendar = Calendar::of(&state, woken.0);
     drop(state);
     loop {
-        let (now, first) = (server.platform().now(), calendar.queue.first().cloned());
+        let now = server.platform().now();
+        if now + ClockOffset::TOLERANCE < woken.0 + woken.1.elapsed() {
+            tracing::warn!("the clock was set back, so periodic jobs go on from its new time");
+            calendar = Calendar::of(&server.state(), now);
+        }
+        woken = (now, Instant::now());
+        let first = calendar.queue.first().cloned();
         let wait = first.as_ref().map_or(LONGEST_NAP, |(due, _)| due.since(now).min(LONGEST_NAP));
         tokio::select! {
             biased;
@@ -72,14 +85,14 @@ pub(super) async fn run(server: &Server) -> Result<(), Error> {
                 let Some(update) = update.ok().filter(|update| update.commits.is_some()) else { return Ok(()) };
                 for change in update.changes() {
                     if let Change::Job(delta) = change {
-                        calendar.refresh(&update.state, &delta.row().key);
+                        calendar.refresh(&update.state, &delta.row().key, server.platform().now());
                     }
                 }
             }
             () = tokio::time::sleep(wait) => {
                 if let Some((due, job)) = first.filter(|(due, _)| *due <= server.platform().now()) {
                     launch(server, &job, due).await?;
-                    calendar.refresh(&server.state(), &job);
+                    calendar.refresh(&server.state(), &job, server.platform().now());
                 }
             }
         }
