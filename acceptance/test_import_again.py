@@ -157,3 +157,24 @@ def test_an_oidc_secret_is_never_shown_and_outlasts_an_update(ends):
     shown = here.get("/v1/acl/auth-method/corp")
     assert shown["Config"]["OIDCClientSecret"] == "redacted" and secret_in_use(here) == "hush"
     assert status_of(here.put, "/v1/acl/auth-method", {**shown, "Name": "copy"}) == 400
+
+
+def test_no_revoked_token_returns_by_its_name_and_no_secret_reaches_a_new_tenant(ends):
+    source, here = ends
+    source.put("/v1/namespace/shop", {"Name": "shop"})
+    source.put("/v1/acl/policy/ci", {"Name": "ci", "Rules": 'node { policy = "read" }'})
+    token = source.put("/v1/acl/token", {"Name": "ci", "Type": "management"})
+    bring(ends)
+    here.delete(f"/v1/acl/token/{token['AccessorID']}")
+    here.delete("/v1/namespace/shop")
+    here.put("/v1/namespace/shop", {"Name": "shop"})
+    source.put("/v1/var/db?namespace=shop", {"Items": {"a": "b"}})
+
+    def is_here():
+        tokens = status_of(here.get, "/v1/acl/tokens", token=token["SecretID"])
+        return tokens == 200, status_of(here.get, "/v1/var/db?namespace=shop") == 200
+
+    bring(ends, "-force=ci")
+    assert is_here() == (False, False)
+    bring(ends, f"-force={token['AccessorID']}", "-force=shop")
+    assert is_here() == (True, True)

@@ -49,7 +49,8 @@ pub(in crate::cli) struct Import {
     /// Change nothing, and say for each job whether it will run here
     #[arg(long)]
     dry_run: bool,
-    /// Take what has this name in the report from the source, even if it was changed or deleted here
+    /// Take what has this name in the report, or the token with this accessor ID, from the source,
+    /// even if it was changed or deleted here
     #[arg(long, value_name = "NAME")]
     force: Vec<String>,
 }
@@ -152,7 +153,9 @@ impl Move<'_> {
         });
         for (position, item) in listing.iter().enumerate() {
             let subject = format!("[{}/{}] {noun} {:?}", position + 1, listing.len(), name(item));
-            let is_forced = self.forced.get_mut(&name(item)).map(|is_met| *is_met = true).is_some();
+            // A token's name is not unique, and a revoked one must not return with its policy.
+            let handle = item["AccessorID"].as_str().map_or_else(|| name(item), Into::into);
+            let is_forced = self.forced.get_mut(&handle).map(|is_met| *is_met = true).is_some();
             self.tell(&subject, bring(self, item, is_forced));
         }
     }

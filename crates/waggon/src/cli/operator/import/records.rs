@@ -159,7 +159,9 @@ impl Move<'_> {
             Some(left_out) => left_out,
             None => self.settle(&subject, theirs, ours, is_forced, write)?,
         };
-        if verdict == Verdict::Kept && known.is_none() {
+        let is_made_again = kind.noun == "namespace"
+            && self.is_made_again(&own_path, is_forced || verdict == Verdict::New)?;
+        if is_made_again || (verdict == Verdict::Kept && known.is_none()) {
             self.gone.borrow_mut().insert(subject);
         } else if lacks_secret {
             bail!(
@@ -168,6 +170,22 @@ impl Move<'_> {
             );
         }
         Ok((verdict, why))
+    }
+
+    /// Whether the namespace here is a later one than that which an import filled. It may be another
+    /// tenant's, so it gets nothing of the source's.
+    fn is_made_again(&self, path: &str, is_new: bool) -> Result<bool> {
+        let Some(ours) = find(self.here, path)? else { return Ok(false) };
+        let (subject, made) = (format!("{path}/made"), ours["CreateIndex"].to_string());
+        // The default namespace cannot be deleted.
+        if ours["Name"] == Namespace::default().as_str() {
+            return Ok(false);
+        }
+        match self.note_on(&subject)?.filter(|_| !is_new) {
+            Some(note) => Ok(note.here != made),
+            None if self.is_dry => Ok(false),
+            None => self.leave_note(&subject, String::new(), made).map(|()| false),
+        }
     }
 
     /// Nomad lets a role name a policy that was deleted. Says whether any is left.
