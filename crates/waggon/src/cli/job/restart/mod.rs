@@ -4,6 +4,7 @@
 
 mod recovery;
 
+use std::collections::BTreeSet;
 use std::panic::resume_unwind;
 use std::time::Instant;
 
@@ -11,8 +12,9 @@ use anyhow::{Context, Result, bail, ensure};
 use reqwest::Method;
 use serde_json::json;
 use waggon_model::job::{Group, Task};
-use waggon_model::{AllocId, ClientStatus, Deployment, Duration, TaskName, TaskPhase};
+use waggon_model::{AllocId, CheckStatus, ClientStatus, Deployment, Duration, TaskName, TaskPhase};
 use waggon_protocol::allocs::AllocStopped;
+use waggon_protocol::services::InstanceView;
 use waggon_protocol::views::{AllocStub, AllocView, DesiredStatus};
 
 use self::recovery::{Lost, Runs};
@@ -67,7 +69,12 @@ impl Command for Restart {
             .transpose()
             .context("-batch-wait")?;
         let job = agent.find_job(&self.job)?;
-        let allocs = self.choose(job.get("/allocations")?)?;
+        let mut allocs = self.choose(job.get("/allocations")?)?;
+        // Those that serve go last, so the last healthy copy is not the first to be taken out.
+        let instances = job.get::<Vec<InstanceView>>("/services")?.into_iter();
+        let failing = instances.filter(|it| it.health == CheckStatus::Critical);
+        let failing: BTreeSet<_> = failing.map(|instance| instance.alloc).collect();
+        allocs.sort_by_key(|alloc| !failing.contains(&alloc.id));
         let size = self.batch_size(allocs.len())?;
         refuse_during_deployment(&job)?;
         let (mut exit, mut done) = (Exit::OK, 0);

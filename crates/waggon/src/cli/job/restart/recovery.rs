@@ -117,7 +117,11 @@ impl Checks {
     fn of(group: &Group, tasks: &BTreeMap<TaskName, TaskState>) -> Self {
         let runs = |name| tasks.get(name).is_some_and(|it| it.state == TaskPhase::Running);
         let of_tasks = group.tasks.iter().filter(|it| runs(&it.name)).flat_map(|it| &it.services);
-        let all = group.services.iter().chain(of_tasks).flat_map(|it| &it.checks);
+        // A check that is written twice in one service runs once.
+        let all = group.services.iter().chain(of_tasks).flat_map(|service| {
+            let checks = service.checks.iter().enumerate();
+            checks.filter(|(at, check)| !service.checks[..*at].contains(check)).map(|(_, it)| it)
+        });
         let rules = Vec::from_iter(all.map(|it| it.on_update).filter(|it| *it != OnUpdate::Ignore));
         Self { count: rules.len(), ignores_warnings: rules.contains(&OnUpdate::IgnoreWarnings) }
     }
