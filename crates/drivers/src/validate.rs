@@ -1,11 +1,11 @@
 //! Checks the `config` of a job's tasks with no node at hand, by the code that reads it at a start.
 
 use serde_json::{Map, Value};
-use waggon_model::job::{Group, Job, Problem, Task};
+use waggon_model::job::{ChangeMode, Group, Job, Problem, Task, Template};
 use waggon_model::schema;
 
 use crate::keys::Keys;
-use crate::{Flavor, container, exec, java, raw_exec};
+use crate::{Flavor, Signal, container, exec, java, raw_exec};
 
 /// What would keep a job's tasks from starting on any node.
 pub fn config_problems(job: &Job) -> Vec<Problem> {
@@ -16,9 +16,23 @@ pub fn config_problems(job: &Job) -> Vec<Problem> {
                 path: at.key(Task::CONFIG),
                 message: format!("the task will not start: {why}"),
             }));
+            let mut signals = vec![(at.key(Task::KILL_SIGNAL), &task.kill_signal)];
+            for (at, template) in at.each(Task::TEMPLATES, &task.templates) {
+                if template.change_mode == ChangeMode::Signal {
+                    signals.push((at.key(Template::CHANGE_SIGNAL), &template.change_signal));
+                }
+            }
+            for (path, name) in signals {
+                found.extend(signal_problem(name).map(|message| Problem { path, message }));
+            }
         }
     }
     found
+}
+
+fn signal_problem(name: &str) -> Option<String> {
+    let is_left_to_node = name.is_empty() || name.contains("${");
+    name.parse::<Signal>().err().filter(|_| !is_left_to_node).map(|why| why.to_string())
 }
 
 fn config_problem(driver: &str, config: &Map<String, Value>) -> Option<String> {
@@ -44,6 +58,12 @@ mod tests {
 
     fn problem(driver: &str, config: &Value) -> Option<String> {
         config_problem(driver, config.as_object().unwrap())
+    }
+
+    #[test]
+    fn a_signal_that_does_not_exist_is_named() {
+        assert!(signal_problem("SIGNOPE").unwrap().contains("SIGNOPE"));
+        assert_eq!(["", "SIGHUP", "${meta.signal}"].map(signal_problem), [None, None, None]);
     }
 
     #[test]
