@@ -39,7 +39,6 @@ def test_alloc_restart_waits_for_the_groups_shutdown_delay(dev):
     until(lambda: dev.get("/v1/service/drained"), "its service again")
 
 
-@pytest.mark.beyond("Nomad signals the others at once")
 def test_a_leaders_end_waits_for_the_groups_shutdown_delay(dev):
     done = dev.host.folder / "done"
     boss = task(f"until test -e {done}; do sleep 0.1; done", name="boss", leader=True)

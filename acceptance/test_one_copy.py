@@ -98,7 +98,6 @@ def test_work_with_stop_on_client_after_does_not_start_again_without_the_servers
     stays(lambda: wait_lines(log, 1) == ["up"], "it stays down", 8)
 
 
-@pytest.mark.beyond("Nomad's system jobs have no canaries")
 def test_a_system_job_has_one_copy_through_quick_updates(lab):
     agent = lab.host("one").agent(server=True, client=True).wait_ready()
     for version in range(4):
