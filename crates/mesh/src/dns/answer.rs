@@ -14,7 +14,7 @@ use waggon_model::mesh::virtual_address;
 use waggon_model::{CheckStatus, Instance, Namespace, ServiceRegistration};
 
 use super::Audience;
-use super::directory::Contents;
+use super::contents::Contents;
 use super::question::{Question, Subject};
 
 const TTL: u32 = 0;

@@ -3,22 +3,19 @@
 //! Promise: it is never replaced by an older one, and it is kept for as long as the servers are
 //! away, across a restart of the agent too.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
-use smol_str::{SmolStr, StrExt};
 use tokio::sync::watch;
 use tokio::time::sleep;
-use waggon_model::{Instance, InstanceKey, Namespace};
-use waggon_protocol::node_link::Stamp;
-use waggon_protocol::services::{CatalogEdit, CatalogNews, NamedNode, WatchCatalog};
+use waggon_protocol::services::{CatalogNews, WatchCatalog};
 use waggon_protocol::{Call, Caller, Error, Options, Service, items};
+
+use super::contents::Contents;
 
 const FORMAT: u32 = 1;
 /// Servers that are there answer well within this time, and then the stored copy is never used.
@@ -31,55 +28,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Directory(pub(super) watch::Sender<Option<Contents>>);
 
-pub(super) struct Contents {
-    stamp: Stamp,
-    /// By namespace and the name in lower case.
-    services: BTreeMap<(Namespace, SmolStr), BTreeMap<InstanceKey, Arc<Instance>>>,
-    pub nodes: BTreeMap<SmolStr, NamedNode>,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Stored {
     format: u32,
     catalog: CatalogNews,
-}
-
-impl Contents {
-    pub(super) fn instances(
-        &self,
-        namespace: &Namespace,
-        name: &str,
-    ) -> impl Iterator<Item = &Instance> {
-        let found = self.services.get(&(namespace.clone(), name.into()));
-        found.into_iter().flat_map(BTreeMap::values).map(|instance| &**instance)
-    }
-
-    fn edit(&mut self, edit: CatalogEdit) {
-        let service =
-            |key: &InstanceKey| (key.namespace.clone(), key.name.to_ascii_lowercase_smolstr());
-        match edit {
-            CatalogEdit::PutInstance(instance) => {
-                let key = instance.key();
-                self.services.entry(service(&key)).or_default().insert(key, instance);
-            }
-            CatalogEdit::RemoveInstance(key) => {
-                let instances = self.services.entry(service(&key)).or_default();
-                instances.remove(&key);
-                if instances.is_empty() {
-                    self.services.remove(&service(&key));
-                }
-            }
-            CatalogEdit::PutNode(node) => drop(self.nodes.insert(node.label.clone(), node)),
-            CatalogEdit::RemoveNode(label) => drop(self.nodes.remove(&label)),
-        }
-    }
-
-    fn whole(&self) -> CatalogNews {
-        let instances = self.services.values().flat_map(BTreeMap::values).cloned();
-        let nodes = self.nodes.values().cloned().map(CatalogEdit::PutNode);
-        let edits = nodes.chain(instances.map(CatalogEdit::PutInstance)).collect();
-        CatalogNews { stamp: self.stamp, whole: true, edits }
-    }
 }
 
 impl Directory {
@@ -135,9 +87,8 @@ impl Directory {
             if copy.as_ref().is_some_and(is_ahead) {
                 return false;
             }
-            let (services, nodes) = Default::default();
             let mut contents =
-                copy.take().filter(|_| !whole).unwrap_or(Contents { stamp, services, nodes });
+                copy.take().filter(|_| !whole).unwrap_or_else(|| Contents::empty(stamp));
             contents.stamp = stamp;
             edits.into_iter().for_each(|edit| contents.edit(edit));
             *copy = Some(contents);

@@ -8,6 +8,7 @@
 //! port is never an open resolver.
 
 mod answer;
+mod contents;
 mod directory;
 mod forward;
 #[cfg(feature = "fuzz")]
