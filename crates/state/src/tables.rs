@@ -22,11 +22,14 @@ use crate::{Table, Usage};
 
 /// The highest feature level that this release can apply. A release that adds a command or a
 /// stored field raises it, and uses the addition only once the state has reached that level.
-pub const FEATURE_LEVEL: u32 = SUCCESSION_LEVEL;
+pub const FEATURE_LEVEL: u32 = ADDRESS_LEVEL;
 
 /// From this level on, sticky disks have claims, and a place has one copy through any chain of
 /// replacements. Below it, commands must have the effect that they had when they were logged.
 pub const SUCCESSION_LEVEL: u32 = 2;
+
+/// From this level on, ports and virtual addresses are given by the rules in docs/networks.md.
+pub const ADDRESS_LEVEL: u32 = 3;
 
 #[derive(Clone, Default)]
 pub struct State {
