@@ -96,7 +96,7 @@ pub(crate) fn set_sysctl(key: &str, value: &str) -> io::Result<()> {
 }
 
 /// Whether it was made. One that is there already is no error.
-fn is_new(result: Result<(), rtnetlink::Error>) -> Result<bool, rtnetlink::Error> {
+pub(crate) fn is_new(result: Result<(), rtnetlink::Error>) -> Result<bool, rtnetlink::Error> {
     match result {
         Err(rtnetlink::Error::NetlinkError(error))
             if error.to_io().kind() == io::ErrorKind::AlreadyExists =>
@@ -107,7 +107,7 @@ fn is_new(result: Result<(), rtnetlink::Error>) -> Result<bool, rtnetlink::Error
     }
 }
 
-async fn link(netlink: &Handle, name: &str) -> io::Result<LinkMessage> {
+pub(crate) async fn link(netlink: &Handle, name: &str) -> io::Result<LinkMessage> {
     let found = netlink.link().get().match_name(name.to_owned()).execute().try_next().await;
     let found = step(format!("find the interface {name}"), found)?;
     found.ok_or_else(|| io::Error::other(format!("there is no interface {name}")))
@@ -119,7 +119,12 @@ pub(crate) async fn raise(netlink: &Handle, name: &str) -> io::Result<u32> {
     step(format!("bring {name} up"), raised.await).map(|()| index)
 }
 
-async fn add_address(netlink: &Handle, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
+pub(crate) async fn add_address(
+    netlink: &Handle,
+    index: u32,
+    address: IpAddr,
+    prefix: u8,
+) -> io::Result<()> {
     let added = is_new(netlink.address().add(index, address, prefix).execute().await);
     step(format!("add the address {address}"), added).map(drop)
 }
@@ -135,28 +140,10 @@ async fn provide(config: &BridgeConfig, host: &Handle, has_v6: bool) -> io::Resu
     let _ = set_sysctl(&format!("ipv6/conf/{name}/accept_ra"), "0");
     let index = raise(host, name).await?;
     add_address(host, index, gateway.into(), config.subnet.prefix_len()).await?;
-    set_sysctl("ipv4/ip_forward", "1")?;
     if has_v6 {
         add_address(host, index, config.twin_of(gateway).into(), config.v6().prefix_len()).await?;
-        forward_ipv6()?;
     }
     Ok(index)
-}
-
-/// A host that forwards ignores its router's advertisements, and would lose its default route,
-/// unless it is told to go on taking them.
-fn forward_ipv6() -> io::Result<()> {
-    let conf = Path::new("/proc/sys/net/ipv6/conf");
-    if fs::read_to_string(conf.join("all/forwarding"))?.trim() == "1" {
-        return Ok(());
-    }
-    for interface in fs::read_dir(conf)? {
-        let setting = interface?.path().join("accept_ra");
-        if fs::read_to_string(&setting).is_ok_and(|value| value.trim() == "1") {
-            fs::write(setting, "2")?;
-        }
-    }
-    set_sysctl("ipv6/conf/all/forwarding", "1")
 }
 
 /// Lays a cable from the bridge into a namespace, and returns the address at its far end.

@@ -142,18 +142,23 @@ impl Use {
         Err(io::Error::other(format!("the CNI plugin {kind:?} failed: {why}")))
     }
 
-    pub(crate) fn describe(&self, attachment: &mut Attachment) {
+    /// Each address inside the namespace, with its gateway.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = (IpAddr, Option<IpAddr>)> {
         let is_inside = |ip: &&Value| {
             let interface =
                 ip["interface"].as_u64().map(|it| &self.result["interfaces"][it as usize]);
             interface.is_none_or(|it| it["sandbox"].as_str().is_some_and(|path| !path.is_empty()))
         };
         let ips = self.result["ips"].as_array().into_iter().flatten().filter(is_inside);
-        let parsed = ips.filter_map(|ip| {
-            let address = ip["address"].as_str()?.parse::<IpNet>().ok()?.addr();
-            Some((address, ip["gateway"].as_str().and_then(|it| it.parse::<IpAddr>().ok())))
-        });
-        if let Some((address, gateway)) = parsed.min_by_key(|(address, _)| address.is_ipv6()) {
+        // Before version 0.3, an answer had one key for each family.
+        ips.chain([&self.result["ip4"], &self.result["ip6"]]).filter_map(|ip| {
+            let address = ip["address"].as_str().or(ip["ip"].as_str())?.parse::<IpNet>().ok()?;
+            Some((address.addr(), ip["gateway"].as_str().and_then(|it| it.parse().ok())))
+        })
+    }
+
+    pub(crate) fn describe(&self, attachment: &mut Attachment) {
+        if let Some((address, gateway)) = self.addresses().min_by_key(|(it, _)| it.is_ipv6()) {
             (attachment.address, attachment.gateway) = (Some(address), gateway);
         }
         let list =
@@ -202,5 +207,13 @@ mod tests {
         Use { list: Value::Null, arguments: String::new(), result }.describe(&mut found);
         assert_eq!(found.address, "10.1.0.2".parse().ok());
         assert_eq!(found.name_servers, ["10.1.0.53"]);
+    }
+
+    #[test]
+    fn an_answer_of_an_early_version_has_addresses_too() {
+        let result = json!({"ip4": {"ip": "10.1.0.2/24"}, "ip6": {"ip": "fd00::2/64"}});
+        let plugins = Use { list: Value::Null, arguments: String::new(), result };
+        let found: Vec<_> = plugins.addresses().map(|(it, _)| it.to_string()).collect();
+        assert_eq!(found, ["10.1.0.2", "fd00::2"]);
     }
 }

@@ -6,16 +6,22 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
+use tokio::time::Instant;
 use waggon_record::Flaw;
 
-use crate::firewall::{Alarm, Firewall, Needs};
+use crate::firewall::{self, Alarm, Firewall, Needs, Routing, Traffic};
 use crate::{BridgeConfig, CniConfig, Redirect, bridge, cni, namespace, program, step};
 
 pub(crate) const FORMAT: u32 = 1;
+/// How often legacy iptables is read, and how soon a failed repair is first tried again.
+const FIREWALL_POLL: Duration = Duration::from_secs(2);
+/// The longest time between two whole checks of the firewall.
+const LONGEST_QUIET: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub enum Mode {
@@ -70,6 +76,9 @@ pub(crate) struct Record {
     is_bridged: bool,
     forwards: Vec<Forward>,
     cni: Option<cni::Use>,
+    /// What the host routed before the CNI plugins, for as long as they run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    before_plugins: Option<[Routing; 2]>,
     ready: Option<Attachment>,
 }
 
@@ -107,6 +116,10 @@ impl Networks {
                 }
             };
             record.ready.take_if(|it| namespace::identity(&it.namespace) != Some(it.identity));
+            // A reboot has undone whatever the plugins turned on.
+            record
+                .before_plugins
+                .take_if(|_| namespace::identity(&namespace::path_of(name)).is_none());
             records.insert(name.to_owned(), record);
         }
         Ok(Self {
@@ -156,8 +169,10 @@ impl Networks {
                 self.build(&request).await?
             }
         };
-        if matches!(request.mode, Mode::Bridge) {
-            self.update_firewall().await?;
+        match request.mode {
+            Mode::Bridge => self.update_firewall().await?,
+            Mode::Cni { .. } => self.update_forwarding().await?,
+            Mode::None => {}
         }
         Ok(ready)
     }
@@ -183,10 +198,22 @@ impl Networks {
         }
         let identity = namespace::identity(&path).unwrap_or_default();
         let mut ready = Attachment { namespace: path.clone(), identity, ..Attachment::default() };
-        if let Some(plugins) = &mut record.cni {
+        if let Some(mut plugins) = record.cni.clone() {
             let target = cni::Target { config: &self.cni, name, namespace: Some(&path), forwards };
-            plugins.add(&target).await?;
+            // The plugins of another allocation may have just turned forwarding on.
+            let before_plugins =
+                self.traffic().before_plugins.or_else(|| Some(firewall::routing()));
+            self.save(name, Record { before_plugins, ..record.clone() })?;
+            let added = async {
+                self.update_forwarding().await?;
+                plugins.add(&target).await
+            };
+            if let Err(error) = added.await.and(self.reclaim_forwarding().await) {
+                self.save(name, record)?;
+                return Err(error);
+            }
             plugins.describe(&mut ready);
+            record.cni = Some(plugins);
         } else if record.is_bridged {
             self.join_bridge(request, &mut ready).await?;
         }
@@ -217,7 +244,10 @@ impl Networks {
         let Some(record) = self.records.borrow().get(name).cloned().or_else(unrecorded) else {
             return Ok(());
         };
-        let unready = Record { ready: None, ..record.clone() };
+        if record.before_plugins.is_some() {
+            self.reclaim_forwarding().await?;
+        }
+        let unready = Record { ready: None, before_plugins: None, ..record.clone() };
         // A full disk must not keep the ports open.
         self.records.send_modify(|records| drop(records.insert(name.to_owned(), unready.clone())));
         let _ = self.save(name, unready);
@@ -228,6 +258,7 @@ impl Networks {
             if let Err(error) = plugins.delete(&target).await {
                 tracing::warn!(alloc = name, "its CNI network may have left something: {error}");
             }
+            self.update_forwarding().await?;
         }
         if record.is_bridged {
             self.update_firewall().await?;
@@ -259,27 +290,67 @@ impl Networks {
         needs(&self.records.borrow())
     }
 
+    fn traffic(&self) -> Traffic {
+        traffic(&self.records.borrow())
+    }
+
     /// What is needed is read once the firewall is free, so one change serves all who waited.
     async fn update_firewall(&self) -> io::Result<()> {
+        step("set up port mapping", self.firewall.lock().await.apply(self.needs()).await)?;
+        self.update_forwarding().await
+    }
+
+    async fn update_forwarding(&self) -> io::Result<()> {
         let mut firewall = self.firewall.lock().await;
-        step("set up port mapping", firewall.apply(self.needs()).await)
+        step("set up forwarding", firewall.forward(self.traffic()).await)
+    }
+
+    /// Keeps what CNI plugins have turned on for allocations alone.
+    async fn reclaim_forwarding(&self) -> io::Result<()> {
+        let mut firewall = self.firewall.lock().await;
+        step("set up forwarding", firewall.forward_anew(self.traffic()).await)
     }
 
     /// Puts the rules back whenever they are removed, as by a reload of the host's firewall.
     pub async fn guard_firewall(&self) -> io::Result<()> {
-        let _ = self.records.subscribe().wait_for(|records| needs(records).is_some()).await;
-        let alarm = Alarm::new()?;
+        let mut records = self.records.subscribe();
+        let _ = records.wait_for(|records| traffic(records) != Traffic::default()).await;
+        let (alarm, mut retry) = (Alarm::new()?, FIREWALL_POLL);
         loop {
-            let mut firewall = self.firewall.lock().await;
-            if let Some(needs) = self.needs()
-                && let Err(error) = firewall.repair(needs).await
-            {
-                tracing::warn!("cannot put back the rules for port mapping: {error}");
+            let repaired = self.firewall.lock().await.repair(self.needs(), self.traffic()).await;
+            let pause = match repaired {
+                Ok(()) => {
+                    retry = FIREWALL_POLL;
+                    LONGEST_QUIET
+                }
+                Err(error) => {
+                    tracing::warn!("cannot put back the firewall's rules: {error}");
+                    let longer = LONGEST_QUIET.min(retry * 2);
+                    std::mem::replace(&mut retry, longer)
+                }
+            };
+            let next = Instant::now() + pause;
+            while !alarm.rings_within(FIREWALL_POLL).await && Instant::now() < next {
+                let firewall = self.firewall.lock().await;
+                // The next whole repair reports what fails.
+                if let Some(needs) = self.needs() {
+                    let _ = firewall.repair_legacy(&needs).await;
+                }
             }
-            drop(firewall);
-            alarm.rings().await;
         }
     }
+}
+
+fn traffic(records: &Records) -> Traffic {
+    let mut traffic = Traffic::default();
+    for record in records.values() {
+        traffic.before_plugins = traffic.before_plugins.or_else(|| record.before_plugins.clone());
+        let Some(ready) = &record.ready else { continue };
+        traffic.on_bridge[0] |= record.is_bridged;
+        traffic.on_bridge[1] |= record.is_bridged && ready.address_v6.is_some();
+        traffic.of_cni.extend(record.cni.iter().flat_map(cni::Use::addresses).map(|(it, _)| it));
+    }
+    traffic
 }
 
 fn needs(records: &Records) -> Option<Needs> {
