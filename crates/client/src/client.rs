@@ -162,6 +162,11 @@ impl Client {
         self.node.allocs.get(alloc).is_ok()
     }
 
+    /// Whether the node uses a real Consul.
+    pub fn has_consul(&self) -> bool {
+        self.node.consul.api().is_some()
+    }
+
     /// Checks tokens for what the agent serves on this client's behalf.
     pub fn guard(&self) -> &dyn waggon_protocol::Guard {
         &*self.node

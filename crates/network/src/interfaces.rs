@@ -82,7 +82,8 @@ async fn list(handle: &Handle) -> Result<Vec<Interface>, rtnetlink::Error> {
             break;
         }
     }
-    Ok(found.into_values().collect())
+    // No port may be given, and no agent advertised, on the link that only routes names.
+    Ok(found.into_values().filter(|it| it.name != crate::resolved::LINK).collect())
 }
 
 fn describe(link: LinkMessage) -> Interface {

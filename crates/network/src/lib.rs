@@ -12,6 +12,7 @@ mod namespace;
 mod networks;
 mod program;
 mod redirect;
+pub mod resolved;
 mod rules;
 
 pub use bridge::BridgeConfig;

@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use waggon_model::VERSION;
 
 use super::flags::Flags;
-use super::{Agent, Settings, logging};
+use super::{Agent, Settings, logging, resolved};
 
 #[derive(clap::Args)]
 pub(crate) struct AgentCommand {
@@ -19,6 +19,9 @@ pub(crate) struct AgentCommand {
     /// Be server and client, in memory and on loopback only, and leave nothing behind
     #[arg(long, alias = "dev-connect")]
     dev: bool,
+    /// Have systemd-resolved ask this agent for .consul and .waggon names
+    #[arg(long)]
+    resolved: bool,
     #[command(flatten)]
     flags: Flags,
 }
@@ -27,8 +30,15 @@ impl AgentCommand {
     pub(crate) fn run(self) -> Result<()> {
         on_runtime(async {
             let (signals, hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
-            let agent =
-                start(Settings::load(self.dev, &self.config, self.flags.settings()).await?).await?;
+            let mut settings =
+                Settings::load(self.dev, &self.config, self.flags.settings()).await?;
+            if self.resolved {
+                resolved::listen(&mut settings);
+            }
+            let agent = start(settings).await?;
+            if self.resolved {
+                tokio::spawn(resolved::keep_routed(&agent));
+            }
             announce(&agent);
             tell_systemd(&[NotifyState::Ready]);
             let reloading = self.reload_on_hang_up(hang_up, agent.reloader());

@@ -19,6 +19,7 @@ mod metrics;
 mod pages;
 mod plugins;
 mod private_paths;
+mod resolved;
 mod roles;
 mod scratch;
 mod settings;
