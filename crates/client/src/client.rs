@@ -15,6 +15,7 @@ use waggon_network::Networks;
 use waggon_protocol::{Answer, Call, Error, Router, Service};
 
 use crate::allocs::Allocs;
+use crate::fingerprint::network::OwnAddresses;
 use crate::lifecycle::Wanted;
 use crate::node::{self, Node};
 use crate::outbox::Outbox;
@@ -55,8 +56,9 @@ impl Client {
         let supervisors =
             Supervisors::start(&store.runs_dir(), cgroups(&config)).map_err(StartError::Spawner)?;
         let identity = store.node();
+        let interfaces = waggon_network::interfaces().await.map_err(StartError::Interfaces)?;
         let mut info =
-            fingerprint::fingerprint(&config, identity.id, supervisors.cgroups()).await?;
+            fingerprint::fingerprint(&config, identity.id, supervisors.cgroups(), &interfaces)?;
         let (dir, name) = (store.networks_dir(), identity.id.short().to_string());
         let networks = Networks::open(&dir, &name, config.bridge.clone(), config.cni.clone())
             .map_err(StartError::at(&dir))?;
@@ -74,6 +76,7 @@ impl Client {
             secret: identity.secret,
             inherited_env: inherited::variables(&config),
             drivers: node::drivers(&config, &info, &supervisors),
+            addresses: watch::Sender::new(OwnAddresses::of(&info, &interfaces)),
             info: watch::Sender::new(Arc::new(info)),
             servers,
             connected: watch::Sender::new(false),

@@ -26,6 +26,7 @@ pub(crate) struct Node {
     pub inherited_env: TextMap,
     /// A change registers the node again.
     pub info: watch::Sender<Arc<NodeInfo>>,
+    pub addresses: watch::Sender<crate::fingerprint::network::OwnAddresses>,
     pub servers: Arc<dyn Service>,
     /// Whether it is registered and has its assignment.
     pub connected: watch::Sender<bool>,

@@ -175,6 +175,8 @@ pub enum StopReason {
     CanaryWithdrawn,
     /// It came back from a disconnected node, or replaced one that did, and the other is kept.
     Reconnected,
+    /// Its node no longer has the address of one of its ports.
+    AddressLost,
     PreemptedBy(AllocId),
 }
 
@@ -202,6 +204,7 @@ impl StopReason {
             Self::NodeUnfit => "alloc not needed as node no longer suits the job",
             Self::CanaryWithdrawn => "canary not needed as its deployment has ended",
             Self::Reconnected => "alloc not needed due to disconnected client reconnect",
+            Self::AddressLost => "alloc is being replaced since its node lost its address",
             Self::PreemptedBy(_) => "alloc was preempted by one of a higher priority",
         }
     }
@@ -243,6 +246,10 @@ pub struct Report {
     /// None if the disk is not sticky, or its client is of a release that does not say.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub took_disk: Option<bool>,
+    /// The address of one of its ports, which its node has been without for more than a moment, or
+    /// was without when a task failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_address: Option<IpAddr>,
 }
 
 impl Report {
@@ -304,6 +311,11 @@ impl Alloc {
     /// Whether it is wanted and has not ended.
     pub fn is_live(&self) -> bool {
         self.stop.is_none() && self.is_holding()
+    }
+
+    /// Whether its client has said that it needs a replacement on an address that exists.
+    pub fn has_lost_address(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.lost_address.is_some())
     }
 
     pub fn disk_claim(&self) -> Option<DiskClaim> {

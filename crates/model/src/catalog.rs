@@ -3,7 +3,7 @@
 //! A registration holds the status of each check and never its output, so it changes only when
 //! something that a caller would act on has changed.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Not;
 use std::sync::Arc;
 
@@ -83,10 +83,13 @@ pub struct Instance {
     pub job: JobKey,
     pub alloc: AllocId,
     pub node: NodeId,
-    /// These three are as they were when the instance last changed.
+    /// These three follow the node.
     pub node_name: SmolStr,
     pub node_address: Option<IpAddr>,
     pub datacenter: SmolStr,
+    /// Of a sidecar proxy: the virtual address that its service was assigned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub virtual_address: Option<Ipv4Addr>,
     pub create_index: u64,
     pub modify_index: u64,
 }

@@ -75,6 +75,22 @@ pub struct HostAddress {
     pub rule: NetworkRule,
 }
 
+impl HostAddress {
+    /// Whether the two are in one pool, each of whose addresses has every port to itself.
+    ///
+    /// A pool is the `cidr` of a network that jobs ask for by name, to listen on their own address.
+    /// Elsewhere a task may listen on all addresses, so a network has each port once.
+    pub fn is_pooled_with(&self, other: IpAddr) -> bool {
+        self.rule.network != DEFAULT_HOST_NETWORK
+            && self.rule.cidr.is_some_and(|cidr| cidr.contains(&other))
+    }
+
+    /// Whether a port here could collide with the same port of another address and network.
+    pub fn may_collide_with(&self, ip: IpAddr, network: &str) -> bool {
+        self.ip == ip || (self.rule.network == network && !self.is_pooled_with(ip))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UnmatchedRule {
     pub rule: NetworkRule,
@@ -155,6 +171,14 @@ impl NodeNetworks {
 
     pub fn addresses_of<'a>(&'a self, network: &'a str) -> impl Iterator<Item = &'a HostAddress> {
         self.addresses.iter().filter(move |address| address.rule.network == network)
+    }
+
+    /// The addresses on which a network gives ports: its first, and the rest of that one's pool.
+    pub fn port_addresses<'a>(&'a self, network: &'a str) -> impl Iterator<Item = &'a HostAddress> {
+        let first = self.addresses_of(network).next().map(|address| address.ip);
+        self.addresses_of(network).filter(move |address| {
+            first.is_some_and(|first| address.ip == first || address.is_pooled_with(first))
+        })
     }
 
     /// Ports belong to an address, so what any of its names reserves is reserved under all.

@@ -6,17 +6,37 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
-use crate::Namespace;
 use crate::job::{TextMap, Upstream};
+use crate::{Namespace, Timestamp};
 
 pub const ANY: &str = "*";
 /// Reserved, so no network routes it. Consul's virtual addresses are in it too.
 pub const VIRTUAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 4);
 
-/// Where a transparent proxy's tasks reach a service of their namespace. It follows from the name
-/// alone, so nothing is stored and every node agrees.
+/// Where a transparent proxy's tasks reach a service of their namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VirtualAddress {
+    pub service: ServiceName,
+    pub address: Ipv4Addr,
+    /// When the service's last proxy left the catalog.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unused_since: Option<Timestamp>,
+}
+
+/// The address that a service is assigned if that is free. It follows from the name alone, so it
+/// also stands in while the servers are of a release that assigns none.
 pub fn virtual_address(service: &str) -> Ipv4Addr {
-    let [a, b, c, d, ..] = digest(&service.to_ascii_lowercase());
+    hashed_address(&service.to_ascii_lowercase())
+}
+
+/// The addresses to try for a service, in turn and without end.
+pub fn virtual_address_choices(service: &ServiceName) -> impl Iterator<Item = Ipv4Addr> {
+    let others = (1_u64..).map(move |attempt| hashed_address(&format!("{service}/{attempt}")));
+    std::iter::once(virtual_address(&service.name)).chain(others)
+}
+
+fn hashed_address(text: &str) -> Ipv4Addr {
+    let [a, b, c, d, ..] = digest(text);
     // Neither the first address of the range nor the last, which is the broadcast address.
     let offset = 1 + u32::from_be_bytes([a, b, c, d]) % (VIRTUAL_RANGE.hostmask().to_bits() - 1);
     Ipv4Addr::from_bits(VIRTUAL_RANGE.network().to_bits() + offset)

@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-use crate::TaskName;
+use crate::{NodeInfo, TaskName};
 
 /// A port with both of its sides. It is complete before anything reads it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +28,38 @@ pub struct Binding {
     /// With `ignore_collision` a binding neither needs a free port nor keeps one from others.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub shared: bool,
+    /// None if it was chosen by a release that did not store this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Box<PortOrigin>>,
+}
+
+/// The node's settings that gave a binding, as they were when it was chosen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PortOrigin {
+    pub interface: SmolStr,
+    /// The `cidr` of the rule that found the address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cidr: Option<IpNet>,
+    /// Where that rule was written.
+    pub rule: SmolStr,
+    pub dynamic_ports: RangeInclusive<u16>,
+    /// Where that range was written.
+    pub range: SmolStr,
+}
+
+impl PortOrigin {
+    /// For a binding that has just been chosen on this node.
+    pub fn of(binding: &Binding, node: &NodeInfo) -> Option<Self> {
+        let mut addresses = node.networks.addresses_of(&binding.network);
+        let address = addresses.find(|address| address.ip == binding.host_ip)?;
+        Some(Self {
+            interface: address.interface.clone(),
+            cidr: address.rule.cidr,
+            rule: address.rule.origin.clone(),
+            dynamic_ports: node.networks.dynamic_ports.clone(),
+            range: node.origin_of("dynamic_ports").into(),
+        })
+    }
 }
 
 impl Binding {

@@ -1,7 +1,7 @@
 //! Requests about the mesh: intentions, and what a node needs for the proxies that it runs.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 use waggon_model::mesh::{Admission, Intention, IntentionAction, ServiceName};
@@ -114,6 +114,9 @@ pub struct MeshView {
     /// The same for the services of its namespace that it calls with no upstream, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub callees: BTreeMap<String, Vec<SocketAddr>>,
+    /// The callee that each virtual address stands for. Empty while the servers assign none.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub virtual_addresses: BTreeMap<Ipv4Addr, String>,
 }
 
 /// The DNS name in a service's certificate, by which callers know that they reached it. It is a

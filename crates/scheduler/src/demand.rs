@@ -1,14 +1,15 @@
 //! What one allocation of a group needs, and how a node provides it.
 //!
-//! Invariant: an address and port pair has one owner at most. Network names are absent from that
-//! account on purpose: two names can share one address.
+//! Invariant: a port has one owner at most on an address, whichever names that has. It also has one
+//! at most on a host network, since a task may listen on every address; a pool is the exception.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use waggon_model::job::{Group, LifecycleHook, Port, Task};
-use waggon_model::{Binding, Capacity, CpuMhz, Dimension, Held, NodeInfo, Rejection, TaskName};
+use waggon_model::{
+    Binding, Capacity, CpuMhz, Dimension, Held, HostAddress, NodeInfo, Rejection, TaskName,
+};
 use waggon_state::Usage;
 
 use crate::constraint::Operand;
@@ -162,24 +163,34 @@ impl PortAsk<'_> {
         luck: u64,
     ) -> Result<Binding, Rejection> {
         let (port, network) = (&*self.port, self.network_on(node));
-        let is_free = |ip: IpAddr, number: u16| {
-            !usage.holds_port(ip, number)
-                && !bound.iter().any(|it| (it.host_ip, it.host_port) == (ip, number))
+        let earlier = |number| bound.iter().filter(move |it| it.host_port == number);
+        let may_take = |address: &HostAddress, number| {
+            !node.networks.is_reserved(address.ip, number)
+                && !usage.contests(address, number)
+                && !earlier(number).any(|it| address.may_collide_with(it.host_ip, &it.network))
         };
-        let may_take = |ip, number| !node.networks.is_reserved(ip, number) && is_free(ip, number);
-        let number_on = |ip| match port.fixed() {
+        // Such a number is safe even between tasks of two networks that listen on every address.
+        let is_unused = |number| {
+            usage.holders_of(number).next().is_none()
+                && earlier(number).next().is_none()
+                && !node.networks.addresses.iter().any(|it| it.rule.reserved_ports.contains(number))
+        };
+        let number_on = |address: &HostAddress| match port.fixed() {
             Some(number) if port.ignore_collision => {
-                (!node.networks.is_reserved(ip, number)).then_some(number)
+                (!node.networks.is_reserved(address.ip, number)).then_some(number)
             }
-            Some(number) => may_take(ip, number).then_some(number),
+            Some(number) => may_take(address, number).then_some(number),
             None => {
                 let range = &node.networks.dynamic_ports;
                 let first = range.clone().nth(luck as usize % range.len().max(1))?;
-                (first..=*range.end()).chain(*range.start()..first).find(|it| may_take(ip, *it))
+                let numbers = (first..=*range.end()).chain(*range.start()..first);
+                let mut free = numbers.filter(|it| may_take(address, *it)).peekable();
+                let any = *free.peek()?;
+                Some(free.find(|it| is_unused(*it)).unwrap_or(any))
             }
         };
         let found =
-            node.networks.addresses_of(&network).find_map(|it| Some((it.ip, number_on(it.ip)?)));
+            node.networks.port_addresses(&network).find_map(|it| Some((it.ip, number_on(it)?)));
         let label = port.label.as_str().into();
         match (found, port.fixed()) {
             (Some((host_ip, host_port)), fixed) => Ok(Binding {
@@ -190,6 +201,7 @@ impl PortAsk<'_> {
                 to: port.mapped_to(),
                 task: self.task.cloned(),
                 shared: port.ignore_collision && fixed.is_some(),
+                origin: None,
             }),
             (None, Some(port)) => Err(Rejection::PortTaken { label, port }),
             (None, None) => Err(Rejection::NoDynamicPort { label }),

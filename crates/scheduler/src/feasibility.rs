@@ -69,9 +69,15 @@ impl<'a> Requirements<'a> {
         self.reaches(node) && self.rejections(node).next().is_none()
     }
 
-    /// For what runs there already, which a driver that is down for a while does not end.
+    /// For what runs there already, which a driver or a link that is down for a while does not end.
     pub(crate) fn still_suit(&self, node: &NodeInfo) -> bool {
-        let may_pass = |rejection: Rejection| matches!(rejection, Rejection::Driver { name } if node.drivers.get(&name).is_some_and(|it| it.detected));
+        let may_pass = |rejection: Rejection| match rejection {
+            Rejection::Driver { name } => node.drivers.get(&name).is_some_and(|it| it.detected),
+            Rejection::HostNetwork { network, .. } => {
+                node.networks.unmatched.iter().any(|it| it.rule.network == network)
+            }
+            _ => false,
+        };
         self.reaches(node) && self.rejections(node).all(may_pass)
     }
 

@@ -112,7 +112,7 @@ fn is_changing(state: &State, job: &JobKey) -> bool {
     let has_deployment = state.current_deployment(job).is_some();
     let is_old = |alloc: &Alloc| Some(alloc.revision) != revision;
     state.allocs_of(job).any(|alloc| match alloc.is_holding() {
-        true => is_old(alloc) || !alloc.is_live(),
+        true => is_old(alloc) || !alloc.is_live() || alloc.has_lost_address(),
         false => is_old(alloc) && has_deployment && alloc.next.is_none(),
     })
 }

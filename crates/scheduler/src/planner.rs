@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use waggon_model::{
-    Alloc, Allowance, Capacity, DeploymentId, Eval, Failure, GroupChanges, GroupName, StopReason,
-    Timestamp,
+    Alloc, Allowance, Capacity, DeploymentId, Eval, Failure, GroupChanges, GroupName, PortOrigin,
+    StopReason, Timestamp,
 };
-use waggon_state::{Conclusion, Ids, Placement, Plan, State, Step};
+use waggon_state::{ADDRESS_LEVEL, Conclusion, Ids, Placement, Plan, State, Step};
 
 use crate::demand::Demand;
 use crate::fleet::Fleet;
@@ -241,7 +241,11 @@ impl<'a> Planner<'a> {
         true
     }
 
-    fn add(&mut self, slot: &Slot<'a>, choice: Choice<'a>, deployment: Option<DeploymentId>) {
+    fn add(&mut self, slot: &Slot<'a>, mut choice: Choice<'a>, deployment: Option<DeploymentId>) {
+        let host = self.fleet.host(choice.node).filter(|_| self.state.has_reached(ADDRESS_LEVEL));
+        for port in &mut choice.held.ports {
+            port.origin = host.and_then(|host| PortOrigin::of(port, host.info())).map(Box::new);
+        }
         let id = self.ids.id();
         let victims = choice.victims.iter().map(|victim| victim.id);
         let alloc = Alloc {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use waggon_model::interpolation::resolve;
-use waggon_model::job::{Group, JobType};
-use waggon_model::{Alloc, Binding, DNS_LABEL, EvalStatus, HostAddress, NodeInfo, Rejection};
+use waggon_model::job::{Group, JobType, NetworkMode};
+use waggon_model::{Alloc, Binding, DNS_LABEL, EvalStatus, NodeInfo, Rejection};
 use waggon_protocol::explain::*;
 use waggon_protocol::{Capability, Error, Grants, Router};
 use waggon_state::State;
@@ -40,9 +41,9 @@ fn fact(subject: impl Display, value: impl Display, origin: impl Display) -> Fac
     Fact { subject: subject.to_string(), value: value.to_string(), origin: origin.to_string() }
 }
 
-fn found_by(address: &HostAddress) -> String {
-    let within = address.rule.cidr.map(|cidr| format!(" in {}", cidr.trunc())).unwrap_or_default();
-    format!("found on {}{within}; {}", address.interface, address.rule.origin)
+fn found_by(interface: &str, cidr: Option<impl Display>, rule: &str) -> String {
+    let within = cidr.map(|cidr| format!(" in {cidr}")).unwrap_or_default();
+    format!("found on {interface}{within}; {rule}")
 }
 
 fn node(info: &NodeInfo) -> Vec<Fact> {
@@ -60,7 +61,8 @@ fn node(info: &NodeInfo) -> Vec<Fact> {
     facts.extend(info.http.map(|http| fact("HTTP address", http, info.origin_of("http"))));
     for address in &networks.addresses {
         let (network, rule) = (&address.rule.network, &address.rule);
-        facts.push(fact(format!("host network {network}"), address.ip, found_by(address)));
+        let found = found_by(&address.interface, rule.cidr.map(|cidr| cidr.trunc()), &rule.origin);
+        facts.push(fact(format!("host network {network}"), address.ip, found));
         let reserved = Some(&rule.reserved_ports).filter(|ports| !ports.is_empty());
         facts.extend(
             reserved.map(|ports| fact(format!("reserved on {}", address.ip), ports, &rule.origin)),
@@ -79,7 +81,11 @@ fn node(info: &NodeInfo) -> Vec<Fact> {
             fact("reserved on every address", ports, info.origin_of("reserved_ports"))
         }),
     );
-    facts.push(fact("dynamic ports", dynamic_range(info), info.origin_of("dynamic_ports")));
+    facts.push(fact(
+        "dynamic ports",
+        span(&networks.dynamic_ports),
+        info.origin_of("dynamic_ports"),
+    ));
     let of_cloud = info
         .attributes
         .iter()
@@ -88,17 +94,13 @@ fn node(info: &NodeInfo) -> Vec<Fact> {
     facts
 }
 
-fn dynamic_range(info: &NodeInfo) -> String {
-    format!("{}-{}", info.networks.dynamic_ports.start(), info.networks.dynamic_ports.end())
+fn span(ports: &RangeInclusive<u16>) -> String {
+    format!("{}-{}", ports.start(), ports.end())
 }
 
 fn alloc(state: &State, alloc: &Alloc) -> Vec<Fact> {
     let node = state.node(alloc.node).map(|node| &*node.info);
-    let chosen = format!(
-        "the best of {} nodes that evaluation {} scored",
-        alloc.search.evaluated,
-        alloc.eval.short()
-    );
+    let chosen = format!("the best of {} nodes scored when it was placed", alloc.search.evaluated);
     let name = node.map_or("no longer known", |node| &node.name);
     let mut facts = vec![
         fact("name", alloc.name(), "its job, its group and its index"),
@@ -110,16 +112,22 @@ fn alloc(state: &State, alloc: &Alloc) -> Vec<Fact> {
 
 fn ports(state: &State, alloc: &Alloc, prefix: &str) -> Vec<Fact> {
     let group = state.revision(alloc.revision).and_then(|job| job.group(alloc.group.as_str()));
-    let node = state.node(alloc.node).map(|node| &*node.info);
-    alloc.held.ports.iter().flat_map(|binding| port(binding, group, node, prefix)).collect()
+    let own = alloc.report.as_ref().and_then(|report| report.network.as_ref()).map(|own| {
+        let giver = match group.map(Group::network_mode) {
+            Some(NetworkMode::Cni(name)) => format!("the plugins of the CNI network {name}"),
+            _ => "its node, from the bridge's subnet".to_owned(),
+        };
+        let origin = format!("on {} in its own network; given by {giver}", own.interface);
+        fact(format!("{prefix}own address"), own.address, origin)
+    });
+    let lost = alloc.report.as_ref().and_then(|report| report.lost_address).map(|ip| {
+        fact(format!("{prefix}lost address"), ip, "its node no longer has it, so it is replaced")
+    });
+    let ports = alloc.held.ports.iter().flat_map(|binding| port(binding, group, prefix));
+    own.into_iter().chain(lost).chain(ports).collect()
 }
 
-fn port(
-    binding: &Binding,
-    group: Option<&Group>,
-    node: Option<&NodeInfo>,
-    prefix: &str,
-) -> [Fact; 3] {
+fn port(binding: &Binding, group: Option<&Group>, prefix: &str) -> [Fact; 3] {
     let Binding { label, network, host_ip, host_port, .. } = binding;
     let task = group.zip(binding.task.as_ref()).and_then(|(group, name)| group.task(name.as_str()));
     let networks = task.map(|task| &task.resources.networks).or(group.map(|group| &group.networks));
@@ -131,15 +139,15 @@ fn port(
     let owner = task.map_or_else(|| "the group".to_owned(), |task| format!("task {:?}", task.name));
     let written = asked.map(|port| port.host_network.as_str()).filter(|written| written != network);
     let written = written.map(|written| format!(", which {written} gave")).unwrap_or_default();
-    let address =
-        node.and_then(|node| node.networks.addresses_of(network).find(|it| it.ip == *host_ip));
-    let found = address.map_or_else(|| "the network no longer has it".to_owned(), found_by);
-    let number = match (asked.and_then(|port| port.fixed()), node) {
+    let origin = binding.origin.as_deref();
+    let found = origin.map_or_else(
+        || "chosen by a release that did not store by which rule".to_owned(),
+        |it| found_by(&it.interface, it.cidr.map(|cidr| cidr.trunc()), &it.rule),
+    );
+    let number = match (asked.and_then(|port| port.fixed()), origin) {
         (Some(_), _) => format!("`static` in the port block of {owner}"),
-        (None, Some(node)) => {
-            format!("a free one of {}; {}", dynamic_range(node), node.origin_of("dynamic_ports"))
-        }
-        (None, None) => "a free dynamic port".to_owned(),
+        (None, Some(it)) => format!("a free one of {}; {}", span(&it.dynamic_ports), it.range),
+        (None, None) => "a free one of the node's dynamic ports at the time".to_owned(),
     };
     let inside = binding.to.map_or_else(
         || "the same as on the host".to_owned(),
@@ -213,7 +221,9 @@ fn claims_on(state: &State, grants: &Grants, node: &NodeInfo, port: u16) -> BTre
             true => format!("{} {}", alloc.id.short(), alloc.name()),
             false => "an allocation of another namespace".to_owned(),
         };
-        bindings.map(move |it| format!("{holder} holds it on {}", it.host_ip))
+        bindings.map(move |it| {
+            format!("{holder} holds it on {}, of host network {}", it.host_ip, it.network)
+        })
     });
     reserved.chain(held).collect()
 }

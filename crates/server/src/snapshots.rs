@@ -41,6 +41,7 @@ pub fn inspect_snapshot(archive: &Archive) -> Result<SnapshotContents, MachineEr
             Record::Summary(_) => "Job summaries",
             Record::Deployment(_) => "Deployments",
             Record::Service(_) => "Service instances",
+            Record::VirtualAddress(_) => "Virtual addresses",
             Record::Eval(_) => "Evaluations",
             Record::Alloc(_) => "Allocations",
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use waggon_model::{Absence, Alloc, AllocId, ClientStatus, NodeId, Report, StopReason, Trigger};
 
 use crate::txn::Txn;
-use crate::{Change, Delta, Refusal, SUCCESSION_LEVEL};
+use crate::{ADDRESS_LEVEL, Change, Delta, Refusal, SUCCESSION_LEVEL};
 
 impl Txn<'_> {
     /// Changes what the servers want of an allocation, so that its client is told.
@@ -45,7 +45,11 @@ impl Txn<'_> {
     }
 
     pub(crate) fn take_reports(&mut self, node: NodeId, reports: Vec<(AllocId, Arc<Report>)>) {
-        for (id, report) in reports {
+        for (id, mut report) in reports {
+            // A server of an earlier release would not store it, and all must agree.
+            if report.lost_address.is_some() && !self.state.has_reached(ADDRESS_LEVEL) {
+                Arc::make_mut(&mut report).lost_address = None;
+            }
             let Some(old) = self.state.alloc(id).filter(|alloc| alloc.node == node) else {
                 continue;
             };
@@ -161,6 +165,8 @@ fn trigger_of(old: &Alloc, new: &Alloc, runs_to_completion: bool) -> Option<Trig
         Some(Trigger::Reconnect)
     } else if was != is && ended_early {
         Some(Trigger::AllocFailure)
+    } else if old.has_lost_address() != new.has_lost_address() {
+        Some(Trigger::NodeUpdate)
     } else if old.health() == new.health() {
         None
     } else if new.deployment.is_some() {

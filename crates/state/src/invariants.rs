@@ -19,6 +19,9 @@ pub fn assert_sound(state: &State) {
     assert_eq!(state.dispatches, rebuilt.dispatches);
     assert_eq!(state.dns_labels, rebuilt.dns_labels);
     assert_eq!(state.timers, rebuilt.timers);
+    assert_eq!(state.taken_virtual_addresses, rebuilt.taken_virtual_addresses);
+    let (services, addresses) = (&state.virtual_addresses, &state.taken_virtual_addresses);
+    assert_eq!(services.len(), addresses.len(), "a virtual address is given twice");
     for (id, revision) in &state.revisions {
         assert!(revision.users > 0, "{id:?} has no user");
         assert_eq!(revision.users, rebuilt.revisions[id].users, "{id:?}");

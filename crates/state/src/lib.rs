@@ -30,6 +30,7 @@ mod txn;
 mod usage;
 mod variables;
 mod versions;
+mod virtual_addresses;
 
 pub use access::AccessEdit;
 pub use change::{Change, Delta, Table};

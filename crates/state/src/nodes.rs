@@ -11,7 +11,7 @@ use waggon_model::{
 };
 
 use crate::txn::Txn;
-use crate::{Change, Delta, Refusal};
+use crate::{ADDRESS_LEVEL, Change, Delta, Refusal};
 
 /// As many as Nomad keeps.
 const KEPT_EVENTS: usize = 10;
@@ -64,6 +64,9 @@ impl Txn<'_> {
                 (node.status, node.status_time) = (NodeStatus::Ready, self.now);
                 self.add_event(&mut node, "Cluster", "Node reregistered");
             }
+        }
+        if self.state.has_reached(ADDRESS_LEVEL) {
+            self.relist_node(&node.info);
         }
         self.put_node(node);
         self.reconsider_system_jobs(id);

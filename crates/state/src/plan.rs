@@ -13,7 +13,7 @@ use waggon_model::{
 };
 
 use crate::txn::Txn;
-use crate::{SUCCESSION_LEVEL, State, Usage};
+use crate::{ADDRESS_LEVEL, SUCCESSION_LEVEL, State, Usage};
 
 /// How long after a failed evaluation its job is looked at again.
 const RETRY_AFTER_FAILURE: std::time::Duration = std::time::Duration::from_secs(60);
@@ -132,13 +132,18 @@ impl State {
         }
         let nothing = Usage::default();
         let usage = usage.unwrap_or(&nothing);
+        let fits_beside = |usage: &Usage| {
+            usage.admits(&node.info, &alloc.held)
+                && (!self.has_reached(ADDRESS_LEVEL)
+                    || usage.admits_on_networks(&node.info, &alloc.held))
+        };
         if alloc.awaits.is_empty() {
-            return usage.admits(&node.info, &alloc.held);
+            return fits_beside(usage);
         }
         let awaited = alloc.awaits.iter().filter_map(|id| self.alloc(*id)).map(Arc::as_ref);
         let mut holders = awaited.clone().filter(|awaited| awaited.is_holding());
         holders.all(|awaited| usage.can_hand_over(awaited.id))
-            && usage.without(awaited).admits(&node.info, &alloc.held)
+            && fits_beside(&usage.without(awaited))
     }
 
     /// Whether the quota has room for these steps of one job, taken together.

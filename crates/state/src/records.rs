@@ -28,6 +28,7 @@ pub enum Record {
     Summary(Arc<JobSummary>),
     Deployment(Arc<Deployment>),
     Service(Arc<waggon_model::Instance>),
+    VirtualAddress(Arc<waggon_model::mesh::VirtualAddress>),
     Eval(Arc<Eval>),
     Alloc(Arc<Alloc>),
 }
@@ -53,6 +54,7 @@ impl State {
             .chain(self.summaries.values().cloned().map(Record::Summary))
             .chain(self.deployments.values().cloned().map(Record::Deployment))
             .chain(self.services.values().cloned().map(Record::Service))
+            .chain(self.virtual_addresses.values().cloned().map(Record::VirtualAddress))
             .chain(self.evals.values().cloned().map(Record::Eval))
             .chain(self.allocs.values().cloned().map(Record::Alloc))
     }
@@ -103,6 +105,7 @@ impl Restorer {
             Record::Summary(summary) => drop(state.summaries.insert(summary.job.clone(), summary)),
             Record::Deployment(it) => drop(state.store_deployment(it.id, Some(&it))),
             Record::Service(it) => drop(state.services.insert(it.key(), it)),
+            Record::VirtualAddress(it) => state.store_virtual_address(&it.service, Some(&it)),
             Record::Eval(eval) => drop(state.store_eval(eval.id, Some(&eval))),
             Record::Alloc(alloc) => drop(state.store_alloc(alloc.id, Some(&alloc))),
         }

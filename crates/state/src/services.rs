@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
-use waggon_model::{Alloc, Instance, InstanceKey, Namespace, ServiceRegistration};
+use waggon_model::{Alloc, Instance, InstanceKey, Namespace, NodeInfo, ServiceRegistration};
 
 use crate::txn::Txn;
 use crate::{Change, Delta, Refusal, State};
@@ -36,7 +36,8 @@ impl Txn<'_> {
             if before.remove(&key) == Some(service) || is_others(self.state, &key) {
                 continue;
             }
-            let new = Arc::new(Instance {
+            let virtual_address = self.claim_virtual_address(&key);
+            self.put_instance(Instance {
                 service: service.clone(),
                 job: alloc.job.clone(),
                 alloc: alloc.id,
@@ -44,6 +45,7 @@ impl Txn<'_> {
                 node_name: node.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
                 node_address: node.as_ref().and_then(|it| it.main_address()),
                 datacenter: node.as_ref().map(|it| it.datacenter.clone()).unwrap_or_default(),
+                virtual_address,
                 create_index: self
                     .state
                     .services
@@ -51,8 +53,6 @@ impl Txn<'_> {
                     .map_or(self.index, |it| it.create_index),
                 modify_index: self.index,
             });
-            let old = self.state.services.insert(key, new.clone());
-            self.changes.push(Change::Service(Delta::stored(old, new)));
         }
         for key in before.keys() {
             if !is_others(self.state, key) {
@@ -62,10 +62,34 @@ impl Txn<'_> {
         }
     }
 
+    /// Gives a node's instances its name, address and datacenter as they are now.
+    pub(crate) fn relist_node(&mut self, node: &NodeInfo) {
+        let (name, address, datacenter) = (&node.name, node.main_address(), &node.datacenter);
+        let listed = self.state.allocs_on(node.id).flat_map(|alloc| self.state.instances_of(alloc));
+        let stale = listed.filter(|it| {
+            (&it.node_name, it.node_address, &it.datacenter) != (name, address, datacenter)
+        });
+        for instance in stale.cloned().collect::<Vec<_>>() {
+            self.put_instance(Instance {
+                node_name: name.clone(),
+                node_address: address,
+                datacenter: datacenter.clone(),
+                ..(*instance).clone()
+            });
+        }
+    }
+
+    pub(crate) fn put_instance(&mut self, instance: Instance) {
+        let new = Arc::new(Instance { modify_index: self.index, ..instance });
+        let old = self.state.services.insert(new.key(), new.clone());
+        self.changes.push(Change::Service(Delta::stored(old, new)));
+    }
+
     pub(crate) fn delete_instance(&mut self, key: &InstanceKey) -> Result<(), Refusal> {
         let gone = self.state.services.remove(key);
         let gone = gone.ok_or(Refusal::NotFound("service registration"))?;
         self.changes.push(Change::Service(Delta::Removed(gone)));
+        self.release_virtual_address(key);
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use smol_str::SmolStr;
 use waggon_model::{ALL_POOLS, DEFAULT_POOL, JobStatus, NodePool, SchedulerConfig};
 
 use crate::txn::Txn;
-use crate::{Change, Delta, Identity, Refusal, SUCCESSION_LEVEL};
+use crate::{ADDRESS_LEVEL, Change, Delta, Identity, Refusal, SUCCESSION_LEVEL};
 
 fn refuse_built_in(name: &SmolStr) -> Result<(), Refusal> {
     match name.as_str() {
@@ -39,10 +39,14 @@ impl Txn<'_> {
     pub(crate) fn raise_feature_level(&mut self, level: u32) {
         if level > self.state.header.feature_level {
             let had_claims = self.state.has_reached(SUCCESSION_LEVEL);
+            let had_addresses = self.state.has_reached(ADDRESS_LEVEL);
             self.state.header.feature_level = level;
             self.changes.push(Change::Settings);
             if !had_claims {
                 self.claim_existing_disks();
+            }
+            if !had_addresses && self.state.has_reached(ADDRESS_LEVEL) {
+                self.assign_existing_virtual_addresses();
             }
         }
     }

@@ -10,6 +10,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
+use waggon_model::mesh::{ServiceName, VirtualAddress};
 use waggon_model::{
     Alloc, AllocId, ClusterId, DNS_LABEL, Deployment, DeploymentId, Epoch, Eval, EvalId, JobKey,
     JobRecord, JobSummary, Node, NodeId, NodePool, RevisionId, SchedulerConfig, Secret, Timestamp,
@@ -47,6 +48,7 @@ pub struct State {
     pub(crate) access: AccessTables,
     pub(crate) variables: OrdMap<VariableKey, Arc<Variable>>,
     pub(crate) root_keys: OrdMap<RootKeyId, Arc<RootKey>>,
+    pub(crate) virtual_addresses: OrdMap<ServiceName, Arc<VirtualAddress>>,
 
     pub(crate) work: OrdMap<JobKey, Work>,
     pub(crate) node_allocs: OrdMap<NodeId, OrdSet<AllocId>>,
@@ -56,6 +58,7 @@ pub struct State {
     /// Dispatched jobs, by their parent and their idempotency token.
     pub(crate) dispatches: OrdMap<(JobKey, String), JobKey>,
     pub(crate) dns_labels: OrdMap<SmolStr, NodeId>,
+    pub(crate) taken_virtual_addresses: OrdSet<(std::net::Ipv4Addr, waggon_model::Namespace)>,
     pub(crate) timers: OrdSet<(Timestamp, Timer)>,
 }
 
@@ -81,6 +84,9 @@ pub struct Header {
     /// The index at which access control was last bootstrapped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) bootstrap_index: Option<u64>,
+    /// The index at which the state reached [`ADDRESS_LEVEL`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) address_level_index: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) intentions: Arc<Vec<waggon_model::mesh::Intention>>,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,

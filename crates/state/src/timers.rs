@@ -18,6 +18,7 @@ pub(crate) enum Timer {
     Drain(NodeId),
     Absence(AllocId),
     Lock(waggon_model::VariableKey),
+    VirtualAddress(waggon_model::mesh::ServiceName),
 }
 
 pub(crate) trait Timed {
@@ -63,6 +64,7 @@ impl Txn<'_> {
                 Some(Timer::Drain(id)) => self.force_drain(id),
                 Some(Timer::Absence(id)) => self.end_patience(id),
                 Some(Timer::Lock(key)) => self.free_lock(&key),
+                Some(Timer::VirtualAddress(service)) => self.forget_virtual_address(&service),
                 None => return,
             }
         }

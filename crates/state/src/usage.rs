@@ -2,11 +2,12 @@
 //!
 //! An allocation holds its resources until its client reports its end. An heir, which replaces or
 //! preempts it, may take them early and starts only after it has exited, so the two are charged
-//! whichever is more. Ports are accounted by address, never by a network's name.
+//! whichever is more. A port is held on its address, and on its whole host network.
 
 use std::net::IpAddr;
 
-use waggon_model::{Alloc, AllocId, Capacity, Held, NodeInfo};
+use smol_str::SmolStr;
+use waggon_model::{Alloc, AllocId, Binding, Capacity, Held, HostAddress, NodeInfo};
 
 /// The lists are sorted. A port or a core is listed twice while it is being handed over.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,9 +16,12 @@ pub struct Usage {
     /// Each heir, and one allocation that it awaits.
     handovers: Vec<(AllocId, AllocId)>,
     sum: Capacity,
-    ports: Vec<(u16, IpAddr)>,
+    ports: Vec<HeldPort>,
     cores: Vec<u16>,
 }
+
+/// A number, its address, and the host network that gave that.
+type HeldPort = (u16, IpAddr, SmolStr);
 
 fn insert<T: Ord>(sorted: &mut Vec<T>, item: T) {
     sorted.insert(sorted.partition_point(|other| *other < item), item);
@@ -29,8 +33,9 @@ fn remove<T: Ord>(sorted: &mut Vec<T>, item: &T) {
     }
 }
 
-fn own_ports(held: &Held) -> impl Iterator<Item = (u16, IpAddr)> {
-    held.ports.iter().filter(|port| !port.shared).map(|port| (port.host_port, port.host_ip))
+fn own_ports(held: &Held) -> impl Iterator<Item = HeldPort> {
+    let own = held.ports.iter().filter(|port| !port.shared);
+    own.map(|port| (port.host_port, port.host_ip, port.network.clone()))
 }
 
 impl Usage {
@@ -79,8 +84,26 @@ impl Usage {
         self.position(id).is_ok() && !self.handovers.iter().any(is_involved)
     }
 
-    pub fn holds_port(&self, ip: IpAddr, port: u16) -> bool {
-        self.ports.binary_search(&(port, ip)).is_ok()
+    /// Each address on which a port is held, with the host network that gave it.
+    pub fn holders_of(&self, port: u16) -> impl Iterator<Item = (IpAddr, &str)> {
+        let rest = self.ports[self.ports.partition_point(|held| held.0 < port)..].iter();
+        rest.take_while(move |held| held.0 == port).map(|(_, ip, network)| (*ip, network.as_str()))
+    }
+
+    /// Whether a task that is given this port could collide with one that holds it.
+    pub fn contests(&self, address: &HostAddress, port: u16) -> bool {
+        self.holders_of(port).any(|(ip, network)| address.may_collide_with(ip, network))
+    }
+
+    /// Whether each port is on an address of its host network, and could collide with no other.
+    pub fn admits_on_networks(&self, node: &NodeInfo, held: &Held) -> bool {
+        let is_free = |port: &Binding| {
+            let mut addresses = node.networks.addresses_of(&port.network);
+            addresses.any(|it| {
+                it.ip == port.host_ip && (port.shared || !self.contests(it, port.host_port))
+            })
+        };
+        held.ports.iter().all(is_free)
     }
 
     pub fn holds_core(&self, core: u16) -> bool {
@@ -90,10 +113,10 @@ impl Usage {
     /// Whether `node` has the room, the addresses, the ports and the cores for `held`.
     pub fn admits(&self, node: &NodeInfo, held: &Held) -> bool {
         let networks = &node.networks;
-        let port_is_free = |(port, ip): (u16, IpAddr)| {
+        let port_is_free = |(port, ip, _): HeldPort| {
             networks.addresses.iter().any(|address| address.ip == ip)
                 && !networks.is_reserved(ip, port)
-                && !self.holds_port(ip, port)
+                && self.holders_of(port).all(|(holder, _)| holder != ip)
         };
         let core_is_free =
             |core: &u16| node.reservable_cores.contains(core) && !self.holds_core(*core);

@@ -16,6 +16,7 @@ use waggon_consul::{ConsulApi, Error};
 use waggon_model::{AllocId, CheckStatus, NodeId};
 
 use super::entry::{Entry, check_id};
+use crate::allocs::Resident;
 use crate::lifecycle::events;
 use crate::node::Node;
 use crate::services::{CheckPlan, Plan};
@@ -171,8 +172,14 @@ impl Registrar {
         };
         let residents = if is_recovering { node.allocs.all() } else { Vec::new() };
         let may_return = |id: &String| {
-            !withdrawn.contains(id)
-                && residents.iter().any(|it| !it.has_ended() && id.contains(&it.id.to_string()))
+            let address = listed[id]["Address"].as_str().and_then(|it| it.parse().ok());
+            let is_stranded = |resident: &Resident| {
+                let alloc = resident.assigned().alloc;
+                let missing = node.addresses.borrow().missing(&alloc);
+                address.is_some_and(|ip| missing.contains(&ip))
+            };
+            let mut owners = residents.iter().filter(|it| id.contains(&it.id.to_string()));
+            !withdrawn.contains(id) && owners.any(|it| !it.has_ended() && !is_stranded(it))
         };
         for id in listed.keys() {
             if id.starts_with(&self.prefix) && !entries.contains_key(id) && !may_return(id) {

@@ -20,10 +20,11 @@ use crate::{Config, StartError, host_stats};
 pub(crate) const MB: u64 = 1024 * 1024;
 
 /// Everything but the drivers, which `set_driver` adds, and the metadata.
-pub(crate) async fn fingerprint(
+pub(crate) fn fingerprint(
     config: &Config,
     id: NodeId,
     cgroups: Option<&Cgroups>,
+    interfaces: &[waggon_network::Interface],
 ) -> Result<NodeInfo, StartError> {
     for (name, volume) in &config.host_volumes {
         fs::metadata(&volume.path).map_err(|cause| StartError::HostVolume {
@@ -32,7 +33,6 @@ pub(crate) async fn fingerprint(
             cause,
         })?;
     }
-    let interfaces = waggon_network::interfaces().await.map_err(StartError::Interfaces)?;
     if let Some(name) =
         config.network_interface.clone().filter(|name| interfaces.iter().all(|it| it.name != *name))
     {
@@ -88,7 +88,7 @@ pub(crate) async fn fingerprint(
         host_volumes: config.host_volumes.clone(),
         ..NodeInfo::bare(id, &name)
     };
-    network::set_networks(&mut info, config, &interfaces);
+    network::set_networks(&mut info, config, interfaces);
     Ok(info)
 }
 

@@ -70,6 +70,9 @@ pub(crate) struct Lifecycle {
     /// The boot of the host in which it was last known to be wanted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boot: Option<SmolStr>,
+    /// Why it needs a replacement. It is stored, since an address that goes after its end is no cause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost_address: Option<std::net::IpAddr>,
     health: Option<HealthWatch>,
     /// What it offers to the catalog. It is stored so that an agent's restart changes nothing there.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -393,6 +396,7 @@ impl Lifecycle {
             services: self.services.clone(),
             was_stopped: self.ending.as_ref().is_some_and(|ending| ending.cause == Cause::Stopped),
             took_disk: group.ephemeral_disk.is_sticky().then_some(self.arrived),
+            lost_address: self.lost_address,
             ..Report::default()
         }
     }

@@ -9,6 +9,7 @@ mod listeners;
 mod transparent;
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use futures::StreamExt;
 use waggon_mesh::proxy::{Listeners, SETTINGS_FILE, SETTINGS_FORMAT, Settings};
 use waggon_model::interpolation::references;
 use waggon_model::job::{NetworkMode, PROXY_DRIVER, Sidecar};
-use waggon_model::{RootKeyId, Secret, Timestamp};
+use waggon_model::{NodeInfo, RootKeyId, Secret, Timestamp};
 use waggon_protocol::Options;
 use waggon_protocol::identity::OwnTask;
 use waggon_protocol::mesh::{Leaf, MeshNews, SignLeaf, WatchMesh};
@@ -25,8 +26,9 @@ pub(crate) use self::driver::ProxyDriver;
 pub(crate) use self::transparent::redirect;
 use crate::allocs::Resident;
 use crate::blocking;
+use crate::fingerprint::network::OwnAddresses;
 use crate::lifecycle::events;
-use crate::lifecycle::task::Failure;
+use crate::lifecycle::task::{Event, Failure};
 use crate::place::{Owner, Place};
 use crate::setting::{Setting, refused};
 
@@ -64,24 +66,38 @@ pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Resident) -> Resu
     Ok(())
 }
 
-/// It ends only if the proxy cannot be served at all.
-pub(crate) async fn keep_current(setting: Arc<Setting>) -> Failure {
+/// It ends only if the proxy cannot be served at all, or must start again.
+pub(crate) async fn keep_current(setting: Arc<Setting>) -> Event {
     let mut feed = match Feed::open(setting).await {
         Ok(feed) => feed,
-        Err(failure) => return failure,
+        Err(failure) => return Event::Failed(failure),
     };
-    let mut pause = FIRST_PAUSE;
-    loop {
-        if let Err(why) = feed.follow(false).await {
-            tracing::debug!("the proxy of {} is not being updated: {why}", feed.listeners.service);
+    let readdressed = feed.readdressed();
+    let following = async {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if let Err(why) = feed.follow(false).await {
+                let service = &feed.listeners.service;
+                tracing::debug!("the proxy of {service} is not being updated: {why}");
+            }
+            wait(&mut pause).await;
         }
-        wait(&mut pause).await;
+    };
+    tokio::select! {
+        biased;
+        () = readdressed => Event::Restart("The node has a new address".to_owned()),
+        never = following => never,
     }
 }
 
 async fn wait(pause: &mut Duration) {
     tokio::time::sleep(pause.mul_f64(rand::random_range(0.5..1.0))).await;
     *pause = (*pause * 2).min(LONGEST_PAUSE);
+}
+
+/// Where a gateway on the host's network listens, unless a port or the job says otherwise.
+fn gateway_address(node: &NodeInfo) -> IpAddr {
+    node.main_address().unwrap_or([127, 0, 0, 1].into())
 }
 
 fn is_fresh(leaf: &Leaf, signer: RootKeyId, now: Timestamp) -> bool {
@@ -130,7 +146,7 @@ impl Feed {
             home,
             bindings: &env.bindings,
             alloc_dir: setting.dir.path(),
-            host_address: is_on_host.then(|| node.main_address().unwrap_or([127, 0, 0, 1].into())),
+            host_address: is_on_host.then(|| gateway_address(&node)),
         };
         let mut listeners = listeners::of(sidecar, &site).map_err(refused)?;
         if let Some(level) = node.meta.get("connect.log_level") {
@@ -140,6 +156,28 @@ impl Feed {
         let stored = file.clone();
         let known = blocking(move || Settings::read(stored.open_file()?)).await.ok();
         Ok(Self { setting, listeners, file, known })
+    }
+
+    /// Ends when the node's address, at which a gateway without ports listens, has been replaced.
+    /// One that has ports is replaced with its allocation.
+    fn readdressed(&self) -> impl Future<Output = ()> + use<> {
+        let ips = |listeners: &Listeners| -> Vec<IpAddr> {
+            listeners.entrances.iter().flat_map(|it| &it.addresses).map(|it| it.ip()).collect()
+        };
+        let Setting { node, assigned, .. } = &*self.setting;
+        let follows_node = assigned.alloc.held.ports.is_empty()
+            && ips(&self.listeners).contains(&gateway_address(&node.info()));
+        let bound = self.known.as_ref().map(|it| ips(&it.listeners)).unwrap_or_default();
+        let mut addresses = node.addresses.subscribe();
+        async move {
+            let is_replaced = |own: &OwnAddresses| {
+                own.main.is_some_and(|main| !bound.contains(&main))
+                    && bound.iter().any(|ip| !ip.is_unspecified() && !own.all.contains(ip))
+            };
+            if !follows_node || addresses.wait_for(is_replaced).await.is_err() {
+                std::future::pending().await
+            }
+        }
     }
 
     fn own_task(&self) -> OwnTask {

@@ -146,9 +146,10 @@ impl Runner {
 /// forgotten for free, though, and it may only now be stopping.
 fn is_in_the_way(other: &Resident, new: &Alloc) -> bool {
     let orders = other.orders.borrow();
+    // A task may listen on every address, so only the numbers count.
     let shares_a_port = || {
         let held = |ports: &[Binding]| -> Vec<_> {
-            ports.iter().filter(|it| !it.shared).map(Binding::host).collect()
+            ports.iter().filter(|it| !it.shared).map(|it| it.host_port).collect()
         };
         let theirs = held(&orders.assigned.alloc.held.ports);
         held(&new.held.ports).iter().any(|port| theirs.contains(port))

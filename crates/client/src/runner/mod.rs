@@ -3,6 +3,7 @@
 //! Promise: the state is stored before any action on it, and an end is reported only after the
 //! allocation's secrets are gone. Dropping the loop leaves the tasks running.
 
+mod addresses;
 mod arrival;
 mod commands;
 mod prepare;
@@ -77,6 +78,7 @@ struct Runner {
     due: Actions,
     live: BTreeMap<TaskName, Live>,
     offering: Option<Box<services::Offering>>,
+    address_missing_since: Option<tokio::time::Instant>,
     restarts: Vec<commands::PendingRestart>,
     background: FuturesUnordered<BoxFuture<'static, Option<Outcome>>>,
 }
@@ -101,6 +103,7 @@ pub(crate) async fn run(
         due: Actions::new(),
         live: BTreeMap::new(),
         offering: None,
+        address_missing_since: None,
         restarts: Vec::new(),
         background: FuturesUnordered::new(),
     });
@@ -112,6 +115,7 @@ pub(crate) async fn run(
         runner.background.push(arrival.map(|result| Some(Outcome::Arrived(result))).boxed());
     }
     let mut networks = runner.resident.network.subscribe();
+    let mut addresses = runner.node.addresses.subscribe();
     loop {
         let pause = runner.advance().await;
         if runner.life.has_ended() {
@@ -134,6 +138,7 @@ pub(crate) async fn run(
             }
             // A group's services wait for its network.
             Ok(()) = networks.changed() => {}
+            Ok(()) = addresses.changed() => {}
             Ok(()) = new_orders.changed() => {
                 let orders = new_orders.borrow_and_update().clone();
                 runner.is_newly_assigned |= orders.assigned != runner.orders.assigned;
@@ -168,8 +173,11 @@ impl Runner {
             self.sync_services();
             self.due.extend(self.life.steer(&context(&self.node, &self.orders)));
             self.sync_services();
+            let had_ended = self.stored.as_ref().is_some_and(Lifecycle::has_ended);
+            let patience = if had_ended { None } else { self.judge_addresses() };
             let context = context(&self.node, &self.orders);
             let pause = self.life.deadline(&context).map(|deadline| deadline.since(context.now));
+            let pause = pause.into_iter().chain(patience).min();
             self.save();
             if self.due.is_empty() {
                 return pause;
@@ -339,7 +347,7 @@ impl Runner {
         let setting = self.live.get(task).and_then(|it| it.setting.clone());
         let Some(setting) = setting.filter(|it| crate::mesh::is_proxy(it)) else { return };
         let (name, kept) = (task.clone(), crate::mesh::keep_current(setting));
-        let work = self.in_background(kept.map(|why| Outcome::Event(name, Event::Failed(why))));
+        let work = self.in_background(kept.map(|event| Outcome::Event(name, event)));
         self.live.entry(task.clone()).or_default().mesh_watch = Some(work);
     }
 

@@ -44,6 +44,7 @@ impl Setting {
         resident: Arc<Resident>,
         before: TaskLife,
     ) -> Result<Prepared, Failure> {
+        super::addresses::wait_for_lease(&self).await;
         let is_restart = before.state.restarts > 0;
         crate::fingerprint::drivers::wait_for_engine(&self, &resident, is_restart).boxed().await;
         let provided = network::provide(&self, &resident).await;

@@ -4,7 +4,8 @@
 //! from its arrival until it begins to end. The servers have withdrawn them before a task is
 //! signalled, unless they are too slow to wait for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,6 +48,9 @@ struct Basis {
     offers_group: bool,
     runs: Vec<RunId>,
     network: Option<Arc<Attachment>>,
+    node_address: Option<IpAddr>,
+    /// Those of its ports that the node lacks now.
+    missing_addresses: BTreeSet<IpAddr>,
 }
 
 /// Waits for ever if there are no services.
@@ -157,6 +161,8 @@ impl Runner {
             offers_group: is_up && has_network && !self.life.is_aside,
             runs: serving.values().filter(|_| is_up).map(|it| it.run.clone()).collect(),
             network,
+            node_address: self.node.info().main_address(),
+            missing_addresses: self.missing_addresses(),
         }
     }
 
@@ -167,12 +173,15 @@ impl Runner {
     ) -> (Vec<Plan>, Vec<String>) {
         let (alloc, group) = (&*self.orders.assigned.alloc, self.orders.assigned.group());
         let (mut plans, mut problems) = (Vec::<Plan>::new(), Vec::new());
+        let is_unreachable = |plan: &Plan| {
+            plan.registration.address.parse().is_ok_and(|ip| basis.missing_addresses.contains(&ip))
+        };
         let mut add = |services: Vec<Service>, env: &TaskEnv, task: Option<&TaskName>| {
             let site = Site {
                 alloc,
                 task,
                 bindings: &env.bindings,
-                node_address: self.node.info().main_address(),
+                node_address: basis.node_address,
                 network: basis.network.as_deref(),
                 driver: task.and_then(|task| serving.get(task)?.handle.address()),
             };
@@ -184,6 +193,12 @@ impl Runner {
                     {
                         problems
                             .push(format!("another service is named {name:?} and has its port"));
+                    }
+                    Ok(plan) if is_unreachable(&plan) => {
+                        let address = plan.registration.address;
+                        problems.push(format!(
+                            "service {name:?} is not registered: the node lacks {address}"
+                        ));
                     }
                     Ok(plan) => plans.push(plan),
                     Err(why) => problems.push(format!("service {name:?} is not registered: {why}")),

@@ -48,13 +48,12 @@ pub(super) fn answer(
         }
         Subject::Virtual(name) => {
             let (namespace, proxies) = (namespace(question, audience), sidecar_service_name(name));
-            let exists = namespace.is_some_and(|it| {
-                catalog.instances(&it, &proxies).any(|it| is_here(&it.datacenter))
-            });
-            reply
-                .answers
-                .extend(address_for(query, virtual_address(name).into()).filter(|_| exists));
-            exists
+            let all = namespace.iter().flat_map(|it| catalog.instances(it, &proxies));
+            let proxy = all.filter(|it| is_here(&it.datacenter)).last();
+            let address =
+                proxy.map(|it| it.virtual_address.unwrap_or_else(|| virtual_address(name)));
+            reply.answers.extend(address.and_then(|it| address_for(query, it.into())));
+            address.is_some()
         }
         Subject::Node(label) => {
             let node = catalog.nodes.get(label.as_str()).filter(|it| is_here(&it.datacenter));

@@ -125,7 +125,7 @@ impl Proxy {
             _ => self.log(
                 Failures,
                 format_args!(
-                    "{} share a virtual address; rename one, or give it an upstream",
+                    "{} share a virtual address until all servers are upgraded",
                     names.join(" and ")
                 ),
             ),

@@ -33,6 +33,7 @@ fn settings(name: &str, authorities: &[&Authority], peers: &[SocketAddr]) -> Set
         admission: Admission::to(&service, &[], IntentionAction::Allow),
         peers: Vec::new(),
         callees: [("db".to_owned(), peers.to_vec())].into(),
+        virtual_addresses: Default::default(),
     };
     Settings {
         format: SETTINGS_FORMAT,

@@ -28,7 +28,8 @@ pub(super) struct Trust {
     pub acceptor: TlsAcceptor,
     pub connector: TlsConnector,
     pub view: MeshView,
-    /// Whom each virtual address stands for. Two names share one very rarely.
+    /// Whom each virtual address stands for. Only hashes, which servers of an earlier release
+    /// leave it to, can give two names one address.
     pub virtuals: BTreeMap<Ipv4Addr, Vec<String>>,
 }
 
@@ -73,7 +74,8 @@ impl Trust {
         server.alpn_protocols = vec![ANSWERED_CALLS.to_vec()];
         client.alpn_protocols = vec![ANSWERED_CALLS.to_vec()];
         let mut virtuals = BTreeMap::<_, Vec<_>>::new();
-        for name in view.callees.keys() {
+        virtuals.extend(view.virtual_addresses.iter().map(|(ip, name)| (*ip, vec![name.clone()])));
+        for name in view.callees.keys().filter(|_| view.virtual_addresses.is_empty()) {
             virtuals.entry(virtual_address(name)).or_default().push(name.clone());
         }
         Ok(Self {

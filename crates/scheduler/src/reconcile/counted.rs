@@ -144,7 +144,8 @@ impl<'a> Counted<'a> {
             }
             Reconcile::LongestRunning => running_since.map_or(i64::MIN, |since| -since.as_nanos()),
         };
-        (member.standing != Standing::Failed, alloc.job_version, preference)
+        let can_serve = member.standing != Standing::Failed && !member.is_stranded();
+        (can_serve, alloc.job_version, preference)
     }
 
     /// Replaces what failed, fills empty places, and moves what must leave its node. Fresh places
@@ -155,8 +156,21 @@ impl<'a> Counted<'a> {
             self.reschedule(member.alloc);
         }
         self.fill(tier, count, preferred);
+        self.replace_stranded(tier);
         self.migrate(tier, self.wanted.slots.len() - before);
         self.wanted.slots[before..].iter_mut().for_each(|slot| slot.canary = tier.is_canary);
+    }
+
+    /// They serve nobody, so all go at once. Each stops only when its heir has a place, because its
+    /// address may yet return. A drain's deadline stops it in any case.
+    fn replace_stranded(&mut self, tier: &mut Tier<'a>) {
+        let scene = self.scene;
+        let goes =
+            |it: &mut Member<'a>| it.is_stranded() && must_leave(scene, it.alloc) != Leave::Now;
+        for Member { alloc, .. } in tier.occupants.extract_if(.., goes).collect::<Vec<_>>() {
+            let spec = self.successor_of(alloc);
+            self.wanted.slots.push(Slot::replacing(alloc, spec, Some(StopReason::AddressLost)));
+        }
     }
 
     /// The version that takes an allocation's place.
@@ -209,7 +223,11 @@ impl<'a> Counted<'a> {
                 }
                 Some(previous) if self.waits_for_its_client(previous) => self.wanted.deferred += 1,
                 Some(previous) if is_loss(previous) || !must_wait => {
-                    let stop = (!previous.is_holding()).then_some(StopReason::Updated);
+                    let reason = match previous.has_lost_address() {
+                        true => StopReason::AddressLost,
+                        false => StopReason::Updated,
+                    };
+                    let stop = (!previous.is_holding()).then_some(reason);
                     let slot = Slot::replacing(previous, self.successor_of(previous), stop);
                     let migrated = previous.stop == Some(StopReason::Drained);
                     // A copy of work that may still run spends an attempt.

@@ -73,7 +73,10 @@ pub(super) fn reconcile<'a>(
         let proven =
             obsolete.first().filter(|_| pace.is_holding()).and_then(|it| scene.fallback_for(it));
         let slot = Slot::new(proven.unwrap_or(scene.spec), 0);
-        let stops_previous = previous.map(|_| StopReason::Rescheduled);
+        let stops_previous = previous.map(|previous| match previous.has_lost_address() {
+            true => StopReason::AddressLost,
+            false => StopReason::Rescheduled,
+        });
         wanted.slots.push(Slot { node: Some(node), previous, stops_previous, canary, ..slot });
     }
 
@@ -99,13 +102,15 @@ fn keeps_its_node(scene: Scene<'_>, member: &Member<'_>) -> bool {
         matches!(scene.eval.trigger, Trigger::AllocFailure | Trigger::DeploymentWatcher);
     let is_current = scene.record.is_current(member.alloc);
     match member.standing {
-        Standing::Running(_) | Standing::Settled => true,
+        Standing::Running(_) => !member.is_stranded(),
+        Standing::Settled => true,
         Standing::Failed if scene.eval.trigger == Trigger::ForceReschedule => false,
         Standing::Failed => {
             is_current && (is_own_doing || scene.spec.job.kind == JobType::SysBatch)
         }
         // A disconnected node that has just come back has yet to report.
         Standing::Vacated if member.alloc.is_live() => true,
+        Standing::Vacated if member.alloc.has_lost_address() => false,
         Standing::Vacated => is_current && is_own_doing && member.alloc.stop.is_none(),
         Standing::History => false,
     }

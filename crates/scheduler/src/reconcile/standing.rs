@@ -44,6 +44,11 @@ impl Member<'_> {
         matches!(self.standing, Standing::Running(_) | Standing::Settled | Standing::Failed)
     }
 
+    /// It would run, but on an address that its node no longer has.
+    pub(super) fn is_stranded(&self) -> bool {
+        matches!(self.standing, Standing::Running(_)) && self.alloc.has_lost_address()
+    }
+
     pub(super) fn is_obsolete(&self) -> bool {
         self.standing == Standing::Running(Age::Obsolete)
     }
@@ -82,11 +87,14 @@ fn standing_of(scene: Scene<'_>, alloc: &Alloc, age_of: impl FnOnce(&Alloc) -> A
         (None, Is::Unknown) => Standing::Settled,
         (None, Is::Complete) | (Some(Why::Drained), _) if is_this_batch => Standing::Settled,
         (None, Is::Complete) if scene.spec.job.kind.is_batch() => Standing::History,
+        // The fault was its node's, so its reschedule policy has no say.
+        (None, Is::Failed) if alloc.has_lost_address() => Standing::Vacated,
         (None, Is::Failed) => Standing::Failed,
         (None, Is::Complete | Is::Lost) => Standing::Vacated,
         (Some(Why::NodeLost | Why::Requested | Why::Drained | Why::PreemptedBy(_)), _) => {
             Standing::Vacated
         }
+        (Some(Why::AddressLost), _) => Standing::Vacated,
         // It may still hold a port that its successor needs.
         (Some(_), Is::Pending | Is::Running) => Standing::Vacated,
         // It was superseded while it waited for its own predecessor, so its place is still to fill.

@@ -1,11 +1,14 @@
 //! The scheduler with the real state, and clients that do as they are told.
 
+mod addresses;
 mod host_networks;
 mod lifecycle;
 mod model;
 mod placement;
+mod ports;
 mod rollouts;
 mod services;
 mod succession;
+mod virtual_addresses;
 mod waiting;
 mod world;

@@ -7,7 +7,7 @@ mod authority;
 mod calls;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
@@ -141,6 +141,18 @@ impl Placed {
         });
         found.collect()
     }
+
+    fn virtual_addresses<'a>(
+        &self,
+        state: &State,
+        callees: impl Iterator<Item = &'a String>,
+    ) -> BTreeMap<Ipv4Addr, String> {
+        let assigned = callees.filter_map(|name| {
+            let service = ServiceName { name: name.clone(), ..self.service.clone() };
+            Some((state.virtual_address(&service)?, service.name))
+        });
+        assigned.collect()
+    }
 }
 
 /// The proxies that are healthy themselves and stand before a healthy instance of the service.
@@ -262,12 +274,14 @@ impl Server {
                         .map_err(Error::internal)?,
                 );
             }
+            let callees = proxy.callees(&state);
             let view = MeshView {
                 roots,
                 signer: self.signer(&state)?,
                 admission: self.admission(&state, &proxy.service),
                 peers: proxy.upstreams.iter().map(|it| peers(&state, &it.0, &it.1)).collect(),
-                callees: proxy.callees(&state),
+                virtual_addresses: proxy.virtual_addresses(&state, callees.keys()),
+                callees,
             };
             if sent.as_ref() != Some(&view) {
                 let stamp = stamp(&state).ok_or_else(|| Error::unavailable("No cluster leader"))?;

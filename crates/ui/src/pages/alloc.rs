@@ -109,6 +109,12 @@ async fn overview(visit: &Visit, alloc: &AllocView, only: Option<TaskName>) -> M
     let other = |id: Option<_>| html! { @if let Some(id) = id { (link(visit.to(paths::alloc(id)), id.short())) } };
     let about = facts([
         row!["Node", link(visit.to(paths::node(stub.node)), &stub.node_name)],
+        row![
+            "Own address",
+            html! { @if let Some(ip) = alloc.network_status.address {
+                a href=(visit.to(format!("{base}/explain"))) title="Where it came from" { code { (ip) } }
+            } }
+        ],
         row!["Job version", stub.job_version],
         row!["Made", age(stub.create_time)],
         row!["State", stub.client_description],

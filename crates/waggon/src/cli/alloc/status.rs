@@ -91,6 +91,10 @@ impl Status {
             row!["Created", detail.age(alloc.create_time)],
             row!["Modified", detail.age(alloc.modify_time)],
         ];
+        let own = &view.network_status;
+        facts.extend(
+            own.address.map(|ip| row!["Own Address", format!("{ip} on {}", own.interface_name)]),
+        );
         if let Some(deployment) = view.deployment {
             let verdict = alloc.deployment_status.as_ref();
             let health = verdict

@@ -1,0 +1,69 @@
+//! What becomes of an allocation while its node lacks the address of one of its ports.
+//!
+//! Promise: from that moment the address is not offered, but nothing is stopped here. If it stays
+//! away, the report says so, and the servers replace the allocation.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+use waggon_model::job::{LifecycleHook, NetworkMode};
+
+use super::Runner;
+use crate::fingerprint::network::OwnAddresses;
+use crate::lifecycle::events;
+use crate::setting::Setting;
+
+/// A link that flaps, or a lease that comes after the agent has started, is back within this time.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Holds a task back while a port's network has no lease. On the host's network it could not bind
+/// its port, and would spend its restarts on that. Once another lease has come, waiting is of no
+/// use: a task that listens on every address serves, and one that fails is replaced the sooner.
+pub(super) async fn wait_for_lease(setting: &Setting) {
+    let Setting { node, assigned, .. } = setting;
+    // The allocation's heir waits for a poststop task.
+    let hook = setting.task().lifecycle.as_ref().map(|it| it.hook);
+    if *assigned.group().network_mode() != NetworkMode::Host
+        || hook == Some(LifecycleHook::Poststop)
+    {
+        return;
+    }
+    let has_leases = |own: &OwnAddresses| {
+        let info = node.info();
+        assigned.alloc.held.ports.iter().all(|port| {
+            let mut offered = info.networks.addresses_of(&port.network);
+            own.all.contains(&port.host_ip)
+                || offered.any(|it| it.ip.is_ipv4() == port.host_ip.is_ipv4())
+        })
+    };
+    let _ = node.addresses.subscribe().wait_for(has_leases).await;
+}
+
+impl Runner {
+    pub(super) fn missing_addresses(&self) -> BTreeSet<IpAddr> {
+        self.node.addresses.borrow().missing(&self.orders.assigned.alloc)
+    }
+
+    /// Decides whether an address counts as lost. Returns how long it is until one will.
+    pub(super) fn judge_addresses(&mut self) -> Option<Duration> {
+        let Some(&address) = self.missing_addresses().first() else {
+            self.life.lost_address = None;
+            if self.address_missing_since.take().is_some() {
+                self.life.note_for_all(&events::setup("The address is back"), crate::now());
+            }
+            return None;
+        };
+        if self.address_missing_since.is_none() {
+            let news = events::setup(format!("The node does not have the address {address}"));
+            self.life.note_for_all(&news, crate::now());
+        }
+        let waited = self.address_missing_since.get_or_insert_with(Instant::now).elapsed();
+        let has_failed = self.life.tasks.values().any(|task| task.state.failed);
+        if waited >= PATIENCE || has_failed {
+            self.life.lost_address = Some(address);
+        }
+        self.life.lost_address.is_none().then(|| PATIENCE.saturating_sub(waited))
+    }
+}

@@ -1,0 +1,113 @@
+//! Assigns each service that has a sidecar its virtual address.
+//!
+//! Invariant: an address stands for one service of a namespace, and it stays that service's for as
+//! long as it has a proxy in the catalog, and for [`QUARANTINE`] after that.
+//!
+//! It is one service's in the whole region too, with one exception. A proxy from before
+//! [`ADDRESS_LEVEL`] knows only the hash of a name, so a namespace that has one keeps to that hash
+//! even where another namespace has it.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use waggon_model::job::sidecar_service_name;
+use waggon_model::mesh::{ServiceName, VirtualAddress, virtual_address_choices};
+use waggon_model::{Instance, InstanceKey, Namespace, Timestamp};
+
+use crate::tables::replace;
+use crate::timers::{Timed, Timer};
+use crate::txn::Txn;
+use crate::{ADDRESS_LEVEL, Change, State};
+
+/// Tasks keep an address that they have looked up. This outlasts a job that is down for a weekend.
+const QUARANTINE: Duration = Duration::from_secs(7 * 24 * 3600);
+
+impl Timed for VirtualAddress {
+    fn timer(&self) -> Option<(Timestamp, Timer)> {
+        Some((self.unused_since? + QUARANTINE, Timer::VirtualAddress(self.service.clone())))
+    }
+}
+
+/// The service whose proxy an instance is, if it is one.
+fn proxied_by(key: &InstanceKey) -> Option<ServiceName> {
+    let name = key.name.strip_suffix(&sidecar_service_name(""))?;
+    Some(ServiceName { namespace: key.namespace.clone(), name: name.to_owned() })
+}
+
+impl State {
+    pub fn virtual_address(&self, service: &ServiceName) -> Option<Ipv4Addr> {
+        self.virtual_addresses.get(service).map(|it| it.address)
+    }
+
+    pub(crate) fn store_virtual_address(
+        &mut self,
+        service: &ServiceName,
+        new: Option<&Arc<VirtualAddress>>,
+    ) {
+        let old = replace(&mut self.virtual_addresses, service.clone(), new);
+        let key = |it: &Arc<VirtualAddress>| (it.address, it.service.namespace.clone());
+        old.as_ref().and_then(|old| self.taken_virtual_addresses.remove(&key(old)));
+        self.taken_virtual_addresses.extend(new.map(key));
+        self.retime(old.as_ref(), new);
+    }
+
+    fn free_virtual_address(&self, service: &ServiceName) -> Option<Ipv4Addr> {
+        let (taken, home) = (&self.taken_virtual_addresses, &service.namespace);
+        let is_free = |(attempt, address): &(usize, Ipv4Addr)| {
+            let next = taken.range((*address, Namespace::new(""))..).next();
+            next.is_none_or(|(other, _)| other != address)
+                || (*attempt == 0
+                    && !taken.contains(&(*address, home.clone()))
+                    && self.has_hashing_proxy(home))
+        };
+        virtual_address_choices(service).enumerate().find(is_free).map(|(_, address)| address)
+    }
+
+    fn has_hashing_proxy(&self, namespace: &Namespace) -> bool {
+        let proxies = self.instances_in(namespace).filter(|it| proxied_by(&it.key()).is_some());
+        let mut allocs = proxies.filter_map(|instance| self.alloc(instance.alloc));
+        allocs
+            .any(|alloc| self.header.address_level_index.is_some_and(|at| alloc.create_index < at))
+    }
+}
+
+impl Txn<'_> {
+    /// For an instance that is about to be listed. None unless it is a proxy.
+    pub(crate) fn claim_virtual_address(&mut self, key: &InstanceKey) -> Option<Ipv4Addr> {
+        let service = proxied_by(key).filter(|_| self.state.has_reached(ADDRESS_LEVEL))?;
+        let known = self.state.virtual_address(&service);
+        let address = known.or_else(|| self.state.free_virtual_address(&service))?;
+        let row = Arc::new(VirtualAddress { service, address, unused_since: None });
+        self.state.store_virtual_address(&row.service, Some(&row));
+        Some(address)
+    }
+
+    /// For an instance that has left the catalog. The last of a service begins the quarantine.
+    pub(crate) fn release_virtual_address(&mut self, key: &InstanceKey) {
+        let Some(service) = proxied_by(key) else { return };
+        let is_last = self.state.instances_named(&key.namespace, &key.name).next().is_none();
+        if let Some(address) = self.state.virtual_address(&service).filter(|_| is_last) {
+            let row = Arc::new(VirtualAddress { service, address, unused_since: Some(self.now) });
+            self.state.store_virtual_address(&row.service, Some(&row));
+        }
+    }
+
+    pub(crate) fn forget_virtual_address(&mut self, service: &ServiceName) {
+        self.state.store_virtual_address(service, None);
+        self.changes.push(Change::Settings);
+    }
+
+    /// For the services that were listed below the level that assigns addresses. Of two with one
+    /// hash, the older keeps it.
+    pub(crate) fn assign_existing_virtual_addresses(&mut self) {
+        self.state.header.address_level_index = Some(self.index);
+        let proxies = self.state.instances().filter(|it| proxied_by(&it.key()).is_some());
+        let mut proxies: Vec<_> = proxies.cloned().collect();
+        proxies.sort_by_key(|instance| instance.create_index);
+        for instance in proxies {
+            let virtual_address = self.claim_virtual_address(&instance.key());
+            self.put_instance(Instance { virtual_address, ..(*instance).clone() });
+        }
+    }
+}
