@@ -119,6 +119,13 @@ impl Link {
         self.callbacks.0.send_replace(None);
     }
 
+    /// Gives up the connection for a new one.
+    pub fn redial(&self, why: &'static str) {
+        if let Some(remote) = &*self.current.borrow() {
+            remote.mux.close(why);
+        }
+    }
+
     pub fn is_connected(&self) -> bool {
         self.current.borrow().as_ref().is_some_and(|remote| !remote.mux.is_closed())
     }

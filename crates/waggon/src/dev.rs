@@ -20,7 +20,7 @@ use waggon_protocol::views::AllocStub;
 use waggon_protocol::{Call, Options, Request, Scope, Service};
 use waggon_spec::agent::setting;
 
-use crate::agent::command::{Signals, on_runtime, run_until_stopped, start};
+use crate::agent::command::{Ending, Signals, on_runtime, run_until_stopped, start};
 use crate::agent::{Agent, Settings};
 use crate::cli::job::file::{JobFile, Variables};
 use crate::cli::monitor::describe_failures;
@@ -76,7 +76,8 @@ impl DevCommand {
                     () = OUTPUT_FAILED.notified() => Ok(()),
                 }
             };
-            run_until_stopped(agent, signals, errand).await
+            let errand = async { errand.await.map(|()| Ending::Stop) };
+            run_until_stopped(agent, signals, errand).await.map(drop)
         })
     }
 }

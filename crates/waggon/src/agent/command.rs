@@ -9,7 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use waggon_model::VERSION;
 
 use super::flags::Flags;
-use super::{Agent, Settings, logging, resolved};
+use super::{Agent, Settings, logging, moves, resolved};
 
 #[derive(clap::Args)]
 pub(crate) struct AgentCommand {
@@ -28,10 +28,10 @@ pub(crate) struct AgentCommand {
 
 impl AgentCommand {
     pub(crate) fn run(self) -> Result<()> {
+        let mut ending = Ending::Stop;
         on_runtime(async {
             let (signals, hang_up) = (Signals::new()?, signal(SignalKind::hangup())?);
-            let mut settings =
-                Settings::load(self.dev, &self.config, self.flags.settings()).await?;
+            let mut settings = self.load().await?;
             if self.resolved {
                 resolved::listen(&mut settings);
             }
@@ -42,8 +42,26 @@ impl AgentCommand {
             announce(&agent);
             tell_systemd(&[NotifyState::Ready]);
             let reloading = self.reload_on_hang_up(hang_up, agent.reloader());
-            run_until_stopped(agent, signals, reloading).await
-        })
+            let home = moves::Home::of(agent.settings());
+            let moved = moves::until_moved(home, async || self.load().await);
+            let errand = async {
+                tokio::select! {
+                    reloaded = reloading => reloaded.map(|()| Ending::Stop),
+                    // A throwaway agent would lose its state and its tasks.
+                    () = moved, if !self.dev => Ok(Ending::StartAnew),
+                }
+            };
+            ending = run_until_stopped(agent, signals, errand).await?;
+            Ok(())
+        })?;
+        match ending {
+            Ending::Stop => Ok(()),
+            Ending::StartAnew => Err(anyhow!("cannot start anew: {}", moves::start_anew())),
+        }
+    }
+
+    async fn load(&self) -> Result<Settings> {
+        Settings::load(self.dev, &self.config, self.flags.settings()).await
     }
 
     async fn reload_on_hang_up(
@@ -54,10 +72,7 @@ impl AgentCommand {
         while hang_up.recv().await.is_some() {
             let now = NotifyState::monotonic_usec_now()?;
             tell_systemd(&[NotifyState::Reloading, now]);
-            match Settings::load(self.dev, &self.config, self.flags.settings())
-                .await
-                .and_then(|it| reload(&it))
-            {
+            match self.load().await.and_then(|it| reload(&it)) {
                 Ok(()) => tracing::info!(
                     "read the log level and the certificates again; other settings need a restart"
                 ),
@@ -131,21 +146,32 @@ impl Signals {
     }
 }
 
+/// What follows once the agent has stopped.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    Stop,
+    /// In the same process, so that whatever supervises it sees no exit.
+    StartAnew,
+}
+
 /// Also stops when `errand` ends. Otherwise the errand goes on while the agent stops.
 pub(crate) async fn run_until_stopped(
     agent: Agent,
     mut signals: Signals,
-    errand: impl Future<Output = Result<()>>,
-) -> Result<()> {
+    errand: impl Future<Output = Result<Ending>>,
+) -> Result<Ending> {
     let mut errand = std::pin::pin!(errand.fuse());
     let config = &agent.settings().config;
     let (outcome, leaves) = tokio::select! {
-        _ = signals.interrupt.recv() => (Ok(()), config.leave_on_interrupt),
-        _ = signals.terminate.recv() => (Ok(()), config.leave_on_terminate),
+        _ = signals.interrupt.recv() => (Ok(Ending::Stop), config.leave_on_interrupt),
+        _ = signals.terminate.recv() => (Ok(Ending::Stop), config.leave_on_terminate),
         why = agent.failed() => (Err(anyhow!("the agent cannot go on: {why}")), false),
         outcome = &mut errand => (outcome, false),
+        () = agent.keep_link_on_own_address() => unreachable!("it never returns"),
     };
-    tell_systemd(&[NotifyState::Stopping]);
+    if !matches!(outcome, Ok(Ending::StartAnew)) {
+        tell_systemd(&[NotifyState::Stopping]);
+    }
     // No later agent would take back the tasks of a throwaway one, so it cannot be hurried.
     let is_throwaway = agent.settings().is_dev;
     match is_throwaway {
@@ -159,7 +185,7 @@ pub(crate) async fn run_until_stopped(
         agent.stop().await
     };
     tokio::select! {
-        stopped = stopping => outcome.and(stopped),
+        stopped = stopping => outcome.and_then(|ending| stopped.map(|()| ending)),
         () = signals.stop_requested(), if !is_throwaway => Err(anyhow!("stopped at once by a second signal")),
         never = errand.then(|_| std::future::pending()) => never,
     }

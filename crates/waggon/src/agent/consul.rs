@@ -75,6 +75,7 @@ impl Complaints {
 impl Consul {
     /// None if this agent is to leave Consul alone.
     pub(super) fn new(
+        name: &str,
         config: &AgentConfig,
         at: &Addresses,
         dev: bool,
@@ -93,7 +94,7 @@ impl Consul {
             configured: config.consul.is_some(),
             region: config.region.to_string(),
             entries: if settings.auto_advertise {
-                entries(config, &settings, at)
+                entries(name, config, &settings, at)
             } else {
                 BTreeMap::new()
             },
@@ -117,6 +118,23 @@ impl Consul {
         let registered = if only_missing { self.api.registered().await? } else { BTreeMap::new() };
         for (_, entry) in self.entries.iter().filter(|(id, _)| !registered.contains_key(*id)) {
             self.api.register(entry).await?;
+        }
+        if !only_missing {
+            self.remove_former_addresses().await?;
+        }
+        Ok(())
+    }
+
+    /// A run that lost its power leaves its entries, and their checks on loopback go on passing.
+    async fn remove_former_addresses(&self) -> Result<()> {
+        for (id, listed) in self.api.registered().await? {
+            let is_alike = |own: &Value| {
+                (&own["Meta"], &own["Name"], &own["Port"])
+                    == (&listed["Meta"], &listed["Service"], &listed["Port"])
+            };
+            if !self.entries.contains_key(&id) && self.entries.values().any(is_alike) {
+                self.api.deregister(&id).await?;
+            }
         }
         Ok(())
     }
@@ -194,7 +212,13 @@ impl Consul {
     }
 }
 
-fn entries(config: &AgentConfig, settings: &Settings, at: &Addresses) -> BTreeMap<String, Value> {
+/// `agent` is its name, by which a later run knows the entries at any address.
+fn entries(
+    agent: &str,
+    config: &AgentConfig,
+    settings: &Settings,
+    at: &Addresses,
+) -> BTreeMap<String, Value> {
     let mut entries = BTreeMap::new();
     let mut add =
         |role: &str, tag: &str, name: (&str, &str), bind: SocketAddr, advertised: SocketAddr| {
@@ -240,7 +264,7 @@ fn entries(config: &AgentConfig, settings: &Settings, at: &Addresses) -> BTreeMa
             let entry = json!({
                 "ID": id, "Name": service, "Tags": tags, "Check": check,
                 "Address": advertised.ip(), "Port": advertised.port(),
-                "Meta": {"external-source": "nomad", "region": config.region},
+                "Meta": {"external-source": "nomad", "region": config.region, "agent": agent},
             });
             entries.insert(id, entry);
         };

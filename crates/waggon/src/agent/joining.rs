@@ -35,7 +35,12 @@ impl Joining {
         Ok(Self {
             at_start: seeds(ServerJoin::START_JOIN, &join.start_join)?,
             retried: seeds(ServerJoin::RETRY_JOIN, &join.retry_join)?,
-            consul: Consul::new(&settings.config, &settings.addresses, settings.is_dev)?,
+            consul: Consul::new(
+                &settings.name,
+                &settings.config,
+                &settings.addresses,
+                settings.is_dev,
+            )?,
             gave_up: Arc::default(),
             tasks: JoinSet::new(),
         })

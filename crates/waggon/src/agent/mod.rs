@@ -16,6 +16,7 @@ mod joining;
 mod log_sinks;
 mod logging;
 mod metrics;
+mod moves;
 mod pages;
 mod plugins;
 mod private_paths;
@@ -142,6 +143,14 @@ impl Agent {
             },
             Upstream::Remote(_) => self.joining.gave_up().await,
         }
+    }
+
+    /// Never returns.
+    async fn keep_link_on_own_address(&self) {
+        if let Upstream::Remote(link) = &self.front.upstream {
+            moves::redial_from_new_address(link.clone()).await;
+        }
+        std::future::pending().await
     }
 
     /// Takes the log's level and the certificates from the configuration as it is now.

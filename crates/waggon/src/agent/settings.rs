@@ -19,6 +19,8 @@ pub(crate) struct Settings {
     /// With its templates rendered.
     pub(crate) config: AgentConfig,
     pub(crate) addresses: Addresses,
+    /// What those were resolved against.
+    pub(crate) interfaces: Vec<waggon_network::Interface>,
     /// The host's name, unless one is configured.
     pub(crate) name: String,
     pub(crate) is_dev: bool,
@@ -59,11 +61,10 @@ impl Settings {
         }
         let interfaces =
             waggon_network::interfaces().await.context("cannot list the network interfaces")?;
-        let interfaces = waggon_network::addresses_for_templates(&interfaces);
+        let found = waggon_network::addresses_for_templates(&interfaces);
         let lookup = |name: &str| Some((name, 0).to_socket_addrs().ok()?.next()?.ip());
-        let addresses =
-            loaded.addresses(Surroundings { interfaces: &interfaces, lookup: &lookup })?;
-        let config = loaded.rendered(&interfaces)?;
+        let addresses = loaded.addresses(Surroundings { interfaces: &found, lookup: &lookup })?;
+        let config = loaded.rendered(&found)?;
         let host_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
         let name =
             Some(config.name.clone()).filter(|name| !name.is_empty()).unwrap_or_else(host_name);
@@ -71,7 +72,7 @@ impl Settings {
             .then(|| ScratchDir::new(&config.data_dir))
             .transpose()
             .context("cannot make a temporary directory")?;
-        Ok(Self { loaded, config, addresses, name, is_dev, config_paths, scratch })
+        Ok(Self { loaded, config, addresses, interfaces, name, is_dev, config_paths, scratch })
     }
 
     pub(crate) fn data_dir(&self) -> PathBuf {

@@ -16,6 +16,11 @@ pub(super) fn reset() {
     INHERITED.get_or_init(|| rustix::process::umask(Mode::from(USUAL)).bits());
 }
 
+/// For the agent that replaces this one, which must inherit the same.
+pub(super) fn restore() {
+    rustix::process::umask(Mode::from(*INHERITED.get().unwrap_or(&USUAL)));
+}
+
 /// For a file that is the operator's and no task's: `mode`, less what the operator's umask closes.
 pub(super) fn narrowed(mode: u32) -> u32 {
     mode & !INHERITED.get().unwrap_or(&0)
