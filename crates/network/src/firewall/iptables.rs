@@ -112,7 +112,10 @@ impl<'a> Table<'a> {
         let refuses = |rule: &&str| rule.starts_with("-j REJECT") || *rule == "-j DROP";
         let names =
             |rule: &&str| rule.split(' ').any(|it| it == bridge) && !has_comment(rule, "waggon-");
-        self.rules("FORWARD").iter().any(refuses) && !self.chains.values().flatten().any(names)
+        // In firewalld's rules the bridge is about to get a zone.
+        !self.chains.contains_key("FORWARD_ZONES")
+            && self.rules("FORWARD").iter().any(refuses)
+            && !self.chains.values().flatten().any(names)
     }
 
     /// Whether a rule of `FORWARD` can let a packet through, itself or by the chains that it calls.
