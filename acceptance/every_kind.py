@@ -9,8 +9,23 @@ import json
 import signal
 import tarfile
 
-from jobs import IDLE, batch, block, deployment, failures, group, job, start, task, template, update
+from jobs import (
+    IDLE,
+    batch,
+    block,
+    constraint,
+    deployment,
+    failures,
+    group,
+    job,
+    port,
+    start,
+    task,
+    template,
+    update,
+)
 from lab import until
+from leases import change_lease
 from stored import FIXTURES
 
 GOSSIP_KEY, SECOND_GOSSIP_KEY = (base64.b64encode(it * 32).decode() for it in (b"1", b"2"))
@@ -103,6 +118,9 @@ def exercise(lab, agent):
     other = lab.host("gone").agent(client=True, join=[agent])
     other.token = agent.token
     node = other.wait_ready().node()["ID"]
+    start(agent, "moved", constraint("${node.unique.id}", "=", node), port(), task())
+    change_lease(other.host)
+    agent.wait_allocs("moved", status="complete")
     agent.cli("node", "eligibility", "-disable", node)
     agent.cli("node", "drain", "-enable", "-detach", "-yes", node)
     agent.put(f"/v1/node/{node}/evaluate")

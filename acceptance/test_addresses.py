@@ -27,6 +27,7 @@ from jobs import (
     web,
 )
 from lab import Agent, until
+from leases import change_lease, reboot_with_new_lease
 from meshjobs import Mesh, backend, gateway
 from probes import bindings, page
 from programs import USE_DOCKER, Consul, Docker
@@ -45,35 +46,6 @@ def service(name, **keys):
 
 def listed(agent, name):
     return [instance["Address"] for instance in agent.get(f"/v1/service/{name}")]
-
-
-def network_of(host):
-    return host.links[0][0]
-
-
-def drop_lease(host):
-    host.run("ip", "addr", "del", network_of(host).cidr_of(host.ip), "dev", "eth0")
-
-
-def take_lease(host, ip):
-    network = network_of(host)
-    host.ip, host.links = ip, [(network, ip)]
-    host.run("ip", "addr", "add", network.cidr_of(ip), "dev", "eth0")
-    host.run("ip", "route", "replace", "default", "via", network.gateway)
-    for agent in host.agents:
-        agent.url = f"http://{ip}:4646"
-
-
-def change_lease(host):
-    drop_lease(host)
-    take_lease(host, network_of(host).next_ip())
-
-
-def reboot_with_new_lease(host):
-    host.power_off()
-    host.ip = network_of(host).next_ip()
-    host.links = [(network_of(host), host.ip)]
-    host.power_on()
 
 
 def unconfigured(host, config="", **roles):

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use waggon_model::job::{LifecycleHook, NetworkMode};
+use waggon_model::{Binding, NodeInfo};
 
 use super::Runner;
 use crate::fingerprint::network::OwnAddresses;
@@ -17,6 +18,21 @@ use crate::setting::Setting;
 
 /// A link that flaps, or a lease that comes after the agent has started, is back within this time.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// IPv6 often comes up well before a lease for IPv4. An heir would stay on the other family, where
+/// many tasks do not listen.
+const PATIENCE_FOR_FAMILY: Duration = Duration::from_secs(60);
+
+/// Whether the port's network has any address of the port's family.
+fn has_family(node: &NodeInfo, port: &Binding) -> bool {
+    node.networks.addresses_of(&port.network).any(|it| it.ip.is_ipv4() == port.host_ip.is_ipv4())
+}
+
+fn patience(node: &NodeInfo, ports: &[Binding]) -> Duration {
+    let would_change_family = |port: &Binding| {
+        node.networks.addresses_of(&port.network).next().is_some() && !has_family(node, port)
+    };
+    if ports.iter().any(would_change_family) { PATIENCE_FOR_FAMILY } else { PATIENCE }
+}
 
 /// Holds a task back while a port's network has no lease. On the host's network it could not bind
 /// its port, and would spend its restarts on that. Once another lease has come, waiting is of no
@@ -32,11 +48,8 @@ pub(super) async fn wait_for_lease(setting: &Setting) {
     }
     let has_leases = |own: &OwnAddresses| {
         let info = node.info();
-        assigned.alloc.held.ports.iter().all(|port| {
-            let mut offered = info.networks.addresses_of(&port.network);
-            own.all.contains(&port.host_ip)
-                || offered.any(|it| it.ip.is_ipv4() == port.host_ip.is_ipv4())
-        })
+        let is_leased = |port: &Binding| own.all.contains(&port.host_ip) || has_family(&info, port);
+        assigned.alloc.held.ports.iter().all(is_leased)
     };
     let _ = node.addresses.subscribe().wait_for(has_leases).await;
 }
@@ -61,9 +74,31 @@ impl Runner {
         }
         let waited = self.address_missing_since.get_or_insert_with(Instant::now).elapsed();
         let has_failed = self.life.tasks.values().any(|task| task.state.failed);
-        if waited >= PATIENCE || has_failed {
+        let patience = patience(&self.node.info(), &self.orders.assigned.alloc.held.ports);
+        if waited >= patience || has_failed {
             self.life.lost_address = Some(address);
         }
-        self.life.lost_address.is_none().then(|| PATIENCE.saturating_sub(waited))
+        self.life.lost_address.is_none().then(|| patience.saturating_sub(waited))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use waggon_model::{Link, NetworkRule, NodeId};
+
+    use super::*;
+
+    #[test]
+    fn a_port_waits_longer_where_only_the_other_family_is_left() {
+        let port = json!({"label": "p", "network": "", "host_ip": "10.0.0.1", "host_port": 80});
+        let ports = [serde_json::from_value(port).unwrap()];
+        for (left, seconds) in [("", 10), ("10.0.0.2 fd00::1", 10), ("fd00::1", 60)] {
+            let ips = left.split_whitespace().map(|ip| ip.parse().unwrap()).collect();
+            let links = [Link { is_up: true, ips, ..Link::default() }];
+            let mut node = NodeInfo::bare(NodeId::MIN, "node");
+            node.networks.resolve(&[NetworkRule::default()], &links, false);
+            assert_eq!(patience(&node, &ports).as_secs(), seconds, "{left}");
+        }
     }
 }
