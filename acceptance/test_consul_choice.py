@@ -170,7 +170,7 @@ def test_the_stand_in_takes_as_many_connections_as_consul():
         agent = lab.host("dev").agent(STAND_IN, server=True, client=True).wait_ready()
         for _ in range(150):
             held.enter_context(socket.create_connection((agent.host.ip, 8500)))
-        assert consul_port(agent).get("/v1/catalog/services") == {}
+        assert "nomad-client" in consul_port(agent).get("/v1/catalog/services")
 
 
 def test_a_consul_that_a_node_found_stops_mesh_jobs_until_the_servers_agree(lab):

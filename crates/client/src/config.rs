@@ -67,6 +67,8 @@ pub struct Config {
     pub consul: Option<ConsulConfig>,
     /// Its agent has `ports.consul`.
     pub serves_consul_api: bool,
+    /// How the catalog lists this agent.
+    pub agent_service: waggon_model::AgentService,
     pub chroot_env: BTreeMap<PathBuf, PathBuf>,
     /// Files and directories of the agent, which no isolated task sees.
     pub private_paths: Vec<PathBuf>,
@@ -219,6 +221,7 @@ impl Config {
             vault: None,
             consul: None,
             serves_consul_api: false,
+            agent_service: waggon_model::AgentService::of_clients(),
             chroot_env: waggon_drivers::default_chroot_env(),
             private_paths: Vec::new(),
             options: BTreeMap::new(),

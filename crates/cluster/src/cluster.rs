@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use waggon_model::{Region, ServerId};
 use waggon_protocol::{Error, ErrorKind, Meta, Service};
 
+use crate::clients::Clients;
 use crate::clocks::AgreedClock;
 use crate::forward::{Forwarder, Local, Target};
 use crate::gossip::{Gossip, Remembered};
@@ -43,6 +44,7 @@ pub struct Cluster {
     pub(crate) peers: Arc<Peers>,
     pub(crate) local: Local,
     pub(crate) doorman: Doorman,
+    pub(crate) clients: Clients,
     pub(crate) tasks: Tasks,
 }
 
@@ -128,6 +130,7 @@ impl Cluster {
             peers,
             local,
             doorman,
+            clients: Clients::default(),
             tasks,
         });
         cluster.tasks.spawn(cluster.clone().listen(listener, Port::Peer, calls));

@@ -3,6 +3,7 @@
 //! A server starts a [`Cluster`] around its [`Machine`]; a client keeps a [`Link`] to the servers.
 //! Both are handed a [`Platform`], so that whole clusters run in one seeded test.
 
+mod clients;
 mod clocks;
 mod cluster;
 mod config;
@@ -25,6 +26,7 @@ mod tasks;
 #[cfg(test)]
 mod tests;
 
+pub use clients::ClientConnection;
 pub use clocks::clock_offset;
 pub use cluster::Cluster;
 pub use config::{AutopilotSettings, Config, Profile, Server, Tuning};

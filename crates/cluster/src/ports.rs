@@ -25,7 +25,7 @@ use crate::net::{frames, within};
 use crate::peers::liveness;
 use crate::platform::{Io, Listener};
 
-/// Clients ping sooner than this, so a server with thousands of them rarely has to.
+/// Clients ping sooner than this, and so does whoever watches a `ClientConnection`.
 const CLIENTS: Liveness =
     Liveness { idle: Duration::from_secs(45), patience: Duration::from_secs(15) };
 /// Strangers in mid-handshake hold at most this many descriptors of each port.
@@ -113,12 +113,14 @@ impl Cluster {
         match purpose {
             Purpose::Client => {
                 let (mux, driver) = Mux::new(io, Mode::Server, CLIENTS);
+                self.clients.add(from, mux.clone());
                 let back = Arc::new(Remote { mux, name: format!("client {from}").into() });
                 let caller = Caller::Client { addr: from, back };
                 let accept = move |first, stream| {
                     cluster.clone().serve_client(first, stream, caller.clone()).boxed()
                 };
                 driver.run(Arc::new(accept)).await;
+                self.clients.forget_closed(from);
             }
             Purpose::Forward => {
                 let accept = move |first: Bytes, stream| {

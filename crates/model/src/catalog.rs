@@ -92,6 +92,9 @@ pub struct Instance {
     pub virtual_address: Option<Ipv4Addr>,
     pub create_index: u64,
     pub modify_index: u64,
+    /// Its node is. See [`withhold_silent`].
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_silent: bool,
 }
 
 impl InstanceKey {
@@ -103,5 +106,13 @@ impl InstanceKey {
 impl Instance {
     pub fn key(&self) -> InstanceKey {
         InstanceKey::of(&self.job.namespace, &self.service)
+    }
+}
+
+/// Leaves out the silent ones of one service's instances, unless all are silent. Then the fault may
+/// well be the servers', and callers lose nothing by trying.
+pub fn withhold_silent<T>(instances: &mut Vec<T>, is_silent: impl Fn(&T) -> bool) {
+    if !instances.iter().all(&is_silent) {
+        instances.retain(|it| !is_silent(it));
     }
 }

@@ -8,6 +8,7 @@ extern crate self as waggon_model;
 
 pub mod acl;
 mod address;
+mod agent_services;
 mod alloc;
 mod capacity;
 mod catalog;
@@ -41,6 +42,7 @@ mod variable;
 pub mod version;
 
 pub use address::{HttpAddr, PeerAddr, RpcAddr};
+pub use agent_services::{AgentService, ListedServer};
 pub use alloc::*;
 pub use capacity::*;
 pub use catalog::*;

@@ -194,6 +194,9 @@ pub struct Node {
     pub drain: Option<Drain>,
     /// The newest few, oldest first.
     pub events: Vec<NodeEvent>,
+    /// It is ready, but has not answered for some seconds.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_silent: bool,
     pub create_index: u64,
     pub modify_index: u64,
 }

@@ -26,7 +26,7 @@ pub const MOST_VALUE_BYTES: usize = 512 << 10;
 /// `waggon` if its agent stands in.
 pub const API_ATTRIBUTE: &str = "consul.api";
 
-/// Instances, of one service or of all.
+/// Instances, of one service or of all. Unlike in Nomad's own listings, the agents are among them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListInstances {
     pub scope: Scope,
@@ -35,7 +35,7 @@ pub struct ListInstances {
 
 request!(ListInstances -> Vec<Arc<Instance>>, |it| Served::Reader, Need::Services(&it.scope));
 
-/// The ready nodes by name, with no more than a service's instances tell of theirs.
+/// The ready nodes and the servers by name, with no more than a service's instances tell of theirs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListCatalogNodes(pub Scope);
 

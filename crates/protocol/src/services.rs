@@ -1,7 +1,8 @@
 //! Requests about the service catalog.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Not;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -176,9 +177,42 @@ pub enum CatalogEdit {
     RemoveNode(SmolStr),
 }
 
+/// A ready node, or a server. An agent that is both has an entry for each role.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NamedNode {
+    /// A server's is its ID.
     pub label: SmolStr,
     pub datacenter: SmolStr,
     pub address: IpAddr,
+    #[serde(default)]
+    pub name: SmolStr,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_server: bool,
+    #[serde(default)]
+    pub agent_ports: Vec<AgentPort>,
+}
+
+/// What DNS needs of an instance of an agent's own service. Every agent holds one for every node,
+/// so it is small.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AgentPort {
+    pub service: SmolStr,
+    pub tags: Vec<String>,
+    pub address: SocketAddr,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_critical: bool,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub is_silent: bool,
+}
+
+impl AgentPort {
+    pub fn of(Instance { service, is_silent, .. }: Instance) -> Option<Self> {
+        Some(Self {
+            service: service.name.clone(),
+            tags: service.tags.clone(),
+            address: SocketAddr::new(service.address.parse().ok()?, service.port),
+            is_critical: service.health() == CheckStatus::Critical,
+            is_silent,
+        })
+    }
 }

@@ -103,7 +103,7 @@ impl Scheduler {
                     };
                 }
                 Change::Node(delta) => drop(roomier.insert(delta.row().info.id)),
-                Change::Service(_) => {}
+                Change::Service(_) | Change::Server(_) | Change::AgentService(_) => {}
                 Change::Eval(delta) => self.follow(delta.row()),
                 Change::Access(delta) => {
                     rules_changed |=

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use waggon_model::job::{Job, Problem};
-use waggon_model::{Region, SchedulerConfig, Secret};
+use waggon_model::{AgentService, Region, SchedulerConfig, Secret};
 
 const MINUTE: Duration = Duration::from_secs(60);
 const HOUR: Duration = Duration::from_secs(3600);
@@ -42,6 +42,8 @@ pub struct Config {
     pub vault: Option<VaultConfig>,
     /// Its agent has `ports.consul`.
     pub serves_consul_api: bool,
+    /// How the catalog lists this server.
+    pub agent_service: AgentService,
     pub mesh: MeshConfig,
     pub root_keys: RootKeyPeriods,
     /// None switches it off.
@@ -145,6 +147,7 @@ impl Default for Config {
             oidc_issuer: None,
             vault: None,
             serves_consul_api: false,
+            agent_service: AgentService::of_servers(),
             mesh: MeshConfig::default(),
             root_keys: RootKeyPeriods {
                 rotation: 720 * HOUR,

@@ -12,6 +12,7 @@ use waggon_state::{State, Table, VariableEdit};
 
 use crate::Server;
 use crate::reads::{ReadRoutes, Subject};
+use crate::services::{given, visible};
 
 /// How the tags start by which these routers find a service in Consul.
 const ROUTER_TAGS: [(&str, &str); 2] = [("traefik.", "Traefik"), ("urlprefix-", "Fabio")];
@@ -24,16 +25,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
             }
             _ => Subject::Table(Table::Services),
         },
-        |state, it, grants| {
-            Ok(match (&it.scope, &it.name) {
-                (Scope::One(namespace), Some(name)) => {
-                    state.instances_named(namespace, name).cloned().collect()
-                }
-                (scope, name) => instances(state, scope, grants, |instance| {
-                    name.as_ref().is_none_or(|name| instance.service.name == *name)
-                }),
-            })
-        },
+        |state, it, grants| Ok(instances(state, &it.scope, grants, it.name.as_deref())),
     );
     router.read(|_| Subject::Table(Table::Nodes), |state, _: &ListCatalogNodes| Ok(nodes(state)));
     router.list(
@@ -42,7 +34,8 @@ pub(crate) fn route(router: &mut Router<Server>) {
             let is_meant =
                 |node: &CatalogNode| node.name == it.name || node.id.to_string() == it.name;
             Ok(nodes(state).into_iter().find(is_meant).map(|node| {
-                let there = instances(state, &it.scope, grants, |it| it.node == node.id);
+                let mut there = instances(state, &it.scope, grants, None);
+                there.retain(|it| it.node == node.id);
                 (node, there)
             }))
         },
@@ -51,14 +44,23 @@ pub(crate) fn route(router: &mut Router<Server>) {
     router.on(put_key);
 }
 
+/// Those that callers are given: the jobs' in the scope, and the agents' own.
 fn instances(
     state: &State,
     scope: &Scope,
     grants: &Grants,
-    is_wanted: impl Fn(&Instance) -> bool,
+    name: Option<&str>,
 ) -> Vec<Arc<Instance>> {
-    let visible = crate::services::visible(state, grants);
-    visible.filter(|it| scope.covers(&it.job.namespace) && is_wanted(it)).cloned().collect()
+    let is_meant = |it: &&Arc<Instance>| {
+        scope.covers(&it.job.namespace) && name.is_none_or(|name| it.service.name == name)
+    };
+    let of_jobs = match scope.only().zip(name) {
+        Some((namespace, name)) => state.instances_given(namespace, name),
+        None => given(visible(state, grants).filter(is_meant)).collect(),
+    };
+    let mut agents = Vec::from_iter(state.agent_instances(name));
+    agents.sort_by(|a, b| a.service.name.cmp(&b.service.name));
+    of_jobs.into_iter().chain(given(agents.iter())).cloned().collect()
 }
 
 fn nodes(state: &State) -> Vec<CatalogNode> {
@@ -70,6 +72,14 @@ fn nodes(state: &State) -> Vec<CatalogNode> {
         address: node.info.main_address(),
         datacenter: node.info.datacenter.clone(),
     }));
+    for server in state.servers() {
+        let id = server.catalog_node();
+        if nodes.iter().all(|node| node.id != id) {
+            let (name, datacenter) = (server.name.clone(), server.datacenter.clone());
+            let address = Some(server.rpc.socket().ip());
+            nodes.push(CatalogNode { id, name, address, datacenter });
+        }
+    }
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     nodes
 }

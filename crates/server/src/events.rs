@@ -295,6 +295,7 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
             )
         }
         Change::Summary(_) | Change::Settings => return None,
+        Change::Server(_) | Change::AgentService(_) => return None,
     })
 }
 
@@ -304,6 +305,7 @@ fn node_event(delta: &Delta<Node>) -> &'static str {
         Delta::Changed { old, new } if old.drain != new.drain => "NodeDrain",
         Delta::Changed { old, new } if old.eligibility != new.eligibility => "NodeEligibility",
         Delta::Changed { old, new } if old.status != new.status => "NodeStreamEvent",
+        Delta::Changed { old, new } if old.is_silent != new.is_silent => "NodeStreamEvent",
         Delta::Changed { .. } | Delta::Added(_) => "NodeRegistration",
     }
 }

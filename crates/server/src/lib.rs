@@ -38,6 +38,7 @@ mod scheduling;
 mod search;
 mod server;
 mod services;
+mod silence;
 mod snapshots;
 mod status;
 mod store;

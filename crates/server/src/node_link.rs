@@ -115,6 +115,7 @@ async fn watch(
         Caller::Client { back, .. } => Some(server.callbacks.add(request.node, back.clone())),
         Caller::Local | Caller::Server => None,
     };
+    crate::silence::watch(server.clone(), request.node, &request.caller);
     let stream = assignments(server.store.clone(), request.node).map(move |assignment| {
         // The way back lasts as long as the stream.
         let _ = &callback;

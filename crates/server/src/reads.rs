@@ -55,7 +55,8 @@ impl Subject {
             }
             Self::Alloc(id) => state.index_of_row(state.alloc(*id).map(|it| it.modify_index)),
             Self::Service(namespace, name) => state
-                .index_of_rows(state.instances_named(namespace, name).map(|it| it.modify_index)),
+                .index_of_rows(state.instances_named(namespace, name).map(|it| it.modify_index))
+                .max(state.agents_index()),
             Self::Eval(id) => state.index_of_row(state.eval(*id).map(|it| it.modify_index)),
             Self::Deployment(id) => {
                 state.index_of_row(state.deployment(*id).map(|it| it.modify_index))
@@ -98,7 +99,7 @@ impl Subject {
             }
             Change::Node(delta) => each(Self::Node(delta.row().info.id)),
             Change::Variable(delta) => each(Self::Variable(delta.row().key.clone())),
-            Change::RootKey(_) => {}
+            Change::RootKey(_) | Change::Server(_) | Change::AgentService(_) => {}
             Change::Pool(_) | Change::Access(_) | Change::Settings => {}
         }
     }

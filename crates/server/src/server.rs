@@ -28,10 +28,11 @@ pub struct Server {
     pub(crate) peer_router: Router<Server>,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) callbacks: Callbacks,
+    pub(crate) watches: crate::silence::Watches,
     pub(crate) issuers: crate::access::Issuers,
     pub(crate) one_time_secrets: crate::access::OneTimeSecrets,
     pub(crate) parses: Arc<Semaphore>,
-    stopped: CancellationToken,
+    pub(crate) stopped: CancellationToken,
     keys_lost: SetOnce<String>,
 }
 
@@ -72,6 +73,8 @@ impl Server {
         crate::mesh::route(&mut router);
         crate::versions::route(&mut router);
         crate::routing::route(&mut peer_router);
+        crate::silence::route(&mut peer_router);
+        leader::servers::route(&mut peer_router);
         let server = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             config,
@@ -82,6 +85,7 @@ impl Server {
             peer_router,
             heartbeats: Heartbeats::default(),
             callbacks: Callbacks::default(),
+            watches: Default::default(),
             issuers: Default::default(),
             one_time_secrets: Default::default(),
             parses: Arc::new(Semaphore::new(crate::job_files::PARSES_AT_ONCE)),

@@ -8,7 +8,9 @@ use futures::StreamExt;
 use tokio::sync::broadcast::{self, error::RecvError};
 use waggon_model::acl::Grants;
 use waggon_model::rendezvous::{self, Candidate};
-use waggon_model::{CheckStatus, DNS_LABEL, IdPrefix, Instance, Node, NodeStatus};
+use waggon_model::{
+    CheckStatus, DNS_LABEL, IdPrefix, Instance, ListedServer, Node, NodeStatus, withhold_silent,
+};
 use waggon_protocol::services::*;
 use waggon_protocol::{Allowed, Error, Items, Router, Scope, Written};
 use waggon_state::{Change, Command, State, Table};
@@ -38,9 +40,11 @@ pub(crate) fn route(router: &mut Router<Server>) {
         },
         |state, get, grants, pager| {
             let mut found = match &get.scope {
-                Scope::One(namespace) => views(state.instances_named(namespace, &get.name)),
+                Scope::One(namespace) => {
+                    views(state.instances_given(namespace, &get.name).into_iter())
+                }
                 Scope::All => {
-                    views(visible(state, grants).filter(|it| it.service.name == get.name))
+                    views(given(visible(state, grants).filter(|it| it.service.name == get.name)))
                 }
             };
             found.retain(|it| !get.only_passing || it.health == CheckStatus::Passing);
@@ -79,6 +83,22 @@ pub(crate) fn visible<'a>(
     grants: &'a Grants,
 ) -> impl Iterator<Item = &'a Arc<Instance>> {
     state.instances().filter(|it| grants.reads_services(Some(&it.job.namespace)))
+}
+
+/// Leaves out what silent nodes have of each service. The instances come sorted by service.
+pub(crate) fn given<'a>(
+    instances: impl Iterator<Item = &'a Arc<Instance>>,
+) -> impl Iterator<Item = &'a Arc<Instance>> {
+    let (all, mut kept) = (Vec::from_iter(instances), Vec::new());
+    let is_alike = |a: &&Arc<Instance>, b: &&Arc<Instance>| {
+        (&a.job.namespace, &a.service.name) == (&b.job.namespace, &b.service.name)
+    };
+    for service in all.chunk_by(is_alike) {
+        let mut service = service.to_vec();
+        withhold_silent(&mut service, |it| it.is_silent);
+        kept.extend(service);
+    }
+    kept.into_iter()
 }
 
 fn candidate(instance: &InstanceView) -> Candidate {
@@ -144,14 +164,30 @@ fn edits_of(change: &Change) -> [Option<CatalogEdit>; 2] {
             None => [Some(CatalogEdit::RemoveInstance(delta.row().key())), None],
         },
         Change::Node(delta) => {
-            match (delta.before().and_then(named), delta.after().and_then(named)) {
-                (old, new) if old == new => [None, None],
-                (old, new) => {
-                    [old.map(|it| CatalogEdit::RemoveNode(it.label)), new.map(CatalogEdit::PutNode)]
-                }
-            }
+            renamed(delta.before().and_then(named), delta.after().and_then(named))
+        }
+        Change::Server(delta) => {
+            renamed(delta.before().map(named_server), delta.after().map(named_server))
         }
         _ => [None, None],
+    }
+}
+
+fn renamed(old: Option<NamedNode>, new: Option<NamedNode>) -> [Option<CatalogEdit>; 2] {
+    match old == new {
+        true => [None, None],
+        false => [old.map(|it| CatalogEdit::RemoveNode(it.label)), new.map(CatalogEdit::PutNode)],
+    }
+}
+
+fn named_server(server: &Arc<ListedServer>) -> NamedNode {
+    NamedNode {
+        label: server.id.to_string().into(),
+        datacenter: server.datacenter.clone(),
+        address: server.rpc.socket().ip(),
+        name: server.name.clone(),
+        is_server: true,
+        agent_ports: server.instances(0).filter_map(AgentPort::of).collect(),
     }
 }
 
@@ -161,12 +197,16 @@ fn named(node: &Arc<Node>) -> Option<NamedNode> {
         label: info.attributes.get(DNS_LABEL)?.clone(),
         datacenter: info.datacenter.clone(),
         address: info.main_address()?,
+        name: info.name.clone(),
+        is_server: false,
+        agent_ports: node.agent_instance().and_then(AgentPort::of).into_iter().collect(),
     })
 }
 
 fn whole(state: &State) -> Result<CatalogNews, Error> {
     let stamp = stamp(state).ok_or_else(|| Error::unavailable("No cluster leader"))?;
-    let nodes = state.nodes(&IdPrefix::default()).filter_map(named).map(CatalogEdit::PutNode);
+    let nodes = state.nodes(&IdPrefix::default()).filter_map(named);
+    let nodes = nodes.chain(state.servers().iter().map(named_server)).map(CatalogEdit::PutNode);
     let edits = nodes.chain(state.instances().cloned().map(CatalogEdit::PutInstance)).collect();
     Ok(CatalogNews { stamp, whole: true, edits })
 }

@@ -95,6 +95,10 @@ impl Store {
                 break;
             }
             Subject::each_touched_by(change, |subject| drop(watchers.remove(&subject)));
+            // The agents are listed in every namespace.
+            if let Change::AgentService(name) = change {
+                watchers.retain(|it, _| !matches!(it, Subject::Service(_, own) if own == name));
+            }
         }
         drop((watchers, outdated));
     }

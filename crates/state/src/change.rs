@@ -19,6 +19,9 @@ pub enum Change {
     Variable(Delta<Variable>),
     RootKey(Delta<RootKey>),
     Service(Delta<waggon_model::Instance>),
+    Server(Delta<waggon_model::ListedServer>),
+    /// The agents' own service of this name.
+    AgentService(smol_str::SmolStr),
     /// The scheduler's settings, the intentions, or the region's identity or leader.
     Settings,
 }
@@ -99,8 +102,8 @@ impl Change {
             Self::Alloc(_) => Table::Allocs,
             Self::Eval(_) => Table::Evals,
             Self::Deployment(_) => Table::Deployments,
-            Self::Node(_) => Table::Nodes,
-            Self::Service(_) => Table::Services,
+            Self::Node(_) | Self::Server(_) => Table::Nodes,
+            Self::Service(_) | Self::AgentService(_) => Table::Services,
             Self::Pool(_) => Table::Pools,
             Self::Access(_) => Table::Access,
             Self::Variable(_) => Table::Variables,

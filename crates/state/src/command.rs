@@ -90,6 +90,12 @@ pub enum Command {
         secret: Secret,
     },
     MarkNodesDown(Vec<NodeId>),
+    SetSilence {
+        node: NodeId,
+        is_silent: bool,
+    },
+    /// Replaces the catalog's list of servers.
+    ListServers(Vec<Arc<waggon_model::ListedServer>>),
     SetEligibility {
         node: NodeId,
         eligibility: Eligibility,
@@ -287,6 +293,8 @@ impl Txn<'_> {
             }
             Command::RegisterNode { info, secret } => self.register_node(info, secret)?,
             Command::MarkNodesDown(nodes) => nodes.into_iter().for_each(|id| self.mark_down(id)),
+            Command::SetSilence { node, is_silent } => self.set_silence(node, is_silent),
+            Command::ListServers(servers) => self.list_servers(servers),
             Command::SetEligibility { node, eligibility } => {
                 self.set_eligibility(node, eligibility)?;
             }

@@ -16,6 +16,7 @@ pub fn assert_sound(state: &State) {
     assert_eq!(state.node_allocs, rebuilt.node_allocs);
     assert_eq!(state.usage, rebuilt.usage);
     assert_eq!(state.system_jobs, rebuilt.system_jobs);
+    assert_eq!(state.client_agents, rebuilt.client_agents);
     assert_eq!(state.dispatches, rebuilt.dispatches);
     assert_eq!(state.dns_labels, rebuilt.dns_labels);
     assert_eq!(state.timers, rebuilt.timers);
@@ -38,6 +39,7 @@ pub fn assert_sound(state: &State) {
         let offered =
             state.alloc(instance.alloc).map_or(&[][..], |it| crate::services::offered(it));
         assert!(offered.contains(&instance.service), "{} is listed in vain", instance.service.id);
+        assert_eq!(instance.is_silent, state.node(instance.node).is_some_and(|it| it.is_silent));
     }
     for summary in state.summaries.values() {
         for (name, group) in &summary.groups {

@@ -5,6 +5,7 @@
 //! snapshot, and costs a few pointer copies.
 
 mod access;
+mod agents;
 mod allocs;
 mod change;
 mod command;

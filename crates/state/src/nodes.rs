@@ -45,6 +45,7 @@ impl Txn<'_> {
                 eligibility: Eligibility::Eligible,
                 drain: None,
                 events: Vec::new(),
+                is_silent: false,
                 create_index: self.index,
                 modify_index: self.index,
             },
@@ -98,7 +99,7 @@ impl Txn<'_> {
                 None => self.give_up(alloc.id, Trigger::NodeUpdate),
             }
         }
-        (node.status, node.status_time) = (status, self.now);
+        (node.status, node.status_time, node.is_silent) = (status, self.now, false);
         self.add_event(&mut node, "Cluster", "Node heartbeat missed");
         self.put_node(node);
         self.revisit_drain(id);
@@ -188,7 +189,9 @@ impl Txn<'_> {
 
     pub(crate) fn remove_node(&mut self, id: NodeId) {
         self.state.node_secrets.remove(&id);
-        self.changes.extend(self.state.store_node(id, None).map(Delta::Removed).map(Change::Node));
+        let old = self.state.store_node(id, None);
+        self.relist_agent(old.as_ref(), None);
+        self.changes.extend(old.map(Delta::Removed).map(Change::Node));
     }
 
     fn holders_on(&self, node: NodeId) -> Vec<Arc<Alloc>> {
@@ -209,6 +212,7 @@ impl Txn<'_> {
     pub(crate) fn put_node(&mut self, node: Node) {
         let new = Arc::new(Node { modify_index: self.index, ..node });
         let old = self.state.store_node(new.info.id, Some(&new));
+        self.relist_agent(old.as_ref(), Some(&new));
         self.changes.push(Change::Node(Delta::stored(old, new)));
     }
 }

@@ -52,6 +52,7 @@ impl Txn<'_> {
                     .get(&key)
                     .map_or(self.index, |it| it.create_index),
                 modify_index: self.index,
+                is_silent: self.state.node(alloc.node).is_some_and(|it| it.is_silent),
             });
         }
         for key in before.keys() {
@@ -113,6 +114,17 @@ impl State {
         name: &'a str,
     ) -> impl Iterator<Item = &'a Arc<Instance>> {
         self.instances_from(namespace, name).take_while(move |it| it.service.name == name)
+    }
+
+    /// Those that callers are given.
+    pub fn instances_given<'a>(
+        &'a self,
+        namespace: &'a Namespace,
+        name: &'a str,
+    ) -> Vec<&'a Arc<Instance>> {
+        let mut all = self.instances_named(namespace, name).collect();
+        waggon_model::withhold_silent(&mut all, |it| it.is_silent);
+        all
     }
 
     pub fn instances_of<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Arc<Instance>> {

@@ -18,6 +18,7 @@ use waggon_model::{
 use waggon_model::{RootKey, RootKeyId, Variable, VariableKey};
 
 use crate::access::AccessTables;
+use crate::agents::agent_key;
 use crate::timers::{Timed, Timer};
 use crate::{Table, Usage};
 
@@ -55,6 +56,8 @@ pub struct State {
     pub(crate) usage: OrdMap<NodeId, Arc<Usage>>,
     /// Jobs that follow the nodes.
     pub(crate) system_jobs: OrdSet<JobKey>,
+    /// The nodes whose agents are listed, by the name of that service.
+    pub(crate) client_agents: OrdSet<(SmolStr, NodeId)>,
     /// Dispatched jobs, by their parent and their idempotency token.
     pub(crate) dispatches: OrdMap<(JobKey, String), JobKey>,
     pub(crate) dns_labels: OrdMap<SmolStr, NodeId>,
@@ -89,6 +92,10 @@ pub struct Header {
     pub(crate) address_level_index: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) intentions: Arc<Vec<waggon_model::mesh::Intention>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) servers: Arc<Vec<Arc<waggon_model::ListedServer>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) agents_index: Option<u64>,
     pub(crate) table_indexes: Arc<BTreeMap<Table, u64>>,
 }
 
@@ -240,6 +247,8 @@ impl State {
         let label = |node: &Arc<Node>| node.info.attributes.get(DNS_LABEL).cloned();
         old.as_ref().and_then(label).and_then(|label| self.dns_labels.remove(&label));
         self.dns_labels.extend(new.and_then(label).map(|label| (label, id)));
+        old.as_ref().and_then(agent_key).and_then(|key| self.client_agents.remove(&key));
+        self.client_agents.extend(new.and_then(agent_key));
         self.retime(old.as_ref(), new);
         old
     }

@@ -40,6 +40,7 @@ pub(crate) fn fingerprint(
         return Err(StartError::NoSuchInterface { name, present: present.join(", ") });
     }
     let mut attributes = system_attributes(config, cgroups);
+    config.agent_service.write_to(&mut attributes);
     let mut set = |key: &str, value: &dyn std::fmt::Display| {
         attributes.insert(key.into(), value.to_smolstr());
     };

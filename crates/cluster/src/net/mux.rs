@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
@@ -61,6 +62,7 @@ pub(crate) struct Mux {
     short: Arc<Semaphore>,
     closed: CancellationToken,
     reason: OnceLock<String>,
+    last_heard: Mutex<Instant>,
 }
 
 /// Nothing moves until this runs. Dropping it closes the connection.
@@ -71,7 +73,6 @@ pub(crate) struct Driver {
     opening: Option<oneshot::Sender<yamux::Stream>>,
     heard: Arc<AtomicBool>,
     liveness: Liveness,
-    last_heard: Instant,
     expecting_since: Option<Instant>,
 }
 
@@ -90,6 +91,7 @@ impl Mux {
             short: Arc::new(Semaphore::new(SHORT_STREAMS)),
             closed: CancellationToken::new(),
             reason: OnceLock::new(),
+            last_heard: Mutex::new(Instant::now()),
         });
         let driver = Driver {
             mux: mux.clone(),
@@ -98,7 +100,6 @@ impl Mux {
             opening: None,
             heard,
             liveness,
-            last_heard: Instant::now(),
             expecting_since: None,
         };
         (mux, driver)
@@ -125,6 +126,14 @@ impl Mux {
     pub(crate) fn close(&self, reason: impl ToString) {
         self.reason.get_or_init(|| reason.to_string());
         self.closed.cancel();
+    }
+
+    pub(crate) fn last_heard(&self) -> Instant {
+        *self.last_heard.lock()
+    }
+
+    pub(crate) fn note_heard(&self) {
+        *self.last_heard.lock() = Instant::now();
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -177,7 +186,7 @@ impl Driver {
     fn deadline(&self) -> Instant {
         match self.expecting_since {
             Some(since) => since + self.liveness.patience,
-            None => self.last_heard + self.liveness.idle,
+            None => self.mux.last_heard() + self.liveness.idle,
         }
     }
 
@@ -197,7 +206,8 @@ impl Driver {
             opened = true;
         }
         if self.heard.swap(false, Ordering::Relaxed) {
-            (self.last_heard, self.expecting_since) = (Instant::now(), None);
+            self.mux.note_heard();
+            self.expecting_since = None;
         }
         if opened {
             self.expecting_since.get_or_insert_with(Instant::now);
@@ -238,7 +248,7 @@ async fn accept(mut stream: Stream, acceptor: Acceptor) {
     }
 }
 
-async fn ping(mux: Arc<Mux>) -> io::Result<Bytes> {
+pub(crate) async fn ping(mux: Arc<Mux>) -> io::Result<Bytes> {
     let (mut stream, _permit) = mux.open(Span::Short).await?;
     frames::write(&mut stream, &[&[]]).await?;
     frames::read(&mut stream, 0).await

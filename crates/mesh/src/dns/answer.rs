@@ -6,15 +6,16 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use hickory_proto::op::{Message, Query, ResponseCode};
-use hickory_proto::rr::rdata::{CNAME, SOA, SRV};
+use hickory_proto::rr::rdata::{CNAME, NS, PTR, SOA, SRV};
 use hickory_proto::rr::{Name, RData, Record, RecordType};
 use rand::seq::SliceRandom;
 use waggon_model::job::sidecar_service_name;
 use waggon_model::mesh::virtual_address;
-use waggon_model::{CheckStatus, Instance, Namespace, ServiceRegistration};
+use waggon_model::{Instance, Namespace, withhold_silent};
+use waggon_protocol::services::NamedNode;
 
 use super::Audience;
-use super::contents::Contents;
+use super::contents::{Contents, Endpoint, Host};
 use super::question::{Question, Subject};
 
 const TTL: u32 = 0;
@@ -31,17 +32,13 @@ pub(super) fn answer(
     };
     let exists = match &question.subject {
         Subject::Service { name, tag } => {
-            let has_tag = |it: &Instance| {
-                tag.as_ref().is_none_or(|tag| {
-                    it.service.tags.iter().any(|own| own.eq_ignore_ascii_case(tag))
-                })
+            let has_tag = |it: &Endpoint<'_>| {
+                tag.as_ref().is_none_or(|tag| it.tags.iter().any(|it| it.eq_ignore_ascii_case(tag)))
             };
             let namespace = namespace(question, audience);
-            let all = namespace.iter().flat_map(|namespace| catalog.instances(namespace, name));
-            let fit =
-                all.filter(|it| is_here(&it.datacenter) && has_tag(it)).map(|it| &*it.service);
-            let mut healthy: Vec<_> =
-                fit.filter(|it| it.health() != CheckStatus::Critical).collect();
+            let mut healthy =
+                namespace.as_ref().map(|it| catalog.endpoints(it, name)).unwrap_or_default();
+            healthy.retain(|it| !it.is_critical && is_here(it.datacenter) && has_tag(it));
             healthy.shuffle(&mut rand::rng());
             add_instances(reply, query, question.domain, &healthy);
             !healthy.is_empty()
@@ -55,28 +52,43 @@ pub(super) fn answer(
             reply.answers.extend(address.and_then(|it| address_for(query, it.into())));
             address.is_some()
         }
-        Subject::Node(label) => {
-            let node = catalog.nodes.get(label.as_str()).filter(|it| is_here(&it.datacenter));
-            reply.answers.extend(node.and_then(|it| address_for(query, it.address)));
-            node.is_some()
+        Subject::Node(name) => {
+            let nodes = catalog.nodes_called(name).into_iter().filter(|it| is_here(&it.datacenter));
+            let addresses: BTreeSet<_> = nodes.map(|it| it.address).collect();
+            reply.answers.extend(addresses.iter().filter_map(|ip| address_for(query, *ip)));
+            !addresses.is_empty()
+        }
+        Subject::Reverse(ip) => {
+            let name = owner_of(*ip, question.domain, audience, catalog);
+            let is_wanted = [RecordType::PTR, RecordType::ANY].contains(&query.query_type);
+            let pointer = name.clone().filter(|_| is_wanted).map(|it| RData::PTR(PTR(it)));
+            reply.answers.extend(pointer.map(|it| Record::from_rdata(query.name.clone(), TTL, it)));
+            name.is_some()
         }
         Subject::Address(ip) => {
             reply.answers.extend(address_for(query, *ip));
             true
         }
-        Subject::Branch => true,
+        Subject::Branch => {
+            if query.query_type == RecordType::NS && query.name.iter().count() == 1 {
+                add_name_servers(reply, query, question.domain, catalog);
+            }
+            true
+        }
         Subject::Nothing => false,
     };
     reply.metadata.authoritative = true;
     if !exists {
         reply.metadata.response_code = ResponseCode::NXDomain;
     }
-    match start_of_authority(question.domain) {
-        Some(soa) if query.query_type == RecordType::SOA && query.name == soa.name => {
-            reply.answers.push(soa)
+    // A reverse name is in a zone that is not ours to describe.
+    if reply.answers.is_empty() && !matches!(question.subject, Subject::Reverse(_)) {
+        match start_of_authority(question.domain) {
+            Some(soa) if query.query_type == RecordType::SOA && query.name == soa.name => {
+                reply.answers.push(soa);
+            }
+            soa => reply.authorities.extend(soa),
         }
-        soa if reply.answers.is_empty() => reply.authorities.extend(soa),
-        _ => {}
     }
 }
 
@@ -91,35 +103,79 @@ fn namespace(question: &Question, audience: &Audience) -> Option<Namespace> {
     }
 }
 
-fn add_instances(
-    reply: &mut Message,
-    query: &Query,
-    domain: &str,
-    instances: &[&ServiceRegistration],
-) {
+fn add_instances(reply: &mut Message, query: &Query, domain: &str, instances: &[Endpoint<'_>]) {
     let record = |data| Record::from_rdata(query.name.clone(), TTL, data);
     let mut seen = BTreeSet::new();
     for instance in instances {
-        let (ip, is_new) =
-            (instance.address.parse::<IpAddr>().ok(), seen.insert(&instance.address));
+        let new_ip = match instance.host {
+            Host::Ip(ip) => seen.insert(ip).then_some(ip),
+            Host::Name(_) => None,
+        };
         if query.query_type != RecordType::SRV {
-            reply.answers.extend(ip.filter(|_| is_new).and_then(|ip| address_for(query, ip)));
-        } else if let Some(target) =
-            ip.map_or_else(|| host_name(instance), |ip| name_of(ip, domain))
-        {
-            let glue =
-                ip.filter(|_| is_new).map(|ip| Record::from_rdata(target.clone(), TTL, ip.into()));
+            reply.answers.extend(new_ip.and_then(|ip| address_for(query, ip)));
+        } else if let Some(target) = name_of(instance.host, domain) {
+            let glue = new_ip.map(|ip| Record::from_rdata(target.clone(), TTL, ip.into()));
             reply.additionals.extend(glue);
-            let weight = instance.weight().try_into().unwrap_or(u16::MAX);
+            let weight = instance.weight.try_into().unwrap_or(u16::MAX);
             reply.answers.push(record(RData::SRV(SRV::new(1, weight, instance.port, target))));
         }
     }
     // An alias must stand alone, so it is given only where no instance has an IP.
-    let is_alias = |it: &&ServiceRegistration| it.address.parse::<IpAddr>().is_err();
-    if query.query_type != RecordType::SRV && instances.iter().all(is_alias) {
-        let alias = instances.iter().find_map(|it| host_name(it));
+    if query.query_type != RecordType::SRV && seen.is_empty() {
+        let alias = instances.iter().find_map(|it| name_of(it.host, domain));
         reply.answers.extend(alias.map(|name| record(RData::CNAME(CNAME(name)))));
     }
+}
+
+fn add_name_servers(reply: &mut Message, query: &Query, domain: &str, catalog: &Contents) {
+    let mut servers = Vec::from_iter(catalog.servers());
+    // A server that is not up has its port of the service `consul` silent.
+    withhold_silent(&mut servers, |it| it.agent_ports.iter().any(|port| port.is_silent));
+    for server in servers {
+        let Some(name) = node_name(server, domain, catalog) else { continue };
+        reply.additionals.push(Record::from_rdata(name.clone(), TTL, server.address.into()));
+        reply.answers.push(Record::from_rdata(query.name.clone(), TTL, RData::NS(NS(name))));
+    }
+}
+
+/// The node that has the address, or else a service that the asker may see.
+fn owner_of(ip: IpAddr, domain: &str, audience: &Audience, catalog: &Contents) -> Option<Name> {
+    if let Some(node) = catalog.node_at(ip) {
+        return node_name(node, domain, catalog);
+    }
+    let own = match audience {
+        Audience::Host => None,
+        Audience::Task { namespace, .. } => Some(namespace),
+    };
+    let Instance { service, job, datacenter, .. } = catalog.instance_at(ip, own)?;
+    let (name, namespace) = (&service.name, &job.namespace);
+    match *namespace == Namespace::default() {
+        true => plain_name(&format!("{name}.service.{datacenter}.{domain}")),
+        false => plain_name(&format!("{name}.service.{namespace}.ns.{datacenter}.dc.{domain}")),
+    }
+    .filter(|_| !datacenter.contains('.'))
+    .or_else(|| name_of(Host::Ip(ip), domain))
+}
+
+/// A name that resolves to the node's address: by its own name where DNS can carry that, and
+/// else by its label.
+fn node_name(node: &NamedNode, domain: &str, catalog: &Contents) -> Option<Name> {
+    let leads_back = |name: &str| {
+        catalog.nodes_called(&name.to_ascii_lowercase()).iter().any(|it| it.address == node.address)
+    };
+    let datacenter = Some(&node.datacenter).filter(|it| !it.contains('.'));
+    let mut names = [&node.name, &node.label].into_iter().filter(|it| leads_back(it));
+    names.find_map(|name| {
+        let placed = datacenter.and_then(|it| plain_name(&format!("{name}.node.{it}.{domain}")));
+        placed.or_else(|| plain_name(&format!("{name}.node.{domain}")))
+    })
+}
+
+/// None unless it is a host's name. The C library refuses a pointer to anything else.
+fn plain_name(text: &str) -> Option<Name> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let labels = text.bytes().all(is_plain).then(|| text.split('.').map(str::as_bytes))?;
+    Name::from_labels(labels).ok()
 }
 
 fn address_for(query: &Query, ip: IpAddr) -> Option<Record> {
@@ -128,21 +184,24 @@ fn address_for(query: &Query, ip: IpAddr) -> Option<Record> {
     is_wanted.then(|| Record::from_rdata(query.name.clone(), TTL, data))
 }
 
-fn host_name(instance: &ServiceRegistration) -> Option<Name> {
-    Name::from_ascii(format!("{}.", instance.address.trim_end_matches('.'))).ok()
-}
-
-fn name_of(ip: IpAddr, domain: &str) -> Option<Name> {
-    let digits = match ip {
-        IpAddr::V4(ip) => hex::encode(ip.octets()),
-        IpAddr::V6(ip) => hex::encode(ip.octets()),
+fn name_of(host: Host<'_>, domain: &str) -> Option<Name> {
+    let digits = match host {
+        Host::Ip(IpAddr::V4(ip)) => hex::encode(ip.octets()),
+        Host::Ip(IpAddr::V6(ip)) => hex::encode(ip.octets()),
+        Host::Name(name) => {
+            return Name::from_ascii(format!("{}.", name.trim_end_matches('.'))).ok();
+        }
     };
-    Name::from_ascii(format!("{digits}.addr.{domain}.")).ok()
+    Name::from_labels([digits.as_bytes(), b"addr", domain.as_bytes()]).ok()
 }
 
 /// Its minimum tells resolvers not to cache an absence either.
 fn start_of_authority(domain: &str) -> Option<Record> {
-    let name = |front: &str| Name::from_ascii(format!("{front}{domain}.")).ok();
-    let soa = SOA::new(name("ns.")?, name("hostmaster.")?, 1, 3600, 600, 86400, TTL);
-    Some(Record::from_rdata(name("")?, TTL, RData::SOA(soa)))
+    let name = |labels: &[&str]| Name::from_labels(labels.iter().map(|it| it.as_bytes())).ok();
+    let (primary, owner) = (name(&["ns", domain])?, name(&["hostmaster", domain])?);
+    let soa = SOA::new(primary, owner, 1, 3600, 600, 86400, TTL);
+    Some(Record::from_rdata(name(&[domain])?, TTL, RData::SOA(soa)))
 }
+
+#[cfg(test)]
+mod tests;

@@ -21,7 +21,10 @@ pub(super) enum Subject {
     },
     /// A service in the mesh, as a transparent proxy's tasks call it.
     Virtual(String),
+    /// By its DNS label or its name, which may have dots.
     Node(String),
+    /// The name below `in-addr.arpa` or `ip6.arpa` of an address, which may be none of ours.
+    Reverse(IpAddr),
     /// An address in hexadecimal, which gives an SRV record a name to point at.
     Address(IpAddr),
     /// The domain, or a name that only has others below it, such as `service.consul`.
@@ -30,14 +33,31 @@ pub(super) enum Subject {
 }
 
 impl Question {
-    /// None for a name outside our domains.
+    /// None for a name that is outside our domains, and is not the reverse name of an address.
     pub(super) fn of(name: &Name) -> Option<Self> {
         let labels = name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase());
         let labels: Vec<String> = labels.collect();
         let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
         let (last, labels) = labels.split_last()?;
+        if *last == "arpa" {
+            let subject = Subject::Reverse(reversed(labels)?);
+            return Some(Self { domain: DOMAINS[0], subject, namespace: None, datacenter: None });
+        }
         let domain = DOMAINS.into_iter().find(|domain| domain == last)?;
         let is_kind = |label: &str| ["service", "virtual", "node", "addr"].contains(&label);
+        let with_kind;
+        let labels = match *labels {
+            // The form of RFC 2782 needs no `service`.
+            [name, tag, ref rest @ ..]
+                if name.starts_with('_')
+                    && tag.starts_with('_')
+                    && !rest.iter().any(|it| is_kind(it)) =>
+            {
+                with_kind = [&[name, tag, "service"], rest].concat();
+                &with_kind
+            }
+            _ => labels,
+        };
         let (front, kind, namespace, datacenter) = match *labels {
             [ref front @ .., kind] if is_kind(kind) => (front, kind, None, None),
             [ref front @ .., kind, dc] | [ref front @ .., kind, dc, "dc"] if is_kind(kind) => {
@@ -57,6 +77,18 @@ impl Question {
     }
 }
 
+/// The labels are those before `arpa`. Fewer than an address has name a zone, which is not ours.
+fn reversed(labels: &[&str]) -> Option<IpAddr> {
+    match *labels {
+        [d, c, b, a, "in-addr"] => format!("{a}.{b}.{c}.{d}").parse().ok().map(IpAddr::V4),
+        [ref nibbles @ .., "ip6"] if nibbles.iter().all(|it| it.len() == 1) => {
+            let bytes = hex::decode(nibbles.iter().rev().copied().collect::<String>()).ok()?;
+            <[u8; 16]>::try_from(bytes).ok().map(IpAddr::from)
+        }
+        _ => None,
+    }
+}
+
 fn subject(kind: &str, front: &[&str]) -> Subject {
     let service = |name: &str, tag| Subject::Service { name: name.to_owned(), tag };
     match (kind, front) {
@@ -67,7 +99,7 @@ fn subject(kind: &str, front: &[&str]) -> Subject {
         }
         ("service", [tags @ .., name]) => service(name, (!tags.is_empty()).then(|| tags.join("."))),
         ("virtual", [name]) => Subject::Virtual((*name).to_owned()),
-        ("node", [label]) => Subject::Node((*label).to_owned()),
+        ("node", labels) => Subject::Node(labels.join(".")),
         ("addr", [digits]) => {
             let bytes = hex::decode(digits).unwrap_or_default();
             let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);

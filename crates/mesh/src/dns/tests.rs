@@ -14,7 +14,7 @@ use super::forward::{Transport, forward};
 use super::*;
 
 /// `NAMESPACE NAME ADDRESS PORT DATACENTER STATUS TAG`.
-fn instance(line: &str) -> Arc<Instance> {
+pub(super) fn instance(line: &str) -> Arc<Instance> {
     let word: Vec<_> = line.split(' ').collect();
     let instance = json!({
         "service": {"id": line, "name": word[1], "address": word[2], "port": word[3].parse::<u16>().unwrap(),
@@ -25,7 +25,7 @@ fn instance(line: &str) -> Arc<Instance> {
     serde_json::from_value(instance).unwrap()
 }
 
-fn news(index: u64, whole: bool, edits: Vec<CatalogEdit>) -> CatalogNews {
+pub(super) fn news(index: u64, whole: bool, edits: Vec<CatalogEdit>) -> CatalogNews {
     CatalogNews { stamp: Stamp { cluster: ClusterId::MIN, epoch: Epoch::MIN, index }, whole, edits }
 }
 
@@ -40,8 +40,8 @@ fn catalog() -> CatalogNews {
         "prod web 10.0.9.1 80 dc1 passing",
     ];
     let many = (1..=200).map(|n| instance(&format!("default many 10.1.0.{n} 80 dc1 passing")));
-    let node =
-        NamedNode { label: "box".into(), datacenter: "dc1".into(), address: [10, 0, 0, 1].into() };
+    let node = json!({"label": "box", "datacenter": "dc1", "address": "10.0.0.1"});
+    let node: NamedNode = serde_json::from_value(node).unwrap();
     let instances = lines.map(instance).into_iter().chain(many).map(CatalogEdit::PutInstance);
     news(5, true, instances.chain([CatalogEdit::PutNode(node)]).collect())
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use waggon_model::{Alloc, ClientStatus, Namespace, Report, ServiceRegistration};
+use waggon_model::{
+    AgentService, Alloc, ClientStatus, HttpAddr, Namespace, Report, ServiceRegistration,
+};
 use waggon_state::{Command, Table};
 
 use crate::world::{NONE, World, job};
@@ -75,4 +77,66 @@ fn a_deleted_instance_returns_only_when_it_changes() {
     assert_eq!((ports(&world, "web"), ports(&world, "web-admin")), (vec![], vec![90]));
     offer(&mut world, &alloc, "", &[("web", 82)]);
     assert_eq!(ports(&world, "web"), [82]);
+}
+
+#[test]
+fn a_silent_node_has_its_instances_withheld_unless_all_are_and_keeps_its_work() {
+    let mut world = World::new(1, 2);
+    world.submit(job("web", serde_json::json!({"Type": "system"}), NONE, NONE));
+    let allocs = world.live("web");
+    let [first, second] = &allocs[..] else { panic!("each node has one") };
+    offer(&mut world, first, "", &[("web", 81)]);
+    offer(&mut world, second, "", &[("web", 82)]);
+    let given = |world: &World| {
+        let all = world.state.instances_given(&Namespace::default(), "web").len();
+        let flagged = world.state.instances().filter(|it| it.is_silent).map(|it| it.service.port);
+        let mut silent = Vec::from_iter(flagged);
+        silent.sort();
+        (all, silent)
+    };
+    let silence = |world: &mut World, alloc: &Alloc, is_silent| {
+        let receipt = world.apply(Command::SetSilence { node: alloc.node, is_silent }).unwrap();
+        assert_eq!(receipt.evals, []);
+        assert_eq!(world.state.table_index(Table::Services), receipt.index);
+    };
+    silence(&mut world, first, true);
+    assert_eq!(given(&world), (1, vec![81]));
+    offer(&mut world, first, "", &[("web", 71)]);
+    assert_eq!(given(&world), (1, vec![71]));
+    silence(&mut world, second, true);
+    assert_eq!(given(&world), (2, vec![71, 82]));
+    silence(&mut world, first, false);
+    assert_eq!(given(&world), (1, vec![82]));
+    assert_eq!(world.live("web").len(), 2);
+    world.apply(Command::MarkNodesDown(vec![second.node])).unwrap();
+    world.apply(Command::SetSilence { node: second.node, is_silent: true }).unwrap();
+    assert!(!world.state.node(second.node).unwrap().is_silent);
+}
+
+#[test]
+fn a_client_is_listed_under_the_name_that_it_wishes_while_it_is_ready() {
+    let mut world = World::new(1, 0);
+    let join = |world: &mut World, name: Option<&str>| {
+        world.add_node(0, |info| {
+            info.http = Some(HttpAddr::new(([10, 0, 0, 1], 4646).into()));
+            let wish = AgentService { name: name.map(Into::into), ..AgentService::default() };
+            wish.write_to(&mut info.attributes);
+        });
+    };
+    let listed = |world: &World| {
+        let names = world.state.agent_instances(None).map(|it| it.service.name.to_string());
+        (names.collect::<String>(), world.state.agents_index())
+    };
+    let mut index = 0;
+    for name in [Some("nomad-client"), None, Some("worker")] {
+        join(&mut world, name);
+        let (names, newer) = listed(&world);
+        assert!(names == name.unwrap_or_default() && newer > index, "{name:?}: {names}");
+        index = newer;
+    }
+    let count = |name| world.state.agent_instances(Some(name)).count();
+    assert_eq!(["work", "worker", "nomad-client"].map(count), [0, 1, 0]);
+    assert_eq!(world.state.instances().count(), 0);
+    world.apply(Command::MarkNodesDown(vec![World::node_id(0)])).unwrap();
+    assert_eq!(listed(&world), (String::new(), world.state.index()));
 }

@@ -5,6 +5,7 @@ pub(crate) mod heartbeats;
 pub(crate) mod launches;
 mod planning;
 mod root_keys;
+pub(crate) mod servers;
 mod timers;
 
 use std::sync::Arc;
@@ -48,6 +49,7 @@ async fn lead(server: &Server) -> Result<(), Error> {
     let loops = [
         planning::run(server).boxed(),
         heartbeats::run(server).boxed(),
+        servers::run(server).boxed(),
         timers::run(server).boxed(),
         launches::run(server).boxed(),
         root_keys::run(server).boxed(),

@@ -161,10 +161,10 @@ fn peers(state: &State, service: &ServiceName, datacenter: &str) -> Vec<SocketAd
         it.service.health() != CheckStatus::Critical
             && (datacenter.is_empty() || it.datacenter == datacenter)
     };
-    let instances = state.instances_named(&service.namespace, &service.name);
+    let instances = state.instances_given(&service.namespace, &service.name).into_iter();
     let healthy: BTreeSet<_> = instances.filter(is_fit).map(|it| it.alloc).collect();
     let name = sidecar_service_name(&service.name);
-    let proxies = state.instances_named(&service.namespace, &name).filter(is_fit);
+    let proxies = state.instances_given(&service.namespace, &name).into_iter().filter(is_fit);
     proxies
         .filter(|it| healthy.contains(&it.alloc))
         .filter_map(|it| Some(SocketAddr::new(it.service.address.parse().ok()?, it.service.port)))

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 use waggon_cluster::{Cluster, Link, Platform, Seed};
 use waggon_consul::ConsulApi;
+use waggon_model::AgentService;
 use waggon_spec::agent::{Addresses, AgentConfig, Consul as Settings};
 
 use super::consul_api::{connect, is_denied, is_switched_on};
@@ -209,6 +210,31 @@ impl Consul {
             };
             self.search("rpc", move || !link.is_connected(), join).await;
         }
+    }
+}
+
+/// How the built-in catalog lists this agent as a server.
+pub(super) fn server_service(config: &AgentConfig) -> AgentService {
+    let it = config.consul.clone().unwrap_or_default();
+    let checks = [
+        ("http", &it.server_http_check_name),
+        ("rpc", &it.server_rpc_check_name),
+        ("serf", &it.server_serf_check_name),
+    ];
+    agent_service(&it, &it.server_service_name, &checks)
+}
+
+pub(super) fn client_service(config: &AgentConfig) -> AgentService {
+    let it = config.consul.clone().unwrap_or_default();
+    agent_service(&it, &it.client_service_name, &[("http", &it.client_http_check_name)])
+}
+
+fn agent_service(settings: &Settings, name: &str, checks: &[(&str, &String)]) -> AgentService {
+    let named = checks.iter().filter(|(_, name)| !name.is_empty());
+    AgentService {
+        name: settings.auto_advertise.then(|| name.into()),
+        tags: settings.tags.clone(),
+        check_names: named.map(|(tag, name)| ((*tag).into(), (*name).clone())).collect(),
     }
 }
 

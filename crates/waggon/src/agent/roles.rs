@@ -176,6 +176,7 @@ pub(super) fn server(
             verifies_callers: settings.config.tls.http && settings.config.tls.verify_https_client,
         },
         serves_consul_api: !settings.addresses.consul_bind.is_empty(),
+        agent_service: super::consul::server_service(&settings.config),
         authoritative_region: unless_default(server.authoritative_region.as_str())
             .map(waggon_model::Region::new),
         fuzzy_search: server.search.fuzzy_enabled.then_some(waggon_server::FuzzyLimits {
@@ -273,6 +274,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
         vault: super::vault::for_client(settings)?,
         consul: super::consul_api::for_client(&settings.config, &settings.addresses)?,
         serves_consul_api: !settings.addresses.consul_bind.is_empty(),
+        agent_service: super::consul::client_service(&settings.config),
         uses_acls: settings.config.acl.enabled,
         chroot_env: unless_default(roots.collect()).unwrap_or(defaults.chroot_env),
         private_paths: super::private_paths::of(settings),

@@ -1,0 +1,118 @@
+//! Keeps the catalog's list of servers, and finds the node of a server's own agent silent.
+//!
+//! That node has no connection to watch, so it is silent when the server's host is.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join, join_all};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+use waggon_model::ListedServer;
+use waggon_protocol::{Allowed, Error, Need, Router, Served, request};
+use waggon_state::{ADDRESS_LEVEL, Command, Table};
+
+use crate::Server;
+use crate::reads::Subject;
+use crate::silence::probes::{self, ProbeHost, ROUND};
+use crate::silence::verdict::{Inquiry, Verdict};
+use crate::silence::{ask_as_server, set_silence};
+
+/// Calls in a row that a server may miss before its checks are critical.
+const MISSED_CALLS: u32 = 3;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct DescribeServer;
+
+request!(DescribeServer -> ListedServer, |_| Served::Server, Need::BeServer);
+
+pub(crate) fn route(peers: &mut Router<Server>) {
+    peers.on(|server: Arc<Server>, _: Allowed<DescribeServer>| async move { Ok(own(&server)) });
+}
+
+fn own(server: &Server) -> ListedServer {
+    let waggon_cluster::Server { id, profile } = server.cluster.me();
+    ListedServer {
+        id: *id,
+        name: profile.name.as_str().into(),
+        datacenter: profile.datacenter.as_str().into(),
+        http: profile.http,
+        rpc: profile.rpc,
+        peer: profile.peer,
+        service: server.config.agent_service.clone(),
+        node: server.watches.own_node(),
+        is_up: true,
+    }
+}
+
+/// A server that does not answer.
+struct Absence {
+    missed_calls: u32,
+    inquiry: Inquiry,
+}
+
+pub(super) async fn run(server: &Server) -> Result<(), Error> {
+    let (mut views, mut absences) = (server.cluster.watch_view(), BTreeMap::new());
+    loop {
+        let view = views.borrow_and_update().clone();
+        // The feature level and a restored snapshot both show in the settings.
+        let settings = Subject::Table(Table::Settings);
+        let index = settings.index(&server.state());
+        let next_round = sleep(ROUND);
+        if server.state().has_reached(ADDRESS_LEVEL) {
+            let seats = || view.seats.iter().map(|seat| &seat.server);
+            let calls = seats().map(|seat| call(server, seat, absences.remove(&seat.id)));
+            let (listed, absent): (Vec<_>, Vec<_>) = join_all(calls).await.into_iter().unzip();
+            absences = seats().zip(absent).filter_map(|(it, left)| Some((it.id, left?))).collect();
+            let listed = Vec::from_iter(listed.into_iter().flatten().map(Arc::new));
+            if server.state().servers() != listed {
+                server.commit(Command::ListServers(listed)).await?;
+            }
+        }
+        if view.seats.len() > 1 {
+            next_round.await;
+            continue;
+        }
+        // A lone server has nobody to call, and sleeps until its own entry may have changed.
+        tokio::select! {
+            biased;
+            changed = views.changed() => changed.map_err(Error::unavailable)?,
+            () = server.watches.own_node_found.notified() => {}
+            _ = server.store.wait_past(&settings, index, Duration::MAX) => {}
+        }
+    }
+}
+
+/// Gives the server's entry, which it lacks until it has once answered.
+async fn call(
+    server: &Server,
+    seat: &waggon_cluster::Server,
+    absence: Option<Absence>,
+) -> (Option<ListedServer>, Option<Absence>) {
+    if seat.id == server.cluster.me().id {
+        return (Some(own(server)), None);
+    }
+    let known = server.state().servers().iter().find(|it| it.id == seat.id).cloned();
+    let (node, peer) = (known.as_ref().and_then(|it| it.node), server.cluster.to_server(seat.id));
+    let probing = async {
+        let request = ProbeHost { address: Some(seat.profile.peer.socket()), unheard: None };
+        absence.as_ref().and(node)?;
+        probes::round(server, request).await
+    };
+    let (answer, round) = join(timeout(ROUND, ask_as_server(&peer, DescribeServer)), probing).await;
+    if let Ok(Ok(listed)) = answer {
+        return (Some(listed), None);
+    }
+    let first = || Absence { missed_calls: 0, inquiry: Inquiry::after_missed_call() };
+    let mut absence = absence.unwrap_or_else(first);
+    absence.missed_calls += 1;
+    if let Some((node, round)) = node.zip(round)
+        && absence.inquiry.judge(round) == Verdict::Silent
+    {
+        // The next round tries again.
+        let _ = set_silence(server, node, true).await;
+    }
+    let is_patient = absence.missed_calls < MISSED_CALLS;
+    (known.map(|it| ListedServer { is_up: it.is_up && is_patient, ..(*it).clone() }), Some(absence))
+}

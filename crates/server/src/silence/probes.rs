@@ -1,0 +1,89 @@
+//! One round of attempts, by every server of the region, to reach an agent that is not heard.
+
+use std::io::ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join_all, join3};
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+use waggon_model::NodeId;
+use waggon_protocol::{Allowed, Need, Router, Served, request};
+
+use super::ask_as_server;
+use super::verdict::{Probe, Round};
+use crate::Server;
+
+pub(crate) const ROUND: Duration = Duration::from_secs(1);
+/// It leaves another server time to say, within the round, what it found.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
+
+/// Asks another server for a second opinion.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct ProbeHost {
+    pub(crate) address: Option<SocketAddr>,
+    /// The node there, and for how long the asker has not heard it.
+    pub(crate) unheard: Option<(NodeId, Duration)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Opinion {
+    probe: Probe,
+    /// The node has moved to this server since the asker heard it.
+    has_node: bool,
+}
+
+request!(ProbeHost -> Opinion, |_| Served::Server, Need::BeServer);
+
+pub(super) fn route(peers: &mut Router<Server>) {
+    peers.on(|server: Arc<Server>, asked: Allowed<ProbeHost>| async move {
+        let probe = probe(&server, asked.address).await;
+        let has_node = asked.unheard.is_some_and(|(node, theirs)| {
+            server.watches.last_heard(node).is_some_and(|ours| ours.elapsed() < theirs)
+        });
+        Ok(Opinion { probe, has_node })
+    });
+}
+
+/// Connects and hangs up.
+pub(super) async fn probe(server: &Server, address: Option<SocketAddr>) -> Probe {
+    let Some(address) = address else { return Probe::NotTried };
+    match timeout(CONNECT_TIMEOUT, server.platform().network.connect(address)).await {
+        Ok(Ok(_)) => Probe::Accepted,
+        // A fault of this server's own, such as a lack of descriptors, must not count against it.
+        Ok(Err(error))
+            if ![HostUnreachable, NetworkUnreachable, TimedOut].contains(&error.kind()) =>
+        {
+            Probe::Refused
+        }
+        Ok(Err(_)) | Err(_) => Probe::Unanswered,
+    }
+}
+
+/// Takes [`ROUND`]. None if the node is another server's to watch now.
+pub(crate) async fn round(server: &Server, request: ProbeHost) -> Option<Round> {
+    let (began, me, view) = (Instant::now(), server.cluster.me().id, server.cluster.view());
+    let ask = |seat: &waggon_cluster::Seat| {
+        let (id, is_voter, request) = (seat.server.id, seat.voter, request.clone());
+        async move {
+            let peer = server.cluster.to_server(id);
+            Some((timeout(ROUND, ask_as_server(&peer, request)).await.ok()?.ok()?, is_voter))
+        }
+    };
+    let asked = join_all(view.seats.iter().filter(|seat| seat.server.id != me).map(ask));
+    let (own, answers, ()) = join3(probe(server, request.address), asked, sleep(ROUND)).await;
+    let answers = Vec::from_iter(answers.into_iter().flatten());
+    if answers.iter().any(|(opinion, _)| opinion.has_node) {
+        return None;
+    }
+    let voters = || view.seats.iter().filter(|seat| seat.voter);
+    let in_touch = answers.iter().filter(|(_, is_voter)| *is_voter).count()
+        + voters().filter(|seat| seat.server.id == me).count();
+    Some(Round {
+        is_connection_open: false,
+        own,
+        others: answers.iter().map(|(opinion, _)| opinion.probe).max().unwrap_or_default(),
+        is_sound: 2 * in_touch > voters().count() && began.elapsed() < ROUND + ROUND / 2,
+    })
+}
