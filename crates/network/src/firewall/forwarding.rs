@@ -12,8 +12,8 @@ use std::net::IpAddr;
 use futures::TryStreamExt;
 use rtnetlink::packet_route::link::{InfoKind, LinkAttribute, LinkInfo};
 
-use super::nft;
 use super::switch::{Routing, Switch};
+use super::{is_intact, nft};
 use crate::{namespace, program, step};
 
 const TABLE: &str = "waggon-forwarding";
@@ -76,7 +76,7 @@ impl Forwarding {
             return Ok(());
         }
         let script = self.script(traffic, &owners, guards, &links);
-        if (&script, &listing) != (&self.written.0, &self.written.1) {
+        if script != self.written.0 || !is_intact(&listing, &self.written.1) {
             nft(&["-f", "-"], &script).await?;
             self.written = (script, list().await);
         }

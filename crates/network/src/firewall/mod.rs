@@ -107,7 +107,7 @@ impl Firewall {
         let forwarded = self.forward_anew(traffic).await;
         let Some(needs) = needs else { return forwarded };
         if matches!(self.applied, Some(Some(_)))
-            && self.list().await.ok().as_ref() != Some(&self.listing)
+            && !self.list().await.is_ok_and(|it| is_intact(&it, &self.listing))
         {
             tracing::warn!("the nftables table {} was changed; putting it back", self.name);
             self.applied = None;
@@ -148,7 +148,27 @@ impl Firewall {
     }
 }
 
+/// Whether a table is as it was after it was written. A flush may have come between the writing
+/// and that listing, which then lacks the jumps that each of these tables has.
+fn is_intact(listing: &str, as_written: &str) -> bool {
+    listing == as_written && listing.contains("jump ")
+}
+
 async fn nft(arguments: &[&str], input: &str) -> io::Result<String> {
     let nft = program::find("nft").ok_or(io::Error::other("the program nft is not installed"))?;
     program::output(&nft, arguments, input).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_that_was_flushed_before_it_was_first_listed_is_not_intact() {
+        let whole = rules::table("t", &BridgeConfig::default(), &Mappings::new());
+        assert!(is_intact(&whole, &whole));
+        for flushed in ["", "table inet t {\n}"] {
+            assert!(!is_intact(flushed, &whole) && !is_intact(flushed, flushed));
+        }
+    }
 }
