@@ -93,7 +93,7 @@ def test_nomads_own_listing_leaves_the_agents_out(named):
 
 def test_a_template_of_any_namespace_finds_the_agents(named):
     text = """{{ range service "http.nomad" }}{{ .Node }} {{ .Address }}:{{ .Port }} {{ end -}}
-        {{ with index (service "nomad-client") 0 }}{{ .Port }}{{ end -}}
+        {{ with service "nomad-client" }}{{ with index . 0 }}{{ .Port }}{{ end }}{{ end -}}
         {{ range services }}{{ if eq .Name "consul" }} consul{{ end }}{{ end }}"""
     named.cli("namespace", "apply", "prod")
     reader = task(f"cat local/out; {IDLE}", template(text))
