@@ -41,7 +41,8 @@ pub struct Client {
 impl Client {
     /// Takes back the tasks of an earlier run, and registers in the background.
     ///
-    /// The program's `main` must begin with [`crate::supervise_if_asked`].
+    /// The program's `main` must begin with [`crate::supervise_if_asked`] and
+    /// [`crate::stand_by_if_asked`].
     pub async fn start(
         mut config: Config,
         servers: Arc<dyn Service>,
@@ -99,6 +100,7 @@ impl Client {
             shutdown: CancellationToken::new(),
             config,
         });
+        let standby = crate::dns::take_over(&node).await?;
         node.publish_meta();
         if node.config.vault.is_some() {
             let attribute = waggon_model::job::Vault::NODE_ATTRIBUTE.into();
@@ -111,6 +113,7 @@ impl Client {
         crate::cloud::start(&node).await;
         crate::consul::start(&node).await;
         node.allocs.restore(&node, stored);
+        node.loops.spawn(crate::dns::serve(node.clone(), standby));
         crate::network::sweep(&node).await;
         node.spawn(crate::network::guard_firewall(node.clone()));
         fingerprint::drivers::detect(&node).await;
@@ -131,11 +134,6 @@ impl Client {
 
     pub fn node_id(&self) -> NodeId {
         self.node.id
-    }
-
-    /// Its copy of the service catalog.
-    pub fn directory(&self) -> Arc<waggon_mesh::dns::Directory> {
-        crate::dns::directory(&self.node)
     }
 
     #[cfg(test)]
@@ -199,6 +197,7 @@ impl Client {
     /// in the data directory is plain files.
     pub async fn destroy(&self) {
         self.hang_up.cancel();
+        self.node.dns.leave_no_standby();
         while self.node.allocs.has_work() {
             let all = self.node.allocs.all();
             all.iter().for_each(|resident| resident.want(Wanted::Gone));

@@ -31,6 +31,8 @@ pub struct Config {
     /// The advertised address.
     pub http: Option<HttpAddr>,
     pub https: bool,
+    /// Where `ports.dns` listens.
+    pub dns_bind: Vec<std::net::SocketAddr>,
 
     /// Each of these four replaces what is measured.
     pub cpu_total_compute: Option<CpuMhz>,
@@ -196,6 +198,7 @@ impl Config {
             meta: Attributes::new(),
             http: None,
             https: false,
+            dns_bind: Vec::new(),
             cpu_total_compute: None,
             memory_total_mb: None,
             disk_total_mb: None,

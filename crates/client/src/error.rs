@@ -32,6 +32,8 @@ pub enum StartError {
     HostVolume { name: SmolStr, path: String, cause: io::Error },
     #[error("cannot start the process that supervises tasks: {0}")]
     Spawner(io::Error),
+    #[error("cannot listen on {0} for DNS (ports.dns): {1}")]
+    DnsPort(std::net::SocketAddr, io::Error),
     #[error("cannot watch files: {0}; raise fs.inotify.max_user_instances")]
     Inotify(io::Error),
 }

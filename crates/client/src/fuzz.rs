@@ -22,6 +22,10 @@ pub fn credentials(file: &[u8]) -> bool {
     serde_json::from_slice::<Held>(file).is_ok()
 }
 
+pub fn standby_message(packet: &[u8]) -> bool {
+    serde_json::from_slice::<crate::dns::wire::Message>(packet).is_ok()
+}
+
 pub fn env_file(text: &str) -> bool {
     crate::templates::env_file::parse(text).is_ok()
 }

@@ -58,6 +58,7 @@ pub use cloud::{CloudConfig, cloud_in_firmware};
 pub use config::VaultConfig;
 pub use config::{ArtifactConfig, Config, ConsulConfig, GcConfig, TemplateConfig};
 pub use credentials::TaskApi;
+pub use dns::stand_by_if_asked;
 pub use error::StartError;
 pub use fingerprint::network::host_networks;
 pub use metrics::Measures;

@@ -14,7 +14,7 @@ use std::{fmt, io};
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::{Dns, Signal};
+use crate::{Resolvers, Signal};
 
 /// Takes news for the task's story.
 pub type Progress<'a> = &'a (dyn Fn(String) + Sync);
@@ -43,6 +43,11 @@ pub trait Driver: Send + Sync {
 
     /// The user of a task that names none. `None` is the agent's own user, or the image's.
     fn default_user(&self) -> Option<&'static str>;
+
+    /// Whether a task will be on the host's network with a `resolv.conf` that is not the host's.
+    fn needs_dns_on_host(&self, task: &TaskSpec) -> bool {
+        self.isolation() != Isolation::None && task.network.is_none()
+    }
 
     /// For a driver whose tasks can join only a namespace of its own making: keeps an empty one
     /// for the allocation, and returns its path. It is the same for as long as it lives.
@@ -94,10 +99,13 @@ pub trait Handle: Send + Sync {
         None
     }
 
-    /// The task's own network namespace, if it expects [`Dns::AGENT`] to answer there.
-    fn awaits_dns_in(&self) -> Option<PathBuf> {
+    /// For a task in a network that its driver made, which expects the agent's DNS there.
+    fn awaited_dns(&self) -> Option<AwaitedDns> {
         None
     }
+
+    /// Such a task's lookups wait for this call. If it is not served, it gets the host's servers.
+    fn release_lookups(&self, _is_served: bool) {}
 
     /// Resolves once every process of the task is gone and its output is in the log files.
     fn wait(&self) -> BoxFuture<'_, Exit>;
@@ -114,6 +122,15 @@ pub trait Handle: Send + Sync {
 
     /// Runs a command as the task would, to its end. Dropping the future kills the command.
     fn exec(&self, argv: Vec<String>, io: ExecIo) -> BoxFuture<'_, io::Result<Exit>>;
+}
+
+#[derive(Clone, Debug)]
+pub struct AwaitedDns {
+    pub namespace: PathBuf,
+    /// The task has declared port 53 for itself.
+    pub is_name_server: bool,
+    /// Where the engine may serve the names of the network's other containers.
+    pub gateway: Option<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -200,11 +217,7 @@ pub struct TaskSpec {
     pub network: Option<OwnNetwork>,
     /// The group's ports and the task's own.
     pub ports: Vec<Port>,
-    /// `None` leaves it to the host or to the container engine.
-    pub dns: Option<Dns>,
-    /// For a container that has a network of its own and is given no servers. The first is
-    /// [`Dns::AGENT`].
-    pub spare_name_servers: Vec<String>,
+    pub resolvers: Resolvers,
 }
 
 /// How a task is stopped when its host or its engine shuts down.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ use crate::{
 };
 
 pub(crate) const NAME: &str = "exec";
+const SYSTEMD_RESOLVED: &str = "/run/systemd/resolve";
 const DEFAULT_USER: &str = "nobody";
 /// `mount_setattr`, which makes a whole tree of mounts read-only, came with this release.
 const OLDEST_KERNEL: (u32, u32) = (5, 12);
@@ -64,7 +65,7 @@ impl Default for ExecOptions {
 pub fn default_chroot_env() -> BTreeMap<PathBuf, PathBuf> {
     let system = ["/bin", "/etc", "/lib", "/lib32", "/lib64", "/sbin", "/usr"];
     // `/etc/resolv.conf` is a link into one of these on many distributions.
-    let resolvers = ["/run/resolvconf", "/run/systemd/resolve"];
+    let resolvers = ["/run/resolvconf", SYSTEMD_RESOLVED];
     system.into_iter().chain(resolvers).map(|path| (path.into(), path.into())).collect()
 }
 
@@ -147,12 +148,13 @@ impl Exec {
             return Err(StartError::Config(why.to_owned()));
         }
         self.options.denied_ids.check(task.user.as_ref())?;
+        let files = name_files(task)?;
         let jail = Some(Jail {
             root: task.task_dir.clone(),
             shared_dir: task.shared_dir.clone(),
-            chroot_env: self.chroot_env.clone().into_iter().collect(),
+            chroot_env: self.chroot_env_beside(&files),
             private_paths: self.private_paths.clone(),
-            mounts: [name_files(task)?, task.mounts.clone()].concat(),
+            mounts: [files, task.mounts.clone()].concat(),
             private_pids,
             private_ipc,
             bounding_capabilities: bounding.bits(),
@@ -160,6 +162,18 @@ impl Exec {
         });
         let plain = self.supervisors.plain_launch(task, Vec::new());
         Ok(Launch { jail, task_dir: "/".into(), work_dir: config.work_dir, ..plain })
+    }
+
+    /// With systemd-resolved's socket in sight, glibc would ask there and never read `resolv.conf`.
+    fn chroot_env_beside(&self, files: &[Mount]) -> Vec<(PathBuf, PathBuf)> {
+        let mut shown = self.chroot_env.clone();
+        if files.iter().any(|file| file.task_path.ends_with(names::RESOLV_CONF))
+            && let Some((source, target)) = shown.remove_entry(Path::new(SYSTEMD_RESOLVED))
+        {
+            let files = ["resolv.conf", "stub-resolv.conf"];
+            shown.extend(files.map(|file| (source.join(file), target.join(file))));
+        }
+        shown.into_iter().collect()
     }
 
     /// What root holds, and what another user holds: low ports, and what the job adds by name.
@@ -188,7 +202,11 @@ impl Exec {
 fn name_files(task: &TaskSpec) -> io::Result<Vec<Mount>> {
     let hostname = task.network.as_ref().and_then(|network| network.hostname.as_ref());
     let hosts = hostname.map(|hostname| names::hosts(task, hostname, &[]));
-    let files = task.dns.iter().map(|dns| dns.mount(task)).chain(hosts);
+    let dns = match task.network {
+        Some(_) => Some(task.resolvers.in_group()),
+        None => task.resolvers.on_host(),
+    };
+    let files = dns.map(|dns| dns.mount(task)).into_iter().chain(hosts);
     let mut files = files.collect::<io::Result<Vec<_>>>()?;
     files.retain(|file| {
         let own = task.task_dir.join(file.task_path.strip_prefix("/").unwrap_or(&file.task_path));

@@ -202,6 +202,11 @@ pub fn mapped_port(config: &serde_json::Map<String, Value>, label: &str) -> Opti
     as_text(port?.clone())
 }
 
+/// Whether a container's `config` names search domains of its own.
+pub fn names_search_domains(config: &serde_json::Map<String, Value>) -> bool {
+    config.get("dns_search_domains").and_then(Value::as_array).is_some_and(|it| !it.is_empty())
+}
+
 fn as_text(value: Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text),

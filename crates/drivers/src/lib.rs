@@ -26,14 +26,14 @@ mod validate;
 pub use cgroups::{CgroupVersion, Cgroups, format_cpu_list, parse_cpu_list};
 pub use container::{ContainerOptions, Containers, Flavor};
 pub use driver::{
-    Driver, DriverAddress, DriverStatus, ExecIo, Exit, Found, Handle, Isolation, Limits, Logs,
-    Mount, Names, OwnNetwork, Port, Progress, Propagation, RunId, StartError, Stop, TaskSpec,
-    Usage,
+    AwaitedDns, Driver, DriverAddress, DriverStatus, ExecIo, Exit, Found, Handle, Isolation,
+    Limits, Logs, Mount, Names, OwnNetwork, Port, Progress, Propagation, RunId, StartError, Stop,
+    TaskSpec, Usage,
 };
 pub use exec::{Exec, ExecOptions, NamespaceMode, default_chroot_env};
 pub use java::Java;
-pub use keys::mapped_port;
-pub use names::Dns;
+pub use keys::{mapped_port, names_search_domains};
+pub use names::{Dns, Resolvers};
 pub use process::boot_id;
 pub use raw_exec::{RawExec, RawExecOptions};
 pub use signals::Signal;

@@ -56,6 +56,17 @@ fn checked(result: libc::c_long) -> io::Result<libc::c_long> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
+/// While a file is leased, any other attempt to open it waits. Closing the file ends the lease.
+pub(crate) fn lease(file: BorrowedFd<'_>) -> io::Result<()> {
+    const F_SETSIG: libc::c_int = 10;
+    // The kernel signals the holder when somebody waits. `SIGIO` would kill it, and this is ignored.
+    for (command, argument) in [(F_SETSIG, libc::SIGURG), (libc::F_SETLEASE, libc::F_WRLCK)] {
+        // SAFETY: both commands take a number, and touch no memory.
+        checked(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) }.into())?;
+    }
+    Ok(())
+}
+
 /// Ends a forked process without running its parent's exit handlers.
 pub(crate) fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.

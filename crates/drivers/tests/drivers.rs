@@ -84,8 +84,7 @@ impl Node {
             names: waggon_drivers::Names::default(),
             network: None,
             ports: Vec::new(),
-            dns: None,
-            spare_name_servers: Vec::new(),
+            resolvers: Default::default(),
         }
     }
 

@@ -70,6 +70,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("small_file", |it| as_text(it, text::small_file)),
     ("template", |it| as_text(it, text::template)),
     ("address_template", |it| as_text(it, text::address_template)),
+    ("dns_standby", waggon_client::fuzz::standby_message),
     ("env_file", |it| as_text(it, waggon_client::fuzz::env_file)),
     ("scalar", |it| as_text(it, text::scalar)),
 ];

@@ -4,6 +4,7 @@ mod bridge;
 mod changes;
 mod cni;
 mod conntrack;
+pub mod dns_port;
 mod firewall;
 #[cfg(feature = "fuzz")]
 pub mod fuzz;

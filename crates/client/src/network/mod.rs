@@ -4,7 +4,6 @@
 //! allocation's end is reported, because that report frees its ports.
 
 pub(crate) mod ports;
-pub(crate) mod resolver;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -41,6 +40,9 @@ pub(crate) async fn provide(setting: &Arc<Setting>, resident: &Arc<Resident>) ->
         let before = resident.network.borrow().clone();
         let is_replaced = before.is_some_and(|before| before != attached);
         resident.network.send_if_modified(|now| now.replace(attached.clone()) != Some(attached));
+        if is_replaced {
+            setting.node.dns.leave(resident.id);
+        }
         crate::dns::attend(&setting.node, &resident).await;
         drop(turn);
         if is_replaced {
@@ -128,10 +130,10 @@ pub(crate) fn status(resident: &Resident) -> Option<NetworkStatus> {
 /// No task of the allocation may be left.
 pub(crate) async fn release(node: &Node, resident: &Resident) {
     let assigned = resident.assigned();
+    let _turn = resident.network_turn.lock().await;
+    node.dns.leave(resident.id);
     if *assigned.group().network_mode() != NetworkMode::Host {
-        let _turn = resident.network_turn.lock().await;
         resident.network.send_replace(None);
-        node.dns.leave(resident.id);
         let name = resident.id.to_string();
         detach(node, &name).await;
         for driver in drivers_of(node, &assigned) {

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::FutureExt;
 use waggon_drivers::{
-    Isolation, Limits, Logs, Mount, OwnNetwork, Propagation, RunId, StartError, Stop, TaskSpec,
+    Limits, Logs, Mount, OwnNetwork, Propagation, RunId, StartError, Stop, TaskSpec,
 };
 use waggon_model::job::{MemoryMax, NetworkMode, PropagationMode, VolumeMount};
 
@@ -22,7 +22,7 @@ use crate::lifecycle::task::{Failure, Rendered, Task as TaskLife};
 use crate::place::Owner;
 use crate::setting::{Setting, passing, refused};
 use crate::templates::Renderer;
-use crate::{artifacts, blocking, mesh, network};
+use crate::{artifacts, blocking, dns, mesh, network};
 
 pub(super) struct Prepared {
     pub spec: TaskSpec,
@@ -64,8 +64,11 @@ impl Setting {
             env.variables.extend(variables);
             rendered.push(done);
         }
-        let spec = self.spec(env)?;
+        let mut spec = self.spec(env)?;
         if let Some(driver) = self.node.driver(&self.task().driver) {
+            if driver.needs_dns_on_host(&spec) {
+                spec.resolvers.on_host = dns::listen_on_host(&self.node, &resident).boxed().await;
+            }
             let progress = |text| resident.note(Some(&self.task().name), events::driver(text));
             driver.fetch(&spec, &progress).await.map_err(not_started)?;
         }
@@ -140,17 +143,7 @@ impl Setting {
         Ok(TaskSpec {
             names: network::names(self),
             ports: network::ports::of_task(&env.bindings, &task.name),
-            dns: network::resolver::resolver(
-                block.as_ref(),
-                attached.as_ref(),
-                self.node.dns.serves(self.assigned.alloc.id),
-            ),
-            spare_name_servers: match self.isolation {
-                Isolation::Image if crate::dns::is_wanted(&self.node, &self.assigned) => {
-                    network::resolver::with_listener()
-                }
-                _ => Vec::new(),
-            },
+            resolvers: dns::resolvers::of_task(self, block.as_ref(), attached.as_ref()),
             network: attached.map(|attached| OwnNetwork {
                 namespace: attached.namespace,
                 address: attached.address,

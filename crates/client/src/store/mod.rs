@@ -56,6 +56,9 @@ pub(crate) struct NodeFile {
     pub meta: BTreeMap<String, Option<String>>,
     #[serde(default)]
     pub dns_label: Option<smol_str::SmolStr>,
+    /// Where tasks on the host's network have been told to ask for names.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dns_addresses: Vec<crate::dns::HostAddress>,
     #[serde(default)]
     pub cloud: Option<crate::cloud::Known>,
     /// A Consul that the config does not name has answered here.
@@ -201,6 +204,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
                 cluster: None,
                 meta: BTreeMap::new(),
                 dns_label: None,
+                dns_addresses: Vec::new(),
                 cloud: None,
                 found_consul: false,
                 uses_acls: false,

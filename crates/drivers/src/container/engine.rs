@@ -36,6 +36,7 @@ pub(super) struct Engine {
     pub brought: Brought,
     /// The node's attributes from the last look at the engine.
     pub attributes: Mutex<BTreeMap<String, String>>,
+    pub default_runtime: tokio::sync::watch::Sender<String>,
 }
 
 pub(super) fn status_of(error: &Error) -> Option<u16> {
@@ -59,7 +60,13 @@ pub(super) fn explain(error: &Error) -> String {
 
 impl Engine {
     pub(super) fn site(&self) -> Site<'_> {
-        Site { options: &self.options, node_id: &self.node_id, core_mhz: self.core_mhz }
+        let default_runtime = self.default_runtime.borrow().clone();
+        Site {
+            options: &self.options,
+            node_id: &self.node_id,
+            core_mhz: self.core_mhz,
+            default_runtime,
+        }
     }
 
     pub(super) fn api(&self) -> Result<Docker, Error> {
@@ -175,6 +182,7 @@ impl Engine {
         let has_failed =
             info.is_err() || bridge.as_ref().is_err_and(|error| status_of(error) != Some(404));
         if let Ok(info) = info {
+            self.default_runtime.send_replace(info.default_runtime.unwrap_or_default());
             let mut runtimes: Vec<_> = info.runtimes.unwrap_or_default().into_keys().collect();
             runtimes.sort_unstable();
             found.push(("runtimes", Some(runtimes.join(","))));

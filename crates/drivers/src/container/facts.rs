@@ -1,5 +1,6 @@
 //! What is stored about the run of a container.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{fs, io};
@@ -29,6 +30,9 @@ pub(crate) struct Facts {
     pub(super) started: Option<Started>,
     #[serde(default)]
     pub(super) cores: Option<Cores>,
+    /// It has a network of its own, and expects the agent's DNS there.
+    #[serde(default)]
+    pub(super) awaits_dns: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -38,6 +42,11 @@ pub(super) struct Started {
     pub address: Option<DriverAddress>,
     #[serde(default)]
     pub awaits_dns_in: Option<PathBuf>,
+    #[serde(default)]
+    pub is_name_server: bool,
+    /// Of a network that somebody has set up.
+    #[serde(default)]
+    pub gateway: Option<IpAddr>,
     pub stop_signal: String,
 }
 
@@ -52,6 +61,7 @@ impl Facts {
             advertises_ipv6: false,
             started: None,
             cores: None,
+            awaits_dns: false,
         })
     }
 
@@ -76,28 +86,28 @@ impl Started {
         let at = time(state.started_at.as_ref())?;
         let networks =
             container.network_settings.iter().flat_map(|it| it.networks.iter().flatten());
+        let is_named = |name: &str| !["bridge", "podman"].contains(&name);
+        let mut named = networks.clone().filter(|(name, _)| is_named(name));
+        let gateway = named.find_map(|(_, endpoint)| endpoint.gateway.as_ref()?.parse().ok());
         let address = networks.into_iter().find_map(|(name, endpoint)| {
             let v6 = endpoint.global_ipv6_address.as_ref();
             let v6 = v6.filter(|ip| facts.advertises_ipv6 && !ip.is_empty());
             // A network that somebody has set up is taken to reach other hosts, as on Nomad.
-            let advertise = v6.is_some() || !["bridge", "podman"].contains(&name.as_str());
+            let advertise = v6.is_some() || is_named(name);
             Some(DriverAddress {
                 ip: v6.or(endpoint.ip_address.as_ref())?.parse().ok()?,
                 advertise,
             })
         });
         let pid = own_pid(state.pid, &facts.id);
-        let server = container.host_config.as_ref().and_then(|host| host.dns.as_ref()?.first());
-        // An image that is a name server needs port 53 for itself.
         let mut exposed = config.iter().flat_map(|it| it.exposed_ports.iter().flatten());
-        let awaits_dns = address.is_some()
-            && server == Some(&crate::Dns::AGENT.to_string())
-            && !exposed.any(|port| port.starts_with("53/"));
         let namespace = |pid: Pid| format!("/proc/{}/ns/net", pid.as_raw_pid()).into();
         let signal = config.and_then(|config| config.stop_signal.clone());
         Some(Self {
             at,
-            awaits_dns_in: pid.filter(|_| awaits_dns).map(namespace),
+            awaits_dns_in: pid.filter(|_| facts.awaits_dns).map(namespace),
+            is_name_server: exposed.any(|port| port.starts_with("53/")),
+            gateway,
             process: pid.and_then(|pid| ProcessId::of(pid).ok()),
             address,
             stop_signal: signal.filter(|name| !name.is_empty()).unwrap_or("SIGTERM".to_owned()),

@@ -14,6 +14,7 @@ mod inside;
 mod options;
 mod reference;
 mod request;
+mod resolver;
 mod run;
 mod seccomp;
 mod task;
@@ -37,6 +38,7 @@ use self::facts::Facts;
 use self::images::Brought;
 pub use self::options::{ContainerOptions, Flavor};
 use self::request::{ALLOC_LABEL, NODE_LABEL, RUN_LABEL};
+use self::resolver::{Lease, Resolver};
 use self::run::Run;
 use self::task::TaskConfig;
 use self::volumes::Volumes;
@@ -71,8 +73,16 @@ impl Containers {
         let brought =
             Brought::open(state_dir.join(format!("{}-images.json", options.flavor.name())));
         let attributes = Default::default();
-        let engine =
-            Arc::new(Engine { options, node_id, core_mhz, supervisors, brought, attributes });
+        let default_runtime = Default::default();
+        let engine = Arc::new(Engine {
+            options,
+            node_id,
+            core_mhz,
+            supervisors,
+            brought,
+            attributes,
+            default_runtime,
+        });
         Self {
             engine,
             has_answered: AtomicBool::new(false),
@@ -118,6 +128,7 @@ impl Containers {
         let (engine, config) = (&self.engine, self.read(&task)?);
         let attempts = config.create_attempts.unwrap_or(engine.options.create_attempts);
         let (tty, advertises_ipv6) = (config.body.tty == Some(true), config.advertises_ipv6);
+        let resolver = engine.site().resolver(&config, &task);
         let mut body = engine.site().request(config, &task)?;
         let cores = Some(self.choose_cores(&task, &mut body)?);
         let name = request::container_name(&task.names.task, &task.names.alloc);
@@ -126,12 +137,17 @@ impl Containers {
             let is_final = engine::status_of(&error) == Some(400);
             if is_final { StartError::Launch(why) } else { StartError::Engine(why) }
         })?;
-        let logs = task.logs.filter(|_| engine.options.collects_logs);
+        let logs = task.logs.clone().filter(|_| engine.options.collects_logs);
         let logs = logs.map(|logs| (task.shared_dir.join("logs"), logs));
         let mut facts = Facts::new(id)?;
         (facts.logs, facts.tty, facts.advertises_ipv6) = (logs, tty, advertises_ipv6);
         facts.cores = cores;
-        Run::new(engine, &task.run, facts).start().await
+        let lease = match resolver {
+            Resolver::Leased { otherwise, .. } => Some(Lease::take(&task, otherwise)?),
+            _ => None,
+        };
+        facts.awaits_dns = lease.is_some();
+        Run::new(engine, &task.run, facts, lease).start().await
     }
 
     /// Puts the cores that the container may use at its start into `body`.
@@ -248,6 +264,12 @@ impl Driver for Containers {
 
     fn default_user(&self) -> Option<&'static str> {
         None
+    }
+
+    fn needs_dns_on_host(&self, task: &TaskSpec) -> bool {
+        self.read(task).is_ok_and(|config| {
+            config.host.network_mode.as_deref() == Some("host") && config.dns.servers.is_empty()
+        })
     }
 
     fn hold_network<'a>(

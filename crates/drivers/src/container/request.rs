@@ -10,6 +10,7 @@ use bollard::models::{
 };
 use rustix::thread::CapabilitySet;
 
+use super::resolver::Resolver;
 use super::task::TaskConfig;
 use super::volumes::{self, Volumes};
 use super::{ContainerOptions, Flavor, holder, seccomp};
@@ -26,6 +27,7 @@ pub(super) struct Site<'a> {
     pub options: &'a ContainerOptions,
     pub node_id: &'a str,
     pub core_mhz: f64,
+    pub default_runtime: String,
 }
 
 /// As on Nomad, so that `docker ps` reads the same and tasks can name each other's containers.
@@ -175,15 +177,13 @@ impl Site<'_> {
         Ok(())
     }
 
-    /// Returns the files to mount for a container that joins a namespace.
+    /// Returns the files to mount in place of the engine's.
     fn add_network(
         &self,
         config: &mut TaskConfig,
         task: &TaskSpec,
     ) -> Result<Vec<Mount>, StartError> {
-        let mut dns = Dns { servers: self.options.dns_servers.clone(), ..Dns::default() };
-        dns.overlay(&task.dns.clone().unwrap_or_default());
-        dns.overlay(&config.dns);
+        let resolver = self.resolver(config, task);
         let published = self.published(config, task)?;
         let (host, alloc) = (&mut config.host, &task.names.alloc);
         if let Some(other) = host.network_mode.as_ref().and_then(|it| it.strip_prefix("task:")) {
@@ -221,15 +221,16 @@ impl Site<'_> {
         }
         let mode = host.network_mode.clone().unwrap_or("default".to_owned());
         let is_joined = mode.starts_with("container:") || mode.starts_with("ns:");
-        if !is_joined {
-            let is_own = !["host", "none"].contains(&mode.as_str());
-            if is_own && dns.servers.is_empty() && !published.contains_key("53/udp") {
-                dns.servers.clone_from(&task.spare_name_servers);
-            }
-            (host.dns, host.dns_search) = (Some(dns.servers), Some(dns.searches));
-            host.dns_options = Some(dns.options);
-        } else if dns != Dns::default() {
-            files.push(dns.mount(task)?);
+        let (engines, file) = match resolver {
+            Resolver::Engines(dns) => (dns, None),
+            Resolver::File(dns) => (Dns::default(), Some(dns.mount(task)?)),
+            Resolver::Shared(file) => (Dns::default(), Some(file)),
+            Resolver::Leased { file, engines, .. } => (engines, Some(file.mount(task)?)),
+        };
+        files.extend(file);
+        if engines != Dns::default() {
+            (host.dns, host.dns_search) = (Some(engines.servers), Some(engines.searches));
+            host.dns_options = Some(engines.options);
         }
         if !is_joined && task.network.is_none() && !["host", "none"].contains(&mode.as_str()) {
             config.body.exposed_ports = Some(published.keys().cloned().collect());
@@ -293,11 +294,15 @@ impl Site<'_> {
         }
         let target = |bind: &String| bind.split(':').nth(1).map(String::from);
         binds.retain(|bind| mounts.iter().all(|mount| mount.target != target(bind)));
-        for file in files.iter().map(volumes::bind) {
+        for file in &files {
+            let (relabelled, file) = (volumes::relabelled(file), volumes::bind(file));
             let mut taken =
                 binds.iter().map(target).chain(mounts.iter().map(|it| it.target.clone()));
             if !taken.any(|target| target == file.target) {
-                mounts.push(file);
+                match relabelled {
+                    Some(bind) => binds.push(bind),
+                    None => mounts.push(file),
+                }
             }
         }
         (config.host.binds, config.host.mounts) = (Some(binds), Some(mounts));

@@ -6,7 +6,6 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,10 +21,13 @@ use super::Flavor;
 use super::engine::{Engine, RETRY, explain, status_of};
 use super::facts::{Facts, Started};
 use super::request::RUN_LABEL;
+use super::resolver::Lease;
 use crate::process::ProcessId;
 use crate::supervisor::record::{ContainerEnd, Record};
 use crate::supervisor::wire::Relay;
-use crate::{DriverAddress, ExecIo, Exit, Found, Handle, RunId, Signal, StartError, Usage};
+use crate::{
+    AwaitedDns, DriverAddress, ExecIo, Exit, Found, Handle, RunId, Signal, StartError, Usage,
+};
 
 /// How long a start waits for the engine to describe the container. A stop waits meanwhile.
 const START_PATIENCE: Duration = Duration::from_secs(30);
@@ -42,18 +44,25 @@ pub(super) struct Run {
     /// The container's.
     pub id: String,
     facts: Arc<Mutex<Facts>>,
+    lease: Arc<Mutex<Option<Lease>>>,
     /// The agent has sent `SIGKILL`, and so cares no longer how it ends.
     pub killed: CancellationToken,
     ended: CancellationToken,
 }
 
 impl Run {
-    pub(super) fn new(engine: &Arc<Engine>, run: &RunId, facts: Facts) -> Self {
+    pub(super) fn new(
+        engine: &Arc<Engine>,
+        run: &RunId,
+        facts: Facts,
+        lease: Option<Lease>,
+    ) -> Self {
         Self {
             engine: engine.clone(),
             run: run.clone(),
             id: facts.id.clone(),
             facts: Arc::new(Mutex::new(facts)),
+            lease: Arc::new(Mutex::new(lease)),
             killed: CancellationToken::new(),
             ended: CancellationToken::new(),
         }
@@ -154,7 +163,7 @@ impl Run {
                 Found::Rebooted
             });
         }
-        let this = Self::new(engine, run, facts);
+        let this = Self::new(engine, run, facts, None);
         if this.started().is_none() {
             let has_started = this.ask_if_started(RECOVERY_PATIENCE).await;
             if !has_started.map_err(|error| engine.failure(&error))? {
@@ -259,8 +268,20 @@ impl Handle for Run {
         self.started()?.address
     }
 
-    fn awaits_dns_in(&self) -> Option<PathBuf> {
-        self.started()?.awaits_dns_in.filter(|_| !self.has_vanished())
+    fn awaited_dns(&self) -> Option<AwaitedDns> {
+        let started = self.started().filter(|_| !self.has_vanished())?;
+        Some(AwaitedDns {
+            namespace: started.awaits_dns_in?,
+            is_name_server: started.is_name_server,
+            gateway: started.gateway.filter(|_| self.engine.options.flavor == Flavor::Podman),
+        })
+    }
+
+    fn release_lookups(&self, is_served: bool) {
+        let lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(Err(error)) = lease.filter(|_| !is_served).map(Lease::give_up) {
+            tracing::warn!(run = %self.run, "cannot write the container's resolv.conf: {error}");
+        }
     }
 
     fn wait(&self) -> BoxFuture<'_, Exit> {

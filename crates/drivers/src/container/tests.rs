@@ -12,7 +12,7 @@ use super::request::Site;
 use super::task::TaskConfig;
 use super::{ContainerOptions, Flavor};
 use crate::keys::Keys;
-use crate::{Dns, Limits, Names, OwnNetwork, Port, RunId, Stop, TaskSpec};
+use crate::{Dns, Limits, Names, OwnNetwork, Port, Resolvers, RunId, Stop, TaskSpec};
 
 fn port(label: &str, host: &str, to: u16) -> Port {
     Port { label: label.into(), host: host.parse().unwrap(), to, is_own: false }
@@ -41,14 +41,14 @@ fn task(alloc: &Path, config: &Value) -> TaskSpec {
         },
         network: None,
         ports: vec![port("http", "10.0.0.1:25000", 80), port("admin", "[fd00::1]:25001", 81)],
-        dns: None,
-        spare_name_servers: Vec::new(),
+        resolvers: Resolvers::default(),
     }
 }
 
 fn request(flavor: Flavor, plugin: &Value, task: &TaskSpec) -> Result<Value, String> {
     let options = ContainerOptions::read(flavor, plugin.as_object(), &BTreeMap::new())?;
-    let site = Site { options: &options, node_id: "n1", core_mhz: 2000.0 };
+    let site =
+        Site { options: &options, node_id: "n1", core_mhz: 2000.0, default_runtime: "runc".into() };
     let config = TaskConfig::read(flavor, &mut Keys::new(flavor.name(), task.config.clone()));
     let body = config.and_then(|config| site.request(config, task));
     body.map(|body| serde_json::to_value(body).unwrap()).map_err(|error| error.to_string())
@@ -138,7 +138,7 @@ fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
     let gateway = "172.26.64.1".parse().ok();
     let task = TaskSpec {
         network: Some(OwnNetwork { namespace: "/run/netns/a1".into(), address, gateway, hostname }),
-        dns: Some(Dns { servers: vec!["10.0.0.53".into()], ..Dns::default() }),
+        resolvers: Resolvers { reachable: vec!["10.0.0.53".into()], ..Resolvers::default() },
         ..task(alloc.path(), &config)
     };
     for (flavor, mode) in
@@ -152,6 +152,55 @@ fn in_a_groups_network_names_come_as_files_and_no_port_is_published() {
         assert!(file(0).ends_with("172.26.64.2 shop\n10.0.0.9 db\n172.26.64.1 up\n"));
         assert_eq!(file(1), "nameserver 10.0.0.53\n");
     }
+}
+
+/// The servers in the mounted `resolv.conf`, and those that the engine is told of.
+fn name_servers(flavor: Flavor, mut config: Value) -> (String, Value) {
+    let alloc = tempfile::tempdir().unwrap();
+    config["image"] = "app".into();
+    let resolvers = Resolvers {
+        reachable: vec!["10.0.0.53".into()],
+        on_host: Some([127, 153, 0, 1].into()),
+        in_container: true,
+        ..Resolvers::default()
+    };
+    let task = TaskSpec { resolvers, ..task(alloc.path(), &config) };
+    let plugin =
+        if flavor == Flavor::Docker { json!({"allow_runtimes": ["runsc"]}) } else { json!({}) };
+    let body = request(flavor, &plugin, &task).unwrap();
+    let file = fs::read_to_string(alloc.path().join(".web.resolv.conf")).unwrap_or_default();
+    (Dns::parse(&file).servers.join(" "), body["HostConfig"]["Dns"].clone())
+}
+
+#[test]
+fn a_container_asks_the_agent_alone_wherever_the_agent_can_listen() {
+    use Flavor::{Docker, Podman};
+    for (flavor, config, in_file, told) in [
+        (Docker, json!({}), "127.0.0.153", json!(null)),
+        (Docker, json!({"network_mode": "host"}), "", json!(["127.153.0.1"])),
+        (Docker, json!({"network_mode": "lan"}), "127.0.0.11", json!(["127.0.0.153", "10.0.0.53"])),
+        (Podman, json!({"network_mode": "lan"}), "127.0.0.153", json!(null)),
+        (Docker, json!({"dns_servers": ["10.1.1.1"]}), "", json!(["10.1.1.1"])),
+        (Docker, json!({"network_mode": "none"}), "", json!(null)),
+        (Docker, json!({"network_mode": "container:vpn"}), "", json!(null)),
+        (Docker, json!({"runtime": "runsc"}), "", json!(null)),
+    ] {
+        assert_eq!(name_servers(flavor, config.clone()), (in_file.into(), told), "{config}");
+    }
+}
+
+#[test]
+fn a_leased_resolv_conf_cannot_be_opened_until_it_is_right() {
+    use std::os::unix::fs::OpenOptionsExt;
+    let alloc = tempfile::tempdir().unwrap();
+    let task = task(alloc.path(), &json!({}));
+    let with = |server: &str| Dns { servers: vec![server.into()], ..Dns::default() };
+    let path = with("127.0.0.153").mount(&task).unwrap().host_path;
+    let lease = super::resolver::Lease::take(&task, with("10.0.0.5")).unwrap();
+    let opened = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
+    assert_eq!(opened.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    lease.give_up().unwrap();
+    assert_eq!(fs::read_to_string(path).unwrap(), "nameserver 10.0.0.5\n");
 }
 
 #[test]

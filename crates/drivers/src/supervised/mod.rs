@@ -75,6 +75,27 @@ impl Supervisors {
         }
     }
 
+    /// Moves a process of the agent's that outlives it to the supervisors' cgroup. It blocks.
+    pub fn adopt(&self, pid: u32) {
+        for dir in self.cgroups().map(Cgroups::supervisor_dirs).unwrap_or_default() {
+            // It does its work in the agent's cgroup too.
+            let _ = fs::write(dir.join("cgroup.procs"), pid.to_string());
+        }
+    }
+
+    /// Whether a run in `dir` is alive. Any process may ask.
+    pub async fn any_runs_in(dir: &Path) -> io::Result<bool> {
+        let (handle, spawner, reserved_cores) =
+            (File::open(dir)?, Mutex::default(), Default::default());
+        let this = Self { dir: dir.to_owned(), handle, cgroups: None, spawner, reserved_cores };
+        for run in this.runs()? {
+            if this.watch(&run).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// A socket's path holds 108 bytes at most, which a data directory alone may pass.
     fn socket_path(&self, run: &RunId) -> String {
         format!("/proc/self/fd/{}/{run}.socket", self.handle.as_raw_fd())

@@ -6,12 +6,13 @@
 use std::convert::Infallible;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
 use waggon_protocol::services::{CatalogNews, WatchCatalog};
 use waggon_protocol::{Call, Caller, Error, Options, Service, items};
 
@@ -20,13 +21,14 @@ use super::contents::Contents;
 const FORMAT: u32 = 1;
 /// Servers that are there answer well within this time, and then the stored copy is never used.
 const STORED_COPY_AFTER: Duration = Duration::from_secs(1);
-/// A busy catalog costs one write in this time.
-const SAVE_PAUSE: Duration = Duration::from_secs(10);
+/// The stored copy answers once the agent is killed, so it is written as often as this rate allows.
+const SAVED_BYTES_PER_SECOND: f64 = 200_000.0;
+const LONGEST_SAVE_PAUSE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Directory(pub(super) watch::Sender<Option<Contents>>);
+pub struct Directory(pub(super) watch::Sender<Option<Contents>>, Arc<Mutex<()>>);
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -98,25 +100,41 @@ impl Directory {
 
     async fn keep_stored(&self, file: PathBuf) {
         let mut changes = self.0.subscribe();
-        sleep(STORED_COPY_AFTER).await;
-        if self.0.borrow().is_none() {
-            let path = file.clone();
-            match on_disk(move || load(&path)).await {
-                Ok(catalog) if self.0.borrow().is_none() => drop(self.apply(catalog)),
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    tracing::warn!("cannot use {}: {error}", file.display());
-                }
-                _ => {}
+        if timeout(STORED_COPY_AFTER, changes.wait_for(Option::is_some)).await.is_err() {
+            self.load(&file).await;
+        }
+        loop {
+            changes.mark_unchanged();
+            self.save(&file).await;
+            let bytes = tokio::fs::metadata(&file).await.map_or(0, |it| it.len());
+            let seconds = bytes as f64 / SAVED_BYTES_PER_SECOND;
+            sleep(Duration::from_secs_f64(seconds.min(LONGEST_SAVE_PAUSE.as_secs_f64()))).await;
+            if changes.changed().await.is_err() {
+                return;
             }
         }
-        while changes.changed().await.is_ok() {
-            let (catalog, path) =
-                (changes.borrow_and_update().as_ref().map(Contents::whole), file.clone());
-            if let Err(error) = on_disk(move || catalog.map_or(Ok(()), |it| save(&path, it))).await
-            {
-                tracing::warn!("cannot write {}: {error}", file.display());
+    }
+
+    /// Takes the stored copy, if there is no other.
+    pub async fn load(&self, file: &Path) {
+        let path = file.to_owned();
+        match on_disk(move || load(&path)).await {
+            Ok(catalog) if self.0.borrow().is_none() => drop(self.apply(catalog)),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                tracing::warn!("cannot use {}: {error}", file.display());
             }
-            sleep(SAVE_PAUSE).await;
+            _ => {}
+        }
+    }
+
+    pub async fn save(&self, file: &Path) {
+        // Two writes would share one draft. The lock goes with the write, which cannot be cancelled.
+        let turn = self.1.clone().lock_owned().await;
+        let Some(catalog) = self.0.borrow().as_ref().map(Contents::whole) else { return };
+        let path = file.to_owned();
+        let write = move || save(&path, catalog).map(|()| drop(turn));
+        if let Err(error) = on_disk(write).await {
+            tracing::warn!("cannot write {}: {error}", file.display());
         }
     }
 }

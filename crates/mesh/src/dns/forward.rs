@@ -1,14 +1,34 @@
 //! Passes a query on to other name servers, and their reply back, byte for byte.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::{sleep, timeout};
 
-/// A stub resolver gives up after five seconds, and by then the second server has had its turn.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long each server has. A stub resolver waits as long, and then asks again.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A server that has not answered by then is joined by the next.
+const HEAD_START: Duration = Duration::from_secs(2);
+/// The same for a server that has missed it and not replied since. It is still asked first, because
+/// a later server may know fewer names.
+const SUSPECTS_HEAD_START: Duration = Duration::from_millis(200);
+
+/// Those servers. Without this, a dead first server would delay every lookup by seconds.
+static SUSPECTS: Mutex<BTreeSet<SocketAddr>> = Mutex::new(BTreeSet::new());
+
+/// The host's resolver.
+#[derive(Clone, Debug, Default)]
+pub struct Upstream {
+    pub servers: Vec<SocketAddr>,
+    pub searches: Vec<String>,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Transport {
@@ -16,27 +36,47 @@ pub(super) enum Transport {
     Tcp,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum NoReply {
+    /// No server is there, or none could be asked.
+    Failure,
+    /// A server may be there, and may have an answer.
+    Silence,
+}
+
 /// The first reply that is no failure of the server itself, or else the last.
 pub(super) async fn forward(
     query: &[u8],
     servers: &[SocketAddr],
     by: Transport,
-) -> Option<Vec<u8>> {
-    const SERVER_FAILURE: u8 = 2;
-    const REFUSED: u8 = 5;
-    let mut last = None;
-    for server in servers {
-        if let Ok(Ok(reply)) = tokio::time::timeout(PATIENCE, exchange(query, *server, by)).await {
-            if reply
-                .get(3)
-                .is_some_and(|flags| ![SERVER_FAILURE, REFUSED].contains(&(flags & 0x0f)))
-            {
-                return Some(reply);
-            }
-            last = Some(reply);
+) -> Result<Vec<u8>, NoReply> {
+    let (mut servers, mut asked) = (servers.iter().copied(), FuturesUnordered::new());
+    let (mut last, mut why) = (None, NoReply::Failure);
+    loop {
+        let next = servers.next();
+        asked.extend(next.map(|server| async move {
+            let exchanged = timeout(PATIENCE, exchange(query, server, by)).await;
+            exchanged.inspect(|_| _ = SUSPECTS.lock().remove(&server))
+        }));
+        let is_suspect = next.is_some_and(|server| SUSPECTS.lock().contains(&server));
+        let head_start = if is_suspect { SUSPECTS_HEAD_START } else { HEAD_START };
+        tokio::select! {
+            outcome = asked.next() => match outcome {
+                None => return last.ok_or(why),
+                Some(Ok(Ok(reply))) if is_answer(&reply) => return Ok(reply),
+                Some(Ok(Ok(reply))) => last = Some(reply),
+                Some(Ok(Err(_))) => {}
+                Some(Err(_)) => why = NoReply::Silence,
+            },
+            () = sleep(head_start), if servers.len() > 0 => SUSPECTS.lock().extend(next),
         }
     }
-    last
+}
+
+fn is_answer(reply: &[u8]) -> bool {
+    const SERVER_FAILURE: u8 = 2;
+    const REFUSED: u8 = 5;
+    reply.get(3).is_some_and(|flags| ![SERVER_FAILURE, REFUSED].contains(&(flags & 0x0f)))
 }
 
 async fn exchange(query: &[u8], server: SocketAddr, by: Transport) -> io::Result<Vec<u8>> {

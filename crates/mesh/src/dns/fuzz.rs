@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::forward::Transport;
-use super::listener::Responder;
+use super::responder::Responder;
 use super::{Audience, Directory, directory};
 
 /// Answers `packet` from the stored catalog. A host's listener forwards nothing.
@@ -14,6 +14,6 @@ pub async fn answer(catalog: &Path, packet: &[u8]) -> bool {
     if !directory.apply(catalog) || directory.0.borrow().is_none() {
         return false;
     }
-    let responder = Responder { directory, audience: Audience::Host };
+    let responder = Responder::new(directory, Audience::Host);
     responder.respond(packet, Transport::Udp).await.is_some()
 }

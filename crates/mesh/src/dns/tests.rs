@@ -29,7 +29,7 @@ pub(super) fn news(index: u64, whole: bool, edits: Vec<CatalogEdit>) -> CatalogN
     CatalogNews { stamp: Stamp { cluster: ClusterId::MIN, epoch: Epoch::MIN, index }, whole, edits }
 }
 
-fn catalog() -> CatalogNews {
+pub(super) fn catalog() -> CatalogNews {
     let lines = [
         "default Web 10.0.0.1 81 dc1 passing V1.2",
         "default Web 10.0.0.1 82 dc1 warning",
@@ -46,7 +46,7 @@ fn catalog() -> CatalogNews {
     news(5, true, instances.chain([CatalogEdit::PutNode(node)]).collect())
 }
 
-fn listen(audience: Audience) -> (SocketAddr, Arc<Directory>) {
+pub(super) fn listen(audience: Audience) -> (SocketAddr, Arc<Directory>) {
     let directory = Arc::new(Directory::default());
     directory.apply(catalog());
     // A port that is free for TCP may be taken for UDP.
@@ -55,18 +55,19 @@ fn listen(audience: Audience) -> (SocketAddr, Arc<Directory>) {
         Some((address, Listener::bind(address).ok()?))
     });
     let (address, listener) = bound.unwrap();
-    tokio::spawn(listener.serve(directory.clone(), audience));
+    let shared = directory.clone();
+    tokio::spawn(async move { listener.serve(shared, audience, Default::default()).await });
     (address, directory)
 }
 
-async fn send(server: SocketAddr, question: &str, by: Transport) -> Message {
+pub(super) async fn send(server: SocketAddr, question: &str, by: Transport) -> Message {
     let (name, kind) = question.split_once(' ').unwrap();
     let mut query = Message::query();
     query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind.parse().unwrap()));
     Message::from_vec(&forward(&query.to_vec().unwrap(), &[server], by).await.unwrap()).unwrap()
 }
 
-async fn ask(server: SocketAddr, question: &str) -> String {
+pub(super) async fn ask(server: SocketAddr, question: &str) -> String {
     let reply = send(server, question, Transport::Udp).await;
     let mut records: Vec<_> = reply.answers.iter().map(|it| it.data.to_string()).collect();
     records.sort();
@@ -145,11 +146,12 @@ async fn a_task_sees_its_own_namespace_and_has_other_names_forwarded() {
         }
     });
     let task = |name| {
-        let upstream = || Vec::from_iter(UPSTREAM.get().copied());
+        let servers = || Vec::from_iter(UPSTREAM.get().copied());
         listen(Audience::Task {
             has_consul: tokio::sync::watch::channel(false).1,
             namespace: Namespace::new(name),
-            upstream,
+            bare_names: false,
+            upstream: Box::new(move || Upstream { servers: servers(), searches: Vec::new() }),
         })
         .0
     };

@@ -1,4 +1,4 @@
-//! Serves DNS on the host, if `ports.dns` is set.
+//! Serves `ports.dns` on an agent with no client. A client serves it with its tasks' listeners.
 
 use std::sync::Arc;
 
@@ -15,23 +15,27 @@ pub(super) fn bind(settings: &Settings) -> Result<Vec<Listener>> {
         Listener::bind(*addr)
             .with_context(|| format!("cannot listen on {addr} for DNS (ports.dns)"))
     };
-    settings.addresses.dns_bind.iter().map(bind).collect()
+    settings
+        .addresses
+        .dns_bind
+        .iter()
+        .filter(|_| !settings.config.client.enabled)
+        .map(bind)
+        .collect()
 }
 
-/// A client shares its copy of the catalog with its tasks' listeners.
 pub(super) fn serve(sockets: Vec<Listener>, front: &Arc<Front>, tasks: &mut JoinSet<()>) {
     if sockets.is_empty() {
         return;
     }
-    let directory = front.client.as_ref().map(|client| client.directory()).unwrap_or_else(|| {
-        let (directory, front) = (Arc::new(Directory::default()), front.clone());
-        let own = directory.clone();
-        tasks.spawn(async move {
-            own.follow(front.upstream.service(), WatchCatalog { node: None }, None).await;
-        });
-        directory
-    });
+    let (directory, front) = (Arc::new(Directory::default()), front.clone());
     for socket in sockets {
-        tasks.spawn(socket.serve(directory.clone(), Audience::Host));
+        let directory = directory.clone();
+        tasks.spawn(
+            async move { socket.serve(directory, Audience::Host, Default::default()).await },
+        );
     }
+    tasks.spawn(async move {
+        directory.follow(front.upstream.service(), WatchCatalog { node: None }, None).await;
+    });
 }

@@ -225,6 +225,7 @@ pub(super) fn client(settings: &Settings) -> Result<Option<waggon_client::Config
     let volumes = client.host_volumes.iter();
     let roots = client.chroot_env.iter().map(|(host, inside)| (host.into(), inside.into()));
     Ok(Some(waggon_client::Config {
+        dns_bind: settings.addresses.dns_bind.clone(),
         state_dir: unless_default(client.state_dir.clone())
             .map_or(defaults.state_dir, PathBuf::from),
         alloc_dir: unless_default(client.alloc_dir.clone())

@@ -1,0 +1,117 @@
+//! The table of a node's DNS listeners, and the loop that serves whatever is in it.
+//!
+//! The agent and its standby run the same loop, on the same sockets.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+use waggon_mesh::dns::{Audience, Directory, Listener};
+use waggon_model::{AllocId, Namespace};
+use waggon_network::dns_port::HostTable;
+
+use super::resolvers;
+
+/// How long a stop waits for the queries that are with the host's servers.
+const LAST_QUERIES: Duration = Duration::from_secs(2);
+/// Between two tries to keep the host's port rewritten.
+const GUARD_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) type Table = BTreeMap<Place, Arc<Bound>>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Place {
+    /// An address of `ports.dns`.
+    Port(SocketAddr),
+    /// For the tasks of one namespace that are on the host's network.
+    HostNetwork(Ipv4Addr),
+    /// The network of an allocation or of one of its containers, which `identity` tells apart.
+    Namespace { alloc: AllocId, identity: u64, address: Ipv4Addr },
+}
+
+/// The tasks that ask at a listener.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Askers {
+    pub namespace: Namespace,
+    pub bare_names: bool,
+    /// A container engine's server for their network, which is asked before the host's.
+    #[serde(default)]
+    pub engines_server: Option<IpAddr>,
+}
+
+pub(super) struct Bound {
+    /// `None` is anyone who reaches the host.
+    pub askers: Option<Askers>,
+    pub listener: Listener,
+}
+
+/// What the listeners answer from.
+pub(super) struct Sources {
+    pub directory: Arc<Directory>,
+    pub has_consul: watch::Receiver<bool>,
+    pub host_table: HostTable,
+}
+
+impl Sources {
+    fn audience(&self, askers: Option<Askers>) -> Audience {
+        askers.map_or(Audience::Host, |it| Audience::Task {
+            namespace: it.namespace,
+            bare_names: it.bare_names,
+            upstream: Box::new(move || resolvers::upstream(it.engines_server)),
+            has_consul: self.has_consul.clone(),
+        })
+    }
+}
+
+pub(super) fn is_on_host_network(table: &Table) -> bool {
+    table.keys().any(|place| matches!(place, Place::HostNetwork(_)))
+}
+
+pub(super) async fn serve(
+    table: &watch::Sender<Table>,
+    sources: &Sources,
+    stop: &CancellationToken,
+) {
+    let tasks = TaskTracker::new();
+    let follow = async {
+        let (mut changes, mut served) = (table.subscribe(), BTreeMap::<_, (_, DropGuard)>::new());
+        loop {
+            let now = changes.borrow_and_update().clone();
+            served.retain(|place, (bound, _)| {
+                now.get(place).is_some_and(|it| Arc::ptr_eq(it, bound))
+            });
+            for (place, bound) in now {
+                served.entry(place).or_insert_with(|| {
+                    let (own, end) = (bound.clone(), CancellationToken::new());
+                    let (directory, ended) = (sources.directory.clone(), end.clone());
+                    let audience = sources.audience(bound.askers.clone());
+                    tasks
+                        .spawn(async move { own.listener.serve(directory, audience, ended).await });
+                    (bound, end.drop_guard())
+                });
+            }
+            let _ = changes.changed().await;
+        }
+    };
+    stop.run_until_cancelled(futures::future::join(follow, guard_host_table(table, sources))).await;
+    tasks.close();
+    let _ = tokio::time::timeout(LAST_QUERIES, tasks.wait()).await;
+}
+
+async fn guard_host_table(table: &watch::Sender<Table>, sources: &Sources) {
+    let _ = table.subscribe().wait_for(is_on_host_network).await;
+    let mut said = String::new();
+    loop {
+        let Err(error) = sources.host_table.guard().await;
+        if said != error.to_string() {
+            said = error.to_string();
+            tracing::error!("names may not resolve for tasks on the host's network: {said}");
+        }
+        tokio::time::sleep(GUARD_PAUSE).await;
+    }
+}

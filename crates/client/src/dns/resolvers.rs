@@ -1,0 +1,86 @@
+//! The host's name servers, and what a task's driver is told about its own.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+
+use waggon_drivers::{Dns, Isolation, Resolvers};
+use waggon_mesh::dns::Upstream;
+use waggon_model::job::Network;
+use waggon_network::Attachment;
+
+use super::listeners::Place;
+use crate::setting::Setting;
+
+pub(super) const PORT: u16 = 53;
+pub(super) const SYSTEMD_STUB: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+const HOSTS_OWN: &str = "/etc/resolv.conf";
+/// The servers that systemd's resolver on the loopback address itself asks.
+const BEHIND_SYSTEMD: &str = "/run/systemd/resolve/resolv.conf";
+
+fn read(path: &str) -> Dns {
+    Dns::parse(&String::from_utf8_lossy(&fs::read(path).unwrap_or_default()))
+}
+
+/// `block` is the group's `network`, resolved. The listener on the host's network is added later,
+/// for a task that turns out to need it.
+pub(crate) fn of_task(
+    Setting { node, assigned, isolation, .. }: &Setting,
+    block: Option<&Network>,
+    network: Option<&Attachment>,
+) -> Resolvers {
+    if *isolation == Isolation::None {
+        return Resolvers::default();
+    }
+    let written = block.and_then(|block| block.dns.clone());
+    let written =
+        written.map(|it| Dns { servers: it.servers, searches: it.searches, options: it.options });
+    let of_plugins = network.map(|it| Dns {
+        servers: it.name_servers.clone(),
+        searches: it.search_domains.clone(),
+        options: it.resolver_options.clone(),
+    });
+    let (host, alloc) = (read(HOSTS_OWN), assigned.alloc.id);
+    let place =
+        |it: &Attachment| Place::Namespace { alloc, identity: it.identity, address: Dns::AGENT };
+    Resolvers {
+        reachable: reachable(&host),
+        host,
+        of_plugins: of_plugins.unwrap_or_default(),
+        written: written.unwrap_or_default(),
+        on_host: None,
+        in_group: network.is_some_and(|it| node.dns.has(&place(it))),
+        in_container: super::tasks::is_wanted(assigned),
+    }
+}
+
+/// From another namespace, a server on the host's loopback address is out of reach.
+fn reachable(host: &Dns) -> Vec<String> {
+    let is_remote = |server: &String| !server.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let own: Vec<_> = host.servers.iter().cloned().filter(is_remote).collect();
+    match own.is_empty() {
+        true => read(BEHIND_SYSTEMD).servers.into_iter().filter(is_remote).collect(),
+        false => own,
+    }
+}
+
+pub(super) fn asks_stub() -> bool {
+    read(HOSTS_OWN).servers.contains(&SYSTEMD_STUB.to_string())
+}
+
+/// Where a task's other names go. With no server named, resolvers ask the host itself.
+pub(super) fn upstream(first: Option<IpAddr>) -> Upstream {
+    let Dns { servers, searches, .. } = read(HOSTS_OWN);
+    let mut servers: Vec<_> = servers.iter().filter_map(|server| address_of(server)).collect();
+    if servers.is_empty() {
+        servers.push((Ipv4Addr::LOCALHOST, PORT).into());
+    }
+    servers.splice(0..0, first.map(|ip| SocketAddr::new(ip, PORT)));
+    Upstream { servers, searches }
+}
+
+/// A router's link-local address comes with its interface, as in `fe80::1%eth0`.
+fn address_of(server: &str) -> Option<SocketAddr> {
+    // This check keeps the C library from looking up a name.
+    server.split('%').next()?.parse::<IpAddr>().ok()?;
+    (server, PORT).to_socket_addrs().ok()?.next()
+}
