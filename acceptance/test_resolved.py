@@ -103,6 +103,7 @@ def test_services_resolve_on_the_host_until_the_package_is_removed(lab):
 
     assert_resolves()
     package.stop()
+    assert_resolves()
     resolved.stop()
     resolved.start()
     assert "~consul" in host.run("resolvectl", "domain", "waggon-dns").stdout
