@@ -15,7 +15,8 @@ fn node(mut fields: serde_json::Value) -> NamedNode {
 fn task_of(namespace: &str) -> Audience {
     Audience::Task {
         namespace: Namespace::new(namespace),
-        upstream: Vec::new,
+        bare_names: false,
+        upstream: Box::new(Default::default),
         has_consul: tokio::sync::watch::channel(false).1,
     }
 }
