@@ -15,12 +15,12 @@ CONSUL_AT_ITS_BEST = "dns_config { use_cache = true }"
 def offering(first: int) -> Json:
     offer = without_rollout(job(f"offer-{first}"))
     offer["TaskGroups"][0]["Services"] = [
-        {"Name": f"app{number}", "Address": f"10.9.{instance}.{number}", "PortLabel": "http"}
-        | {"Tags": [f"copy{instance}"]}
+        {"Name": f"app{number}", "Address": f"10.9.{instance}.{number}", "PortLabel": f"p{instance}"}
         for number in range(first, first + SERVICES_PER_JOB)
         for instance in range(INSTANCES)
     ]
-    offer["TaskGroups"][0]["Networks"] = [{"DynamicPorts": [{"Label": "http"}]}]
+    ports = [{"Label": f"p{instance}"} for instance in range(INSTANCES)]
+    offer["TaskGroups"][0]["Networks"] = [{"DynamicPorts": ports}]
     return offer
 
 
