@@ -55,10 +55,10 @@ pub(crate) fn of_task(
 
 /// From another namespace, a server on the host's loopback address is out of reach.
 fn reachable(host: &Dns) -> Vec<String> {
-    let is_remote = |server: &String| !server.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    let own: Vec<_> = host.servers.iter().cloned().filter(is_remote).collect();
+    let is_remote = |server: &str| !server.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let own: Vec<_> = host.servers.iter().filter(|it| is_remote(it)).cloned().collect();
     match own.is_empty() {
-        true => read(BEHIND_SYSTEMD).servers.into_iter().filter(is_remote).collect(),
+        true => read(BEHIND_SYSTEMD).servers.into_iter().filter(|it| is_remote(it)).collect(),
         false => own,
     }
 }

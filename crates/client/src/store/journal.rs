@@ -23,6 +23,7 @@ const MAX_GROWTH_BYTES: usize = 256 * 1024;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[expect(clippy::large_enum_variant, reason = "one line is in memory at a time")]
 enum Line<'a> {
     Format(u32),
     Assigned(Cow<'a, Assigned>),
