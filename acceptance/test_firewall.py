@@ -134,6 +134,40 @@ def test_a_drop_in_forward_holds_at_first_after_a_reload_and_when_it_is_appended
     until(lambda: not site.reaches(site.barred.ip), "reject")
 
 
+def add_native_rule(host, chain, ip):
+    """A rule that iptables cannot read, in its own table."""
+    host.run("nft", f"add rule ip filter {chain} ip daddr {{ {ip}, 192.0.2.9 }} ct state new drop")
+    assert "incompatible" in host.run("iptables-save", "-t", "filter").stdout
+
+
+@ITS_OWN
+@pytest.mark.parametrize("policy", ["DROP", "ACCEPT"])
+def test_rules_written_with_nft_in_iptables_table_change_nothing(site, policy):
+    site.node.run("iptables", "-P", "FORWARD", policy)
+    site.node.run("iptables", "-A", "INPUT", "-s", "192.0.2.1", "-j", "DROP")
+    add_native_rule(site.node, "INPUT", "192.0.2.5")
+    site.start().assert_serves()
+    assert site.reaches(site.barred.ip) and site.reaches(site.far.ip)
+    site.node.run("iptables", "-A", "NOMAD-ADMIN", "-d", site.barred.ip, "-j", "REJECT")
+    assert not site.reaches(site.barred.ip)
+    add_native_rule(site.node, "NOMAD-ADMIN", site.far.ip)
+    site.node.run("iptables", "-F", "FORWARD")
+    until(lambda: "NOMAD-ADMIN" in site.node.run("iptables", "-S", "FORWARD").stdout, "repair")
+    site.assert_serves()
+    assert not site.reaches(site.far.ip)
+    site.stop("app")
+    assert "waggon" not in site.node.run("iptables", "-S", "FORWARD").stdout
+
+
+@ITS_OWN
+def test_a_forward_chain_that_cannot_be_read_is_warned_of(site):
+    site.node.run("iptables", "-A", "FORWARD", "-s", "192.0.2.1", "-j", "DROP")
+    add_native_rule(site.node, "FORWARD", site.barred.ip)
+    site.start().assert_serves()
+    assert "cannot read iptables' FORWARD chain" in site.agent.log()
+    assert not site.reaches(site.barred.ip)
+
+
 @ITS_OWN
 def test_the_accepts_that_an_earlier_release_put_first_are_moved(site):
     site.node.run("iptables", "-P", "FORWARD", "DROP")

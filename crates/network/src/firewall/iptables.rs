@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
+use std::sync::Once;
 
+use super::nft;
 use crate::program;
 
 const ADMIN: &str = "NOMAD-ADMIN";
@@ -16,6 +18,8 @@ const ATTEMPTS: usize = 3;
 
 /// One family's rules in one of the kernel's two implementations, which filter independently.
 pub(super) struct Backend {
+    family: &'static str,
+    iptables: PathBuf,
     save: PathBuf,
     restore: PathBuf,
     pub is_legacy: bool,
@@ -25,10 +29,11 @@ pub(super) struct Backend {
 
 impl Backend {
     /// `family` is `ip` or `ip6`.
-    pub(super) fn all(family: &str) -> Vec<Self> {
+    pub(super) fn all(family: &'static str) -> Vec<Self> {
         let find = |variant: &str, is_legacy, is_default| {
-            let tool = |verb| program::find(&format!("{family}tables{variant}-{verb}"));
-            Some(Self { save: tool("save")?, restore: tool("restore")?, is_legacy, is_default })
+            let tool = |verb| program::find(&format!("{family}tables{variant}{verb}"));
+            let (iptables, save, restore) = (tool("")?, tool("-save")?, tool("-restore")?);
+            Some(Self { family, iptables, save, restore, is_legacy, is_default })
         };
         let plain = program::find(&format!("{family}tables")).and_then(|it| it.canonicalize().ok());
         let prefers_nft = plain.is_some_and(|it| it.ends_with("xtables-nft-multi"));
@@ -42,16 +47,56 @@ impl Backend {
         find("", !prefers_nft, true).into_iter().chain(other).collect()
     }
 
+    /// None where the kernel lacks this backend, or `FORWARD` cannot be read.
+    async fn read(&self) -> Option<String> {
+        match program::output(&self.save, &["-t", "filter"], "").await {
+            Ok(saved) if !saved.contains("' is incompatible") => Some(saved),
+            _ if self.is_legacy => None,
+            _ => self.read_by_chain().await,
+        }
+    }
+
+    /// One rule that was written with `nft` makes `iptables-save` refuse the whole table. This gives
+    /// the chains that forwarded packets may pass, in the same form.
+    async fn read_by_chain(&self) -> Option<String> {
+        // iptables has the same complaint about a chain that is missing and one that it cannot read.
+        let listing = nft(&["--terse", "list", "table", self.family, "filter"], "").await.ok()?;
+        let names = listing.lines().filter_map(|it| it.strip_prefix("\tchain ")?.split(' ').next());
+        let mut unread = BTreeSet::from_iter(names);
+        let mut pending =
+            [ADMIN, DOCKER_USER, "FORWARD_ZONES", "FORWARD"].map(String::from).to_vec();
+        let mut saved = String::new();
+        while let Some(chain) = pending.pop() {
+            if !unread.remove(chain.as_str()) {
+                continue;
+            }
+            match program::output(&self.iptables, &["-w", "-S", &chain], "").await {
+                Ok(rules) => {
+                    pending.extend(rules.lines().filter_map(target));
+                    saved += &as_saved(&chain, Some(&rules));
+                }
+                Err(error) if chain == "FORWARD" => {
+                    static WARNING: Once = Once::new();
+                    WARNING.call_once(|| {
+                        tracing::warn!(
+                            "cannot read iptables' FORWARD chain, so it must itself call {ADMIN} \
+                             and accept the bridge's traffic: {error}"
+                        );
+                    });
+                    return None;
+                }
+                Err(_) => saved += &as_saved(&chain, None),
+            }
+        }
+        Some(saved)
+    }
+
     /// Puts the rules of `owner` in their places, or removes them if there is no bridge. Returns
     /// the table as it was.
     pub(super) async fn arrange(&self, owner: &str, bridge: Option<&str>) -> io::Result<String> {
         let mut attempts = 1..ATTEMPTS;
         loop {
-            // It fails where the kernel lacks this backend, or the table was written with `nft`.
-            let saved = program::output(&self.save, &["-t", "filter"], "").await;
-            let Some(saved) = saved.ok().filter(|it| !it.contains("' is incompatible")) else {
-                return Ok(String::new());
-            };
+            let Some(saved) = self.read().await else { return Ok(String::new()) };
             let table = Table::parse(&saved);
             let changes =
                 table.changes(owner, bridge.filter(|_| self.is_default || table.filters()));
@@ -76,6 +121,14 @@ impl Backend {
             }
         }
     }
+}
+
+/// Turns what `iptables -S` prints of a chain into what `iptables-save` would. A chain that cannot be
+/// read may accept anything.
+fn as_saved(chain: &str, listed: Option<&str>) -> String {
+    let Some(listed) = listed else { return format!(":{chain} -\n-A {chain} -j ACCEPT\n") };
+    let policy = listed.lines().find_map(|it| it.strip_prefix("-P ")?.split(' ').nth(1));
+    format!(":{chain} {}\n{listed}", policy.unwrap_or("-"))
 }
 
 /// The `filter` table, as `iptables-save` prints it.
@@ -268,6 +321,18 @@ mod tests {
         let log = r#"-m comment --comment "a \" -j ACCEPT" -j LOG"#;
         let found = arranged(head, &[log, "-j outer", CALL], Some("nomad"));
         assert_eq!(found, [log, CALL, "-j outer"]);
+    }
+
+    #[test]
+    fn chains_that_are_read_one_by_one_keep_their_policy_and_an_unread_one_may_accept() {
+        let chains = [
+            ("FORWARD", Some("-P FORWARD DROP\n")),
+            ("empty", Some("-N empty\n")),
+            ("native", None),
+        ];
+        let head = chains.map(|(chain, listed)| as_saved(chain, listed)).concat();
+        let found = arranged(&head, &["-j empty", "-j native"], Some("nomad"));
+        assert_eq!(found, ["-j empty", CALL, "-j native", OUT, IN]);
     }
 
     #[test]
