@@ -8,12 +8,10 @@ use futures::StreamExt;
 use tokio::sync::broadcast::{self, error::RecvError};
 use waggon_model::acl::Grants;
 use waggon_model::rendezvous::{self, Candidate};
-use waggon_model::{
-    CheckStatus, DNS_LABEL, IdPrefix, Instance, ListedServer, Node, NodeStatus, withhold_silent,
-};
+use waggon_model::{CheckStatus, DNS_LABEL, IdPrefix, Instance, ListedServer, Node, NodeStatus};
 use waggon_protocol::services::*;
 use waggon_protocol::{Allowed, Error, Items, Router, Scope, Written};
-use waggon_state::{Change, Command, State, Table};
+use waggon_state::{Change, Command, State, Table, instances_to_give};
 
 use crate::Server;
 use crate::assignments::stamp;
@@ -94,9 +92,7 @@ pub(crate) fn given<'a>(
         (&a.job.namespace, &a.service.name) == (&b.job.namespace, &b.service.name)
     };
     for service in all.chunk_by(is_alike) {
-        let mut service = service.to_vec();
-        withhold_silent(&mut service, |it| it.is_silent);
-        kept.extend(service);
+        kept.extend(instances_to_give(service.to_vec()));
     }
     kept.into_iter()
 }

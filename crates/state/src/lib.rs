@@ -43,6 +43,7 @@ pub use jobs::Registration;
 pub use launches::Dispatch;
 pub use plan::{Conclusion, Placement, Plan, RolloutStep, Step};
 pub use records::{Record, Restorer};
+pub use services::instances_to_give;
 pub use tables::{ADDRESS_LEVEL, FEATURE_LEVEL, Identity, SUCCESSION_LEVEL, State};
 pub use usage::Usage;
 pub use variables::{RootKeyEdit, VariableEdit};

@@ -8,10 +8,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
-use waggon_model::{Alloc, Instance, InstanceKey, Namespace, NodeInfo, ServiceRegistration};
+use waggon_model::{
+    Alloc, CheckStatus, Instance, InstanceKey, Namespace, NodeInfo, ServiceRegistration,
+    withhold_silent,
+};
 
 use crate::txn::Txn;
 use crate::{Change, Delta, Refusal, State};
+
+/// Leaves out the silent ones of one service's instances, unless only critical ones would be left
+/// in place of healthy ones.
+pub fn instances_to_give(mut all: Vec<&Arc<Instance>>) -> Vec<&Arc<Instance>> {
+    let healthy = || all.iter().filter(|it| it.service.health() != CheckStatus::Critical);
+    if healthy().next().is_none() || healthy().any(|it| !it.is_silent) {
+        withhold_silent(&mut all, |it| it.is_silent);
+    }
+    all
+}
 
 /// What the allocation should have in the catalog.
 pub(crate) fn offered(alloc: &Alloc) -> &[Arc<ServiceRegistration>] {
@@ -122,9 +135,7 @@ impl State {
         namespace: &'a Namespace,
         name: &'a str,
     ) -> Vec<&'a Arc<Instance>> {
-        let mut all = self.instances_named(namespace, name).collect();
-        waggon_model::withhold_silent(&mut all, |it| it.is_silent);
-        all
+        instances_to_give(self.instances_named(namespace, name).collect())
     }
 
     pub fn instances_of<'a>(&'a self, alloc: &'a Alloc) -> impl Iterator<Item = &'a Arc<Instance>> {

@@ -38,7 +38,7 @@ pub(super) fn answer(
             let namespace = namespace(question, audience);
             let mut healthy =
                 namespace.as_ref().map(|it| catalog.endpoints(it, name)).unwrap_or_default();
-            healthy.retain(|it| !it.is_critical && is_here(it.datacenter) && has_tag(it));
+            healthy.retain(|it| is_here(it.datacenter) && has_tag(it));
             healthy.shuffle(&mut rand::rng());
             add_instances(reply, query, question.domain, &healthy);
             !healthy.is_empty()

@@ -39,7 +39,7 @@ pub(super) struct Endpoint<'a> {
     pub weight: u32,
     pub tags: &'a [String],
     pub datacenter: &'a str,
-    pub is_critical: bool,
+    is_critical: bool,
     is_silent: bool,
 }
 
@@ -95,7 +95,8 @@ impl Contents {
         self.listed(namespace, name).map(|it| &*it.instance)
     }
 
-    /// The namespace's instances of the service and the agents', less those that silence withholds.
+    /// The namespace's instances of the service and the agents', less those that are critical, and
+    /// then less those that silence withholds.
     pub(super) fn endpoints<'a>(
         &'a self,
         namespace: &'a Namespace,
@@ -122,7 +123,7 @@ impl Contents {
                 is_silent: it.is_silent,
             })
         });
-        let mut all = of_jobs.chain(of_agents).collect();
+        let mut all = of_jobs.chain(of_agents).filter(|it| !it.is_critical).collect();
         withhold_silent(&mut all, |it: &Endpoint<'_>| it.is_silent);
         all
     }

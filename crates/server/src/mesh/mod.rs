@@ -21,7 +21,7 @@ use waggon_protocol::consul::API_ATTRIBUTE;
 use waggon_protocol::identity::OwnTask;
 use waggon_protocol::mesh::*;
 use waggon_protocol::{Allowed, Error, Router, Written};
-use waggon_state::{Command, State, Table};
+use waggon_state::{Command, State, Table, instances_to_give};
 
 use self::authority::Authority;
 use crate::assignments::stamp;
@@ -157,16 +157,14 @@ impl Placed {
 
 /// The proxies that are healthy themselves and stand before a healthy instance of the service.
 fn peers(state: &State, service: &ServiceName, datacenter: &str) -> Vec<SocketAddr> {
-    let is_fit = |it: &&Arc<Instance>| {
-        it.service.health() != CheckStatus::Critical
-            && (datacenter.is_empty() || it.datacenter == datacenter)
-    };
-    let instances = state.instances_given(&service.namespace, &service.name).into_iter();
+    let is_fit = |it: &&Arc<Instance>| it.service.health() != CheckStatus::Critical;
+    let instances = state.instances_named(&service.namespace, &service.name);
     let healthy: BTreeSet<_> = instances.filter(is_fit).map(|it| it.alloc).collect();
     let name = sidecar_service_name(&service.name);
-    let proxies = state.instances_given(&service.namespace, &name).into_iter().filter(is_fit);
-    proxies
-        .filter(|it| healthy.contains(&it.alloc))
+    let proxies = state.instances_named(&service.namespace, &name).filter(is_fit);
+    instances_to_give(proxies.filter(|it| healthy.contains(&it.alloc)).collect())
+        .into_iter()
+        .filter(|it| datacenter.is_empty() || it.datacenter == datacenter)
         .filter_map(|it| Some(SocketAddr::new(it.service.address.parse().ok()?, it.service.port)))
         .collect()
 }

@@ -166,3 +166,12 @@ fn a_silent_instance_is_given_only_if_all_are_silent() {
         check(&catalog, &Audience::Host, &[("web.service.consul. A", expected)]);
     }
 }
+
+#[test]
+fn a_critical_instance_is_no_reason_to_withhold_a_silent_one() {
+    let mut catalog = catalog();
+    let silent = instance("default six fd00::7 80 dc1 passing");
+    catalog
+        .edit(CatalogEdit::PutInstance(Instance { is_silent: true, ..(*silent).clone() }.into()));
+    check(&catalog, &Audience::Host, &[("six.service.consul. AAAA", "fd00::7")]);
+}
