@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from jobs import IDLE, block, fetch, group, job, port, stays, task, template
+from jobs import IDLE, block, fetch, group, job, port, start, stays, task, template
 from lab import IS_NOMAD, until
 from meshjobs import backend, caller
 from probes import on_node
@@ -15,6 +15,8 @@ PORTS = "" if IS_NOMAD else block("ports", dns=8600, consul=8500)
 PROMISE = 5
 # Longer than any of the ways to a verdict.
 WATCHED = 7
+# Longer than it takes a server to try a node's port again, twice.
+PORT_CHECK = 13
 
 
 def ips(agents):
@@ -138,6 +140,63 @@ def test_an_agent_that_is_stopped_for_an_upgrade_keeps_its_instances(lab, has_fi
     stays(lambda: given() == ips([client, other]), "both are given")
     host.unplug()
     until(lambda: given() == ips([other]), "withdrawal", PROMISE)
+
+
+def test_a_firewall_that_comes_later_is_not_taken_for_a_lost_host(lab):
+    [server], clients = lab.cluster(1, 2, PORTS)
+    given = run_everywhere(server, clients)
+    drop_input(clients[0].host, f"ip saddr {server.host.ip} tcp dport 4646")
+    stays(lambda: given() == ips(clients), "both are given", PORT_CHECK)
+    clients[0].stop()
+    stays(lambda: given() == ips(clients), "both are given", WATCHED)
+
+
+def test_a_silent_instance_is_given_if_the_others_are_critical(lab):
+    [server], (silent, sick) = lab.cluster(1, 2, PORTS)
+    given = run_everywhere(server, [silent, sick])
+    failing = block("check", type="tcp", interval="1s", timeout="1s")
+    for node, checks in (("client0", []), ("client1", [failing])):
+        service = block("service", *checks, name="api", port="http")
+        start(server, f"on-{node}", on_node(node), port(), service, task())
+
+    def healthy():
+        health = json.loads(fetch(f"{server.host.ip}:8500", "/v1/health/service/api?passing"))
+        return [
+            set(dig(server, "api.service.consul")),
+            {it["Service"]["Address"] for it in health},
+            {it["Address"] for it in server.get("/v1/service/api?passing")},
+        ]
+
+    until(lambda: len(server.get("/v1/service/api")) == 2, "both instances")
+    until(lambda: healthy() == 3 * [ips([silent])], "the healthy one")
+    with silent.frozen():
+        until(lambda: given() == ips([sick]), "withdrawal", PROMISE)
+        assert healthy() == 3 * [ips([silent])]
+
+
+@pytest.mark.parametrize("role", ["leader", "follower"])
+def test_a_node_that_goes_with_its_server_is_withheld(cluster, role):
+    servers, clients, _ = cluster
+    rack = servers[role == "follower"], clients[role == "leader"]
+
+    def given():
+        return set(dig(servers[2], "web.service.consul"))
+
+    stays(lambda: given() == ips(clients), "both are given")
+    for agent in rack:
+        agent.host.unplug()
+    until(lambda: given() == ips(clients) - ips(rack), "withdrawal", PROMISE)
+    for agent in rack:
+        agent.host.plug_in()
+    until(lambda: given() == ips(clients), "return")
+
+
+def test_a_node_behind_a_firewall_is_not_withheld_when_its_server_goes(cluster):
+    servers, clients, given = cluster
+    drop_input(clients[0].host, f"ip saddr {{ {', '.join(ips(servers))} }} tcp dport 4646")
+    stays(lambda: given() == ips(clients), "both are given", PORT_CHECK + 1)
+    servers[1].host.unplug()
+    stays(lambda: given() == ips(clients), "both are given", WATCHED)
 
 
 @pytest.mark.parametrize("fault", ["dies", "is paused", "is cut off", "loses its clients"])

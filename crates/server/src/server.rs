@@ -100,6 +100,8 @@ impl Server {
                 .run_until_cancelled_owned(crate::access::vault::keep_token(server.clone())),
         );
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(leader::run(server.clone())));
+        let watching_orphans = crate::silence::orphans::run(server.clone());
+        tokio::spawn(server.stopped.clone().run_until_cancelled_owned(watching_orphans));
         let namer = server.clone();
         let naming_acls = async move { namer.keep_naming_acls().await };
         tokio::spawn(server.stopped.clone().run_until_cancelled_owned(naming_acls));

@@ -5,8 +5,10 @@
 //! ```
 //!
 //! Promise: this never marks a node down. Each server watches the nodes that are connected to it,
-//! and only a change is written to the log. The leader watches the servers, and so their own nodes.
+//! and only a change is written to the log. The leader watches the servers, and so their own nodes
+//! and those that a lost server had.
 
+pub(crate) mod orphans;
 pub(crate) mod probes;
 pub(crate) mod verdict;
 
@@ -38,6 +40,8 @@ use crate::reads::Subject;
 const QUIET: Duration = Duration::from_millis(1500);
 /// Enough for TCP to send a lost ping three more times on a LAN.
 const PING_PATIENCE: Duration = Duration::from_millis(1500);
+/// How often a node's port is tried while the node is heard, as a firewall may have changed.
+const PORT_CHECK: Duration = Duration::from_secs(10);
 /// A server with more nodes pings each less often, and so sends 670 pings a second at most.
 const NODES_AT_FULL_PACE: f64 = 1000.0;
 
@@ -51,6 +55,7 @@ request!(ReportSilence -> (), |_| Served::Leader, Need::BeServer);
 
 pub(crate) fn route(peers: &mut Router<Server>) {
     probes::route(peers);
+    orphans::route(peers);
     peers.on(|server: Arc<Server>, it: Allowed<ReportSilence>| async move {
         set_silence(&server, it.node, it.is_silent).await
     });
@@ -107,6 +112,8 @@ struct Watch {
     /// None for the node of this server's own agent.
     connection: Option<ClientConnection>,
     ended: CancellationToken,
+    /// The port that answered when the node was last known to live.
+    port: Option<SocketAddr>,
 }
 
 impl Watches {
@@ -119,8 +126,16 @@ impl Watches {
         self.all.lock().iter().find(|(_, it)| it.connection.is_none()).map(|(node, _)| *node)
     }
 
-    fn quiet_time(&self) -> Duration {
-        QUIET.mul_f64((self.all.lock().len() as f64 / NODES_AT_FULL_PACE).max(1.0))
+    fn port(&self, node: NodeId) -> Option<SocketAddr> {
+        self.all.lock().get(&node)?.port
+    }
+
+    fn ports(&self) -> BTreeMap<NodeId, SocketAddr> {
+        self.all.lock().iter().filter_map(|(node, it)| Some((*node, it.port?))).collect()
+    }
+
+    fn paced(&self, interval: Duration) -> Duration {
+        interval.mul_f64((self.all.lock().len() as f64 / NODES_AT_FULL_PACE).max(1.0))
     }
 }
 
@@ -133,12 +148,19 @@ pub(crate) fn watch(server: Arc<Server>, node: NodeId, caller: &Caller) {
         return;
     }
     let (ended, connection) = (server.stopped.child_token(), remote.clone().map(|it| it.0));
-    let earlier =
-        server.watches.all.lock().insert(node, Watch { connection, ended: ended.clone() });
+    let earlier = server
+        .watches
+        .all
+        .lock()
+        .insert(node, Watch { connection, ended: ended.clone(), port: None });
     earlier.inspect(|it| it.ended.cancel());
     tokio::spawn(ended.clone().run_until_cancelled_owned(async move {
         match remote {
-            Some((connection, from)) => watch_connection(&server, node, &connection, from).await,
+            Some((connection, from)) => tokio::select! {
+                biased;
+                () = watch_connection(&server, node, &connection) => {}
+                () = follow_port(&server, node, &connection, from) => {}
+            },
             None => vouch_for_own_node(&server, node).await,
         }
         let mut all = server.watches.all.lock();
@@ -167,16 +189,10 @@ fn is_ready(server: &Server, node: NodeId) -> bool {
     server.state().node(node).is_some_and(|it| it.status == NodeStatus::Ready)
 }
 
-async fn watch_connection(
-    server: &Server,
-    node: NodeId,
-    connection: &ClientConnection,
-    from: SocketAddr,
-) {
+async fn watch_connection(server: &Server, node: NodeId, connection: &ClientConnection) {
     report_heard(server, node).await;
-    let address = answering_port(server, node, from).await;
     while is_ready(server, node) {
-        let (heard, quiet) = (connection.last_heard(), server.watches.quiet_time());
+        let (heard, quiet) = (connection.last_heard(), server.watches.paced(QUIET));
         // A closed connection is looked into at once, which leaves time for three rounds.
         let _ = timeout(quiet.saturating_sub(heard.elapsed()), connection.closed()).await;
         if connection.last_heard() == heard {
@@ -184,13 +200,34 @@ async fn watch_connection(
         }
         if connection.last_heard() > heard {
             report_heard(server, node).await;
-        } else if Box::pin(inquire(server, node, connection, address)).await.is_break() {
+        } else if Box::pin(inquire(server, node, connection)).await.is_break() {
             return;
         }
     }
 }
 
 /// A port that does not answer while the node is known to live says nothing by its silence later.
+async fn follow_port(
+    server: &Server,
+    node: NodeId,
+    connection: &ClientConnection,
+    from: SocketAddr,
+) {
+    loop {
+        let port = answering_port(server, node, from).await;
+        let tried = Instant::now();
+        if port.is_none() {
+            connection.ping(PING_PATIENCE).await;
+        }
+        if (port.is_some() || connection.last_heard() > tried)
+            && let Some(watch) = server.watches.all.lock().get_mut(&node)
+        {
+            watch.port = port;
+        }
+        sleep(server.watches.paced(PORT_CHECK)).await;
+    }
+}
+
 /// The host is the connection's own, so a node cannot send the servers to another.
 async fn answering_port(server: &Server, node: NodeId, from: SocketAddr) -> Option<SocketAddr> {
     let mut address = from;
@@ -204,15 +241,11 @@ async fn answering_port(server: &Server, node: NodeId, from: SocketAddr) -> Opti
 }
 
 /// Goes on until the node is heard again, or is no longer this server's to watch.
-async fn inquire(
-    server: &Server,
-    node: NodeId,
-    connection: &ClientConnection,
-    address: Option<SocketAddr>,
-) -> ControlFlow<()> {
+async fn inquire(server: &Server, node: NodeId, connection: &ClientConnection) -> ControlFlow<()> {
     let heard = connection.last_heard();
     let (mut inquiry, mut wanted, mut reported) = (Inquiry::default(), None, None);
     while is_ready(server, node) {
+        let address = server.watches.port(node);
         let request = ProbeHost { address, unheard: Some((node, heard.elapsed())) };
         let (round, ()) = join(probes::round(server, request), connection.ping(ROUND)).await;
         if connection.last_heard() > heard {

@@ -20,7 +20,7 @@ pub(crate) const ROUND: Duration = Duration::from_secs(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(750);
 
 /// Asks another server for a second opinion.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct ProbeHost {
     pub(crate) address: Option<SocketAddr>,
     /// The node there, and for how long the asker has not heard it.
@@ -34,16 +34,27 @@ pub(crate) struct Opinion {
     has_node: bool,
 }
 
-request!(ProbeHost -> Opinion, |_| Served::Server, Need::BeServer);
+/// One call for all the hosts of a round, which may be a whole rack's.
+#[derive(Clone, Serialize, Deserialize)]
+struct ProbeHosts(Vec<ProbeHost>);
+
+request!(ProbeHosts -> Vec<Opinion>, |_| Served::Server, Need::BeServer);
 
 pub(super) fn route(peers: &mut Router<Server>) {
-    peers.on(|server: Arc<Server>, asked: Allowed<ProbeHost>| async move {
-        let probe = probe(&server, asked.address).await;
+    peers.on(|server: Arc<Server>, asked: Allowed<ProbeHosts>| async move {
+        Ok(opinions(&server, &asked.request.0).await)
+    });
+}
+
+async fn opinions(server: &Server, hosts: &[ProbeHost]) -> Vec<Opinion> {
+    let opinion = |asked: ProbeHost| async move {
+        let probe = probe(server, asked.address).await;
         let has_node = asked.unheard.is_some_and(|(node, theirs)| {
             server.watches.last_heard(node).is_some_and(|ours| ours.elapsed() < theirs)
         });
-        Ok(Opinion { probe, has_node })
-    });
+        Opinion { probe, has_node }
+    };
+    join_all(hosts.iter().copied().map(opinion)).await
 }
 
 /// Connects and hangs up.
@@ -63,27 +74,34 @@ pub(super) async fn probe(server: &Server, address: Option<SocketAddr>) -> Probe
 
 /// Takes [`ROUND`]. None if the node is another server's to watch now.
 pub(crate) async fn round(server: &Server, request: ProbeHost) -> Option<Round> {
+    rounds(server, vec![request]).await.pop().flatten()
+}
+
+/// The same, for each of several hosts at once.
+pub(super) async fn rounds(server: &Server, hosts: Vec<ProbeHost>) -> Vec<Option<Round>> {
     let (began, me, view) = (Instant::now(), server.cluster.me().id, server.cluster.view());
     let ask = |seat: &waggon_cluster::Seat| {
-        let (id, is_voter, request) = (seat.server.id, seat.voter, request.clone());
+        let (id, is_voter, request) = (seat.server.id, seat.voter, ProbeHosts(hosts.clone()));
         async move {
             let peer = server.cluster.to_server(id);
             Some((timeout(ROUND, ask_as_server(&peer, request)).await.ok()?.ok()?, is_voter))
         }
     };
     let asked = join_all(view.seats.iter().filter(|seat| seat.server.id != me).map(ask));
-    let (own, answers, ()) = join3(probe(server, request.address), asked, sleep(ROUND)).await;
+    let (own, answers, ()) = join3(opinions(server, &hosts), asked, sleep(ROUND)).await;
     let answers = Vec::from_iter(answers.into_iter().flatten());
-    if answers.iter().any(|(opinion, _)| opinion.has_node) {
-        return None;
-    }
     let voters = || view.seats.iter().filter(|seat| seat.voter);
     let in_touch = answers.iter().filter(|(_, is_voter)| *is_voter).count()
         + voters().filter(|seat| seat.server.id == me).count();
-    Some(Round {
-        is_connection_open: false,
-        own,
-        others: answers.iter().map(|(opinion, _)| opinion.probe).max().unwrap_or_default(),
-        is_sound: 2 * in_touch > voters().count() && began.elapsed() < ROUND + ROUND / 2,
-    })
+    let is_sound = 2 * in_touch > voters().count() && began.elapsed() < ROUND + ROUND / 2;
+    let sum_up = |(at, own): (usize, Opinion)| {
+        let others = || answers.iter().filter_map(|(opinions, _)| opinions.get(at));
+        others().all(|it| !it.has_node).then(|| Round {
+            is_connection_open: false,
+            own: own.probe,
+            others: others().map(|it| it.probe).max().unwrap_or_default(),
+            is_sound,
+        })
+    };
+    own.into_iter().enumerate().map(sum_up).collect()
 }
