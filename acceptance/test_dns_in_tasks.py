@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from engines import Podman
+from engines import Podman, RestartingDocker, container
 from jobs import NO_RESTART, block, group, inside, job, purge_all, start, story, task, wait_output
 from lab import until
 from programs import USE_DOCKER, Docker, program
@@ -280,6 +280,56 @@ def test_names_outlast_a_flush_of_the_firewall_and_nothing_outlasts_the_tasks(la
     agent.stop()
     until(lambda: not standbys(host), "end of the standby")
     assert host.run("nft", "list", "ruleset").stdout == ""
+
+
+def test_names_outlast_a_flush_of_the_firewall_in_a_tasks_own_network(lab):
+    agent = lab.host("one").agent(server=True, client=True).wait_ready()
+    offer(agent)
+    [alloc] = start(agent, "app", block("network", mode="bridge"), task(driver="exec"))
+    agent.host.run("ip", "netns", "exec", alloc["ID"], "nft", "flush", "ruleset")
+    until(lambda: look_up(agent, alloc, "db.service.consul") == "10.9.0.1", "an answer")
+
+
+@pytest.mark.parametrize("replace", ["echo 'nameserver 127.0.0.1' >", "ln -s /run/none"])
+def test_an_exec_task_sees_changes_to_etc_and_keeps_its_own_resolv_conf(lab, replace):
+    host = lab.host("one")
+    host.overlay("/etc")
+    agent = host.agent(server=True, client=True).wait_ready()
+    offer(agent)
+    [alloc] = start(agent, "app", task(driver="exec"))
+    for text in ("one", "two"):
+        host.run("sh", "-ec", f"{replace} /etc/new; mv -T /etc/new /etc/resolv.conf")
+        host.run("sh", "-ec", f"echo {text} > /etc/new; mv /etc/new /etc/note")
+        assert inside(agent, alloc, "cat /etc/note").stdout == f"{text}\n"
+        until(lambda: look_up(agent, alloc, "db.service.consul") == "10.9.0.1", "an answer")
+
+
+def test_containers_that_start_as_the_agent_stops_resolve_services(lab):
+    docker = Docker(host := lab.host("one"))
+    agent = host.agent(USE_DOCKER, server=True, client=True).wait_ready()
+    offer(agent)
+    agent.submit(job("app", group(container("exec sleep 600"), count=4)))
+    until(docker.containers, "a container", every=0.01)
+    agent.stop(signal.SIGTERM)
+    for name in docker.containers():
+        found = docker.run("exec", name, "nslookup", "-type=a", "db.service.consul").stdout
+        assert "Address: 10.9.0.1" in found
+
+
+@pytest.mark.parametrize("mode", ["bridge", "named"])
+def test_a_container_keeps_the_settings_of_its_engine_and_its_job(lab, mode):
+    docker = RestartingDocker(host := lab.host("one"))
+    docker.stop()
+    docker.start(**{"dns-search": ["engine.test"]})
+    docker.run("network", "create", "named")
+    agent = host.agent(USE_DOCKER, server=True, client=True).wait_ready()
+    offer(agent)
+    config = {"network_mode": mode, "dns_options": ["ndots:2"], "readonly_rootfs": True}
+    script = "cat /etc/resolv.conf; nslookup -type=a db.; touch /etc/resolv.conf 2>&1; echo end"
+    [alloc] = start(agent, "app", container(script + "; exec sleep 600", config=config))
+    said = wait_output(agent, alloc, "end")
+    for text in ("search engine.test\n", "ndots:2", "Address: 10.9.0.1", "Read-only"):
+        assert text in said, said
 
 
 def test_a_standby_ends_with_the_last_task(lab):

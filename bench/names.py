@@ -15,7 +15,11 @@ CONSUL_AT_ITS_BEST = "dns_config { use_cache = true }"
 def offering(first: int) -> Json:
     offer = without_rollout(job(f"offer-{first}"))
     offer["TaskGroups"][0]["Services"] = [
-        {"Name": f"app{number}", "Address": f"10.9.{instance}.{number}", "PortLabel": f"p{instance}"}
+        {
+            "Name": f"app{number}",
+            "Address": f"10.9.{instance}.{number}",
+            "PortLabel": f"p{instance}",
+        }
         for number in range(first, first + SERVICES_PER_JOB)
         for instance in range(INSTANCES)
     ]

@@ -184,6 +184,7 @@ impl Client {
 
     /// Leaves every task running for the next agent to take back, unless the host is shutting down.
     pub async fn shutdown(&self) {
+        let _no_starts = self.node.dns.finish_starts().await;
         self.node.shutdown.cancel();
         self.node.loops.close();
         self.node.loops.wait().await;

@@ -104,7 +104,7 @@ pub trait Handle: Send + Sync {
         None
     }
 
-    /// Such a task's lookups wait for this call. If it is not served, it gets the host's servers.
+    /// Such a task's lookups wait for this call. If it is not served, it keeps the host's servers.
     fn release_lookups(&self, _is_served: bool) {}
 
     /// Resolves once every process of the task is gone and its output is in the log files.

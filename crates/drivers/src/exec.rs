@@ -12,11 +12,12 @@ use rustix::thread::CapabilitySet;
 use crate::keys::Keys;
 use crate::supervisor::wire::{Jail, Launch};
 use crate::{
-    DeniedIds, Driver, DriverStatus, Found, Handle, Isolation, Mount, Propagation, RunId,
+    DeniedIds, Dns, Driver, DriverStatus, Found, Handle, Isolation, Mount, Propagation, RunId,
     StartError, Supervisors, TaskSpec, capabilities, names,
 };
 
 pub(crate) const NAME: &str = "exec";
+const HOSTS_RESOLV_CONF: &str = "/etc/resolv.conf";
 const SYSTEMD_RESOLVED: &str = "/run/systemd/resolve";
 const DEFAULT_USER: &str = "nobody";
 /// `mount_setattr`, which makes a whole tree of mounts read-only, came with this release.
@@ -148,11 +149,19 @@ impl Exec {
             return Err(StartError::Config(why.to_owned()));
         }
         self.options.denied_ids.check(task.user.as_ref())?;
-        let files = name_files(task)?;
+        let mut files = self.name_files(task)?;
+        let chroot_env = self.chroot_env_beside(&files);
+        // A mount point in the task's own `etc` would turn the host's into a snapshot.
+        let shows_hosts = self.chroot_env.get(Path::new("/etc")).is_some_and(|it| it == "/etc")
+            && Path::new(HOSTS_RESOLV_CONF).symlink_metadata().is_ok();
+        let is_laid_over =
+            |file: &mut Mount| shows_hosts && file.task_path == Path::new(HOSTS_RESOLV_CONF);
+        let resolv_conf = files.extract_if(.., is_laid_over).next().map(|file| file.host_path);
         let jail = Some(Jail {
             root: task.task_dir.clone(),
             shared_dir: task.shared_dir.clone(),
-            chroot_env: self.chroot_env_beside(&files),
+            chroot_env,
+            resolv_conf,
             private_paths: self.private_paths.clone(),
             mounts: [files, task.mounts.clone()].concat(),
             private_pids,
@@ -162,6 +171,29 @@ impl Exec {
         });
         let plain = self.supervisors.plain_launch(task, Vec::new());
         Ok(Launch { jail, task_dir: "/".into(), work_dir: config.work_dir, ..plain })
+    }
+
+    /// The `resolv.conf` and `hosts` of its network, unless the job has put its own in their place.
+    fn name_files(&self, task: &TaskSpec) -> io::Result<Vec<Mount>> {
+        let hostname = task.network.as_ref().and_then(|network| network.hostname.as_ref());
+        let hosts = hostname.map(|hostname| names::hosts(task, hostname, &[]));
+        // The operator has named servers for tasks, which only a job's `dns` block overrules.
+        let is_operators = task.resolvers.written == Dns::default()
+            && self.chroot_env.iter().any(|(from, to)| to == HOSTS_RESOLV_CONF && from != to);
+        let dns = match task.network {
+            Some(_) => Some(task.resolvers.in_group()),
+            None => task.resolvers.on_host().filter(|_| !is_operators),
+        };
+        let files = dns.map(|dns| dns.mount(task)).into_iter().chain(hosts);
+        let mut files = files.collect::<io::Result<Vec<_>>>()?;
+        files.retain(|Mount { task_path, .. }| {
+            let own = task.task_dir.join(task_path.strip_prefix("/").unwrap_or(task_path));
+            // An earlier run may have copied the host's link.
+            let is_copied = own.read_link().is_ok_and(|it| task_path.read_link().ok() == Some(it));
+            (is_copied || !own.symlink_metadata().is_ok_and(|own| own.len() > 0))
+                && !task.mounts.iter().any(|volume| task_path.starts_with(&volume.task_path))
+        });
+        Ok(files)
     }
 
     /// With systemd-resolved's socket in sight, glibc would ask there and never read `resolv.conf`.
@@ -196,24 +228,6 @@ impl Exec {
         let kept = (default & allowed & available) - dropped;
         Ok((kept | added, (kept & CapabilitySet::NET_BIND_SERVICE) | added))
     }
-}
-
-/// The `resolv.conf` and `hosts` of its network, unless the job has put its own in their place.
-fn name_files(task: &TaskSpec) -> io::Result<Vec<Mount>> {
-    let hostname = task.network.as_ref().and_then(|network| network.hostname.as_ref());
-    let hosts = hostname.map(|hostname| names::hosts(task, hostname, &[]));
-    let dns = match task.network {
-        Some(_) => Some(task.resolvers.in_group()),
-        None => task.resolvers.on_host(),
-    };
-    let files = dns.map(|dns| dns.mount(task)).into_iter().chain(hosts);
-    let mut files = files.collect::<io::Result<Vec<_>>>()?;
-    files.retain(|file| {
-        let own = task.task_dir.join(file.task_path.strip_prefix("/").unwrap_or(&file.task_path));
-        !own.symlink_metadata().is_ok_and(|own| own.len() > 0)
-            && !task.mounts.iter().any(|volume| file.task_path.starts_with(&volume.task_path))
-    });
-    Ok(files)
 }
 
 impl Driver for Exec {

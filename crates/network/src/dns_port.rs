@@ -7,12 +7,14 @@
 //! so the operator's rules see port 53 alone.
 
 use std::io;
-use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::path::PathBuf;
 
 use ipnet::Ipv4Net;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket};
+use tokio::sync::Semaphore;
 
 use crate::program;
 
@@ -23,33 +25,74 @@ pub const HOST_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(127, 153, 0, 0
 /// The bit of `NFNLGRP_NFTABLES`.
 const NFTABLES_GROUP: u32 = 1 << 6;
 
-/// The table goes with the namespace.
-pub async fn rewrite_within(namespace: &Path, address: Ipv4Addr) -> io::Result<()> {
-    let script = table("waggon-dns", address.into());
-    program::output_within(namespace, &nft()?, &["-f", "-"], &script).await.map(drop)
+/// A restarted agent checks every namespace, and need not do so all at once.
+static CHECKS: Semaphore = Semaphore::const_new(2);
+
+pub struct Table {
+    name: String,
+    range: Ipv4Net,
+    /// `None` is the host's.
+    namespace: Option<OwnedFd>,
 }
 
-/// A node's table on the host's network.
-pub struct HostTable(String);
-
-impl HostTable {
+impl Table {
     /// `node` is the start of the node's ID.
-    pub fn of(node: &str) -> Self {
-        Self(format!("waggon-dns-{node}"))
+    pub fn on_host(node: &str) -> Self {
+        Self { name: format!("waggon-dns-{node}"), range: HOST_RANGE, namespace: None }
+    }
+
+    /// The table goes with the namespace.
+    pub fn within(namespace: OwnedFd, address: Ipv4Addr) -> Self {
+        let name = format!("waggon-dns-{}", address.octets()[3]);
+        Self { name, range: address.into(), namespace: Some(namespace) }
+    }
+
+    /// The table that a listener's socket needs in its namespace. `None` if it has port 53 itself.
+    #[allow(unsafe_code)]
+    pub fn for_socket(socket: BorrowedFd<'_>) -> io::Result<Option<Self>> {
+        const SIOCGSKNS: u16 = 0x894C;
+        let address = SocketAddrV4::try_from(rustix::net::getsockname(socket)?)?;
+        if address.port() != BOUND {
+            return Ok(None);
+        }
+        // SAFETY: this request takes no argument, and gives a new descriptor or fails.
+        let namespace = unsafe {
+            match libc::ioctl(socket.as_raw_fd(), SIOCGSKNS.into()) {
+                ..0 => return Err(io::Error::last_os_error()),
+                namespace => OwnedFd::from_raw_fd(namespace),
+            }
+        };
+        Ok(Some(Self::within(namespace, *address.ip())))
+    }
+
+    fn namespace(&self) -> Option<PathBuf> {
+        self.namespace.as_ref().map(|it| format!("/proc/self/fd/{}", it.as_raw_fd()).into())
+    }
+
+    async fn nft(&self, arguments: &[&str], input: &str) -> io::Result<String> {
+        match self.namespace() {
+            Some(namespace) => program::output_within(&namespace, &nft()?, arguments, input).await,
+            None => program::output(&nft()?, arguments, input).await,
+        }
     }
 
     pub async fn apply(&self) -> io::Result<()> {
-        program::output(&nft()?, &["-f", "-"], &table(&self.0, HOST_RANGE)).await.map(drop)
+        self.nft(&["-f", "-"], &table(&self.name, self.range)).await.map(drop)
     }
 
     pub async fn remove(&self) -> io::Result<()> {
-        program::output(&nft()?, &["-f", "-"], &removal(&self.0)).await.map(drop)
+        self.nft(&["-f", "-"], &removal(&self.name)).await.map(drop)
     }
 
     /// Puts the table back at once whenever somebody changes it, as a firewall's reload does.
     pub async fn guard(&self) -> io::Result<std::convert::Infallible> {
-        let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
-        socket.socket_mut().bind(&SocketAddr::new(0, NFTABLES_GROUP))?;
+        let runtime = tokio::runtime::Handle::current();
+        let subscribe = || {
+            let _entered = runtime.enter();
+            let mut socket = TokioSocket::new(NETLINK_NETFILTER)?;
+            socket.socket_mut().bind(&SocketAddr::new(0, NFTABLES_GROUP)).map(|()| socket)
+        };
+        let socket = self.namespace().map_or_else(subscribe, |it| crate::within(&it, subscribe))?;
         loop {
             if !self.is_whole().await {
                 self.apply().await?;
@@ -61,12 +104,13 @@ impl HostTable {
     }
 
     fn is_named_in(&self, news: &[u8]) -> bool {
-        news.windows(self.0.len()).any(|window| window == self.0.as_bytes())
+        news.windows(self.name.len()).any(|window| window == self.name.as_bytes())
     }
 
     async fn is_whole(&self) -> bool {
-        let list = async { program::output(&nft()?, &["list", "table", "ip", &self.0], "").await };
-        list.await.is_ok_and(|listing| listing.matches("port set ").count() == RULES)
+        let _turn = CHECKS.acquire().await;
+        let listing = self.nft(&["list", "table", "ip", &self.name], "").await;
+        listing.is_ok_and(|listing| listing.matches("port set ").count() == RULES)
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use waggon_mesh::dns::Listener;
-use waggon_network::dns_port::{BOUND, HOST_RANGE, HostTable};
+use waggon_network::dns_port::{self, BOUND, HOST_RANGE};
 
 use super::listeners::{Askers, Bound, Place, is_on_host_network};
 use crate::blocking;
@@ -21,8 +21,8 @@ pub(crate) struct HostAddress {
     askers: Askers,
 }
 
-pub(super) fn table(node: &Node) -> HostTable {
-    HostTable::of(&node.id.short().to_string())
+pub(super) fn table(node: &Node) -> dns_port::Table {
+    dns_port::Table::on_host(&node.id.short().to_string())
 }
 
 /// The listener stays after its tasks have ended, so that the next one starts sooner.

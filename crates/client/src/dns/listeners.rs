@@ -13,13 +13,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 use waggon_mesh::dns::{Audience, Directory, Listener};
 use waggon_model::{AllocId, Namespace};
-use waggon_network::dns_port::HostTable;
+use waggon_network::dns_port;
 
 use super::resolvers;
 
 /// How long a stop waits for the queries that are with the host's servers.
 const LAST_QUERIES: Duration = Duration::from_secs(2);
-/// Between two tries to keep the host's port rewritten.
+/// Between two tries to keep a port rewritten.
 const GUARD_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) type Table = BTreeMap<Place, Arc<Bound>>;
@@ -54,7 +54,7 @@ pub(super) struct Bound {
 pub(super) struct Sources {
     pub directory: Arc<Directory>,
     pub has_consul: watch::Receiver<bool>,
-    pub host_table: HostTable,
+    pub host_table: dns_port::Table,
 }
 
 impl Sources {
@@ -90,8 +90,10 @@ pub(super) async fn serve(
                     let (own, end) = (bound.clone(), CancellationToken::new());
                     let (directory, ended) = (sources.directory.clone(), end.clone());
                     let audience = sources.audience(bound.askers.clone());
-                    tasks
-                        .spawn(async move { own.listener.serve(directory, audience, ended).await });
+                    tasks.spawn(async move {
+                        let guard = ended.run_until_cancelled(guard_within(place, &own.listener));
+                        tokio::join!(own.listener.serve(directory, audience, ended.clone()), guard);
+                    });
                     (bound, end.drop_guard())
                 });
             }
@@ -105,12 +107,27 @@ pub(super) async fn serve(
 
 async fn guard_host_table(table: &watch::Sender<Table>, sources: &Sources) {
     let _ = table.subscribe().wait_for(is_on_host_network).await;
+    keep_guarded(&sources.host_table).await;
+}
+
+/// A task that may administer its network, such as a VPN, can flush the firewall there.
+async fn guard_within(place: Place, listener: &Listener) {
+    if let Place::Namespace { alloc, .. } = place {
+        match dns_port::Table::for_socket(listener.sockets()[0]) {
+            Ok(Some(table)) => keep_guarded(&table).await,
+            Ok(None) => {}
+            Err(error) => tracing::warn!(%alloc, "cannot watch its network's firewall: {error}"),
+        }
+    }
+}
+
+async fn keep_guarded(table: &dns_port::Table) {
     let mut said = String::new();
     loop {
-        let Err(error) = sources.host_table.guard().await;
+        let Err(error) = table.guard().await;
         if said != error.to_string() {
             said = error.to_string();
-            tracing::error!("names may not resolve for tasks on the host's network: {said}");
+            tracing::error!("names may not resolve for some tasks: {said}");
         }
         tokio::time::sleep(GUARD_PAUSE).await;
     }

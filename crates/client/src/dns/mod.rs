@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, RwLock, RwLockWriteGuard, watch};
 use waggon_mesh::dns::{Directory, Listener};
 use waggon_model::AllocId;
 use waggon_protocol::services::WatchCatalog;
@@ -28,7 +28,7 @@ use self::handover::Predecessor;
 pub(crate) use self::host_network::HostAddress;
 use self::listeners::{Bound, Place, Sources, Table};
 pub use self::standby::stand_by_if_asked;
-pub(crate) use self::tasks::{attend, listen_on_host, serve_until_exit};
+pub(crate) use self::tasks::{Served, attend, listen_on_host, serve_until_exit, start_served};
 use crate::StartError;
 use crate::node::Node;
 
@@ -40,6 +40,8 @@ pub(crate) struct NodeDns {
     directory: Arc<Directory>,
     /// Whether the table of `dns_port` is on the host. Its holder may change the host's listeners.
     rewrites_on_host: Mutex<bool>,
+    /// Read from the start of a container until its listener is up.
+    container_starts: RwLock<()>,
     /// No agent will follow this one.
     is_last: AtomicBool,
 }
@@ -64,6 +66,13 @@ impl NodeDns {
     /// A listener must go with its allocation, because its sockets keep the namespace alive.
     pub(crate) fn leave(&self, id: AllocId) {
         self.retain(|place, _| !matches!(place, Place::Namespace { alloc, .. } if *alloc == id));
+    }
+
+    /// Waits for the containers that are starting. No other starts while the result is held.
+    pub(crate) async fn finish_starts(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        /// An engine that takes longer must not hold up the agent's stop.
+        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+        tokio::time::timeout(PATIENCE, self.container_starts.write()).await.ok()
     }
 
     pub(crate) fn leave_no_standby(&self) {

@@ -1,7 +1,8 @@
 //! The host's name servers, and what a task's driver is told about its own.
 
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::Duration;
 
 use waggon_drivers::{Dns, Isolation, Resolvers};
 use waggon_mesh::dns::Upstream;
@@ -63,19 +64,30 @@ fn reachable(host: &Dns) -> Vec<String> {
     }
 }
 
+pub(super) fn is_on_this_host(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// Whether one of the host's servers could be a task on the host's network.
+pub(super) fn asks_itself() -> bool {
+    let mut servers = upstream(None).servers.into_iter().map(|server| server.ip());
+    servers.any(|ip| ip != SYSTEMD_STUB && is_on_this_host(ip))
+}
+
 pub(super) fn asks_stub() -> bool {
     read(HOSTS_OWN).servers.contains(&SYSTEMD_STUB.to_string())
 }
 
 /// Where a task's other names go. With no server named, resolvers ask the host itself.
 pub(super) fn upstream(first: Option<IpAddr>) -> Upstream {
-    let Dns { servers, searches, .. } = read(HOSTS_OWN);
+    let Dns { servers, searches, options } = read(HOSTS_OWN);
+    let seconds = options.iter().rev().find_map(|it| it.strip_prefix("timeout:")?.parse().ok());
     let mut servers: Vec<_> = servers.iter().filter_map(|server| address_of(server)).collect();
     if servers.is_empty() {
         servers.push((Ipv4Addr::LOCALHOST, PORT).into());
     }
     servers.splice(0..0, first.map(|ip| SocketAddr::new(ip, PORT)));
-    Upstream { servers, searches }
+    Upstream { servers, searches, timeout: seconds.map(Duration::from_secs) }
 }
 
 /// A router's link-local address comes with its interface, as in `fe80::1%eth0`.

@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use waggon_drivers::Supervisors;
 use waggon_mesh::dns::{Directory, Listener};
-use waggon_network::dns_port::HostTable;
+use waggon_network::dns_port;
 
 use super::CATALOG_FILE;
 use super::listeners::{self, Bound, Place, Sources, Table};
@@ -148,7 +148,8 @@ impl Standby {
             // The copy is read only now, so that it is current and costs no memory until then.
             let directory = Arc::new(Directory::default());
             directory.load(&self.dir.join(CATALOG_FILE)).await;
-            let (has_consul, host_table) = (self.has_consul.subscribe(), HostTable::of(&self.node));
+            let (has_consul, host_table) =
+                (self.has_consul.subscribe(), dns_port::Table::on_host(&self.node));
             let (sources, stop) =
                 (Sources { directory, has_consul, host_table }, self.end.child_token());
             let watch = stop.run_until_cancelled(async {
@@ -177,7 +178,7 @@ impl Standby {
             }
         }
         if listeners::is_on_host_network(&self.table.borrow()) {
-            let _ = HostTable::of(&self.node).remove().await;
+            let _ = dns_port::Table::on_host(&self.node).remove().await;
         }
     }
 }

@@ -4,14 +4,16 @@
 //! knows who asks. A failure is told in the allocation's events, and leaves the host's servers.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::FutureExt;
-use waggon_drivers::{AwaitedDns, Dns, Exit, Handle, Isolation, names_search_domains};
+use waggon_drivers::{
+    AwaitedDns, Dns, Driver, Exit, Handle, Isolation, StartError, TaskSpec, names_search_domains,
+};
 use waggon_mesh::dns::Listener;
 use waggon_model::job::NetworkMode;
 use waggon_network::dns_port;
@@ -43,6 +45,11 @@ fn askers(assigned: &Assigned) -> Askers {
     Askers { namespace, bare_names: !names_searches, engines_server: None }
 }
 
+fn declares_port(node: &Node, assigned: &Assigned) -> bool {
+    let bindings = ports::bindings(&assigned.alloc, &assigned.job, assigned.group(), &node.info());
+    bindings.iter().any(|binding| binding.task_port() == PORT)
+}
+
 fn tell(resident: &Resident, error: &io::Error) {
     let news = format!("Services' names will not resolve: {error}");
     resident.note(None, events::service_failure(&news));
@@ -51,6 +58,10 @@ fn tell(resident: &Resident, error: &io::Error) {
 /// Returns the address that the allocation's tasks on the host's network ask.
 pub(crate) async fn listen_on_host(node: &Arc<Node>, resident: &Resident) -> Option<Ipv4Addr> {
     let assigned = Some(resident.assigned()).filter(is_wanted)?;
+    // If the host asks this very task, the two would pass each name to and fro.
+    if declares_port(node, &assigned) && resolvers::asks_itself() {
+        return None;
+    }
     // On a task of its own, because a start may be abandoned between a store and its listener.
     let (node, askers) = (node.clone(), askers(&assigned));
     let listening = tokio::spawn(async move { super::host_network::listen(&node, askers).await });
@@ -68,8 +79,7 @@ pub(crate) async fn attend(node: &Arc<Node>, resident: &Resident) {
     {
         return;
     }
-    let bindings = ports::bindings(&assigned.alloc, &assigned.job, group, &node.info());
-    let is_name_server = bindings.iter().any(|binding| binding.task_port() == PORT);
+    let is_name_server = declares_port(node, &assigned);
     // A task that sees the host's files asks for systemd-resolved, which is not in this network.
     let sees_host =
         |driver: &str| node.driver(driver).is_some_and(|it| it.isolation() == Isolation::None);
@@ -82,20 +92,49 @@ pub(crate) async fn attend(node: &Arc<Node>, resident: &Resident) {
     }
 }
 
-/// Waits for a task's end, and meanwhile serves it if it is a container with a network of its own.
+/// Starts a task, and serves it if it is a container with a network of its own. An agent that is
+/// stopping waits between the two, and starts no more containers.
+pub(crate) async fn start_served(
+    node: &Node,
+    resident: &Resident,
+    driver: &dyn Driver,
+    spec: TaskSpec,
+) -> Result<(Arc<dyn Handle>, Served), StartError> {
+    let _turn = match driver.isolation() {
+        Isolation::Image => Some(node.dns.container_starts.read().await),
+        Isolation::Root | Isolation::None => None,
+    };
+    let task = driver.start(spec).await?;
+    let served = serve(node, resident, &*task).await;
+    Ok((task, served))
+}
+
+/// The listener that a task has to itself, if it has one.
+pub(crate) struct Served(Option<Place>);
+
+/// Waits for a task's end, and then closes its listener. A task that was taken back is served first.
 pub(crate) async fn serve_until_exit(
     node: Arc<Node>,
     resident: Arc<Resident>,
     task: Arc<dyn Handle>,
+    served: Option<Served>,
 ) -> Exit {
-    let place = match task.awaited_dns() {
-        Some(awaited) => listen_in_container(&node, &resident, &*task, awaited).boxed().await,
-        None => None,
+    let Served(place) = match served {
+        Some(served) => served,
+        None => serve(&node, &resident, &*task).await,
     };
-    task.release_lookups(place.is_some());
     let exit = task.wait().await;
     node.dns.retain(|it, _| Some(*it) != place);
     exit
+}
+
+async fn serve(node: &Node, resident: &Resident, task: &dyn Handle) -> Served {
+    let place = match task.awaited_dns() {
+        Some(awaited) => listen_in_container(node, resident, task, awaited).boxed().await,
+        None => None,
+    };
+    task.release_lookups(place.is_some());
+    Served(place)
 }
 
 async fn listen_in_container(
@@ -105,8 +144,7 @@ async fn listen_in_container(
     AwaitedDns { namespace, is_name_server, gateway }: AwaitedDns,
 ) -> Option<Place> {
     // A gateway elsewhere is a router, and not the engine.
-    let is_on_this_host = |ip: &IpAddr| UdpSocket::bind((*ip, 0)).is_ok();
-    let engines_server = gateway.filter(is_on_this_host);
+    let engines_server = gateway.filter(|ip| resolvers::is_on_this_host(*ip));
     let askers = Askers { engines_server, ..askers(&resident.assigned()) };
     let site = Site { namespace: &namespace, address: Dns::AGENT, is_name_server };
     let listened = listen(node, resident, site, askers).await;
@@ -136,7 +174,7 @@ async fn listen(
         return Ok(place);
     }
     let path = PathBuf::from(format!("/proc/self/fd/{}", held.as_raw_fd()));
-    let port = match dns_port::rewrite_within(&path, address).await {
+    let port = match dns_port::Table::within(held.try_clone()?.into(), address).apply().await {
         Ok(()) => dns_port::BOUND,
         Err(error) if site.is_name_server => return Err(error),
         Err(_) => PORT,

@@ -24,6 +24,7 @@ pub(crate) use self::commands::{Command, RunningTask};
 use self::prepare::Prepared;
 use crate::allocs::{Orders, Resident};
 use crate::blocking;
+use crate::dns::Served;
 use crate::lifecycle::task::{Action, Event, Failure};
 use crate::lifecycle::{Actions, Context, Lifecycle};
 use crate::node::Node;
@@ -37,7 +38,7 @@ enum Outcome {
     /// A driver has at last been able to tell what became of a task.
     Found(TaskName, Found),
     Prepared(TaskName, Box<Prepared>),
-    Started(TaskName, Arc<dyn Handle>),
+    Started(TaskName, Arc<dyn Handle>, Served),
     Rendered(TaskName, templates::Rendering),
     Event(TaskName, Event),
 }
@@ -300,9 +301,10 @@ impl Runner {
         let Some((spec, driver)) = spec.zip(self.driver(&task)) else {
             return self.step(&task, Event::NeverStarted);
         };
+        let (node, resident) = (self.node.clone(), self.resident.clone());
         let start = async move {
-            match driver.start(spec).await {
-                Ok(handle) => Outcome::Started(task, handle),
+            match crate::dns::start_served(&node, &resident, &*driver, spec).await {
+                Ok((handle, served)) => Outcome::Started(task, handle, served),
                 Err(error) => Outcome::Event(task, Event::Failed(prepare::not_started(error))),
             }
         };
@@ -324,8 +326,8 @@ impl Runner {
                 self.step(&task, Event::Prepared(spec.run.clone()));
                 self.live.entry(task).or_default().spec = Some(spec);
             }
-            Outcome::Started(task, handle) => {
-                self.attach(task.clone(), handle);
+            Outcome::Started(task, handle, served) => {
+                self.attach(task.clone(), handle, Some(served));
                 self.watch_templates_from_start(&task);
             }
             Outcome::Rendered(task, rendering) => self.take_rendering(&task, rendering),
@@ -333,12 +335,13 @@ impl Runner {
         }
     }
 
-    fn attach(&mut self, task: TaskName, handle: Arc<dyn Handle>) {
+    fn attach(&mut self, task: TaskName, handle: Arc<dyn Handle>, served: Option<Served>) {
         self.step(&task, Event::Started(handle.started_at().into()));
         self.live.entry(task.clone()).or_default().handle = Some(handle.clone());
         self.watch_credentials(&task, handle.clone());
         self.watch_mesh(&task);
-        let exit = crate::dns::serve_until_exit(self.node.clone(), self.resident.clone(), handle);
+        let exit =
+            crate::dns::serve_until_exit(self.node.clone(), self.resident.clone(), handle, served);
         let exit = exit.map(|exit| Some(Outcome::Event(task, Event::Exited(exit))));
         self.background.push(exit.boxed());
     }

@@ -69,7 +69,7 @@ impl Runner {
                 if let Err(Failure { event, .. }) = self.set_up(&name).await {
                     self.step(&name, Event::Note(*event));
                 }
-                self.attach(name.clone(), handle);
+                self.attach(name.clone(), handle, None);
                 self.watch_templates_after_recovery(&name);
                 // These may have been stored and then not done.
                 match self.life.tasks.get(&name).map(|task| &task.phase) {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use waggon_record::Flaw;
 
 use super::cores::Cores;
+use super::resolver::PendingFile;
 use crate::process::ProcessId;
 use crate::supervisor::wire::VERSION;
 use crate::{DriverAddress, Logs};
@@ -30,9 +31,9 @@ pub(crate) struct Facts {
     pub(super) started: Option<Started>,
     #[serde(default)]
     pub(super) cores: Option<Cores>,
-    /// It has a network of its own, and expects the agent's DNS there.
+    /// For a container with a network of its own, until the agent's DNS listens there.
     #[serde(default)]
-    pub(super) awaits_dns: bool,
+    pub(super) resolv_conf: Option<PendingFile>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,6 +48,8 @@ pub(super) struct Started {
     /// Of a network that somebody has set up.
     #[serde(default)]
     pub gateway: Option<IpAddr>,
+    #[serde(default)]
+    pub engines_resolv_conf: Option<PathBuf>,
     pub stop_signal: String,
 }
 
@@ -61,7 +64,7 @@ impl Facts {
             advertises_ipv6: false,
             started: None,
             cores: None,
-            awaits_dns: false,
+            resolv_conf: None,
         })
     }
 
@@ -105,9 +108,12 @@ impl Started {
         let signal = config.and_then(|config| config.stop_signal.clone());
         Some(Self {
             at,
-            awaits_dns_in: pid.filter(|_| facts.awaits_dns).map(namespace),
+            awaits_dns_in: pid.filter(|_| facts.resolv_conf.is_some()).map(namespace),
             is_name_server: exposed.any(|port| port.starts_with("53/")),
             gateway,
+            // The engine names the mounted file in place of its own, which lies beside this one.
+            engines_resolv_conf: (container.hostname_path.as_ref())
+                .map(|path| Path::new(path).with_file_name(crate::names::RESOLV_CONF)),
             process: pid.and_then(|pid| ProcessId::of(pid).ok()),
             address,
             stop_signal: signal.filter(|name| !name.is_empty()).unwrap_or("SIGTERM".to_owned()),

@@ -38,7 +38,7 @@ use self::facts::Facts;
 use self::images::Brought;
 pub use self::options::{ContainerOptions, Flavor};
 use self::request::{ALLOC_LABEL, NODE_LABEL, RUN_LABEL};
-use self::resolver::{Lease, Resolver};
+use self::resolver::{PendingFile, Resolver};
 use self::run::Run;
 use self::task::TaskConfig;
 use self::volumes::Volumes;
@@ -142,11 +142,10 @@ impl Containers {
         let mut facts = Facts::new(id)?;
         (facts.logs, facts.tty, facts.advertises_ipv6) = (logs, tty, advertises_ipv6);
         facts.cores = cores;
-        let lease = match resolver {
-            Resolver::Leased { otherwise, .. } => Some(Lease::take(&task, otherwise)?),
-            _ => None,
-        };
-        facts.awaits_dns = lease.is_some();
+        if let Resolver::Leased { file, .. } = resolver {
+            facts.resolv_conf = Some(PendingFile::new(&task, file));
+        }
+        let lease = facts.resolv_conf.as_ref().map(PendingFile::lease).transpose()?;
         Run::new(engine, &task.run, facts, lease).start().await
     }
 

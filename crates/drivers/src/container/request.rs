@@ -225,9 +225,10 @@ impl Site<'_> {
             Resolver::Engines(dns) => (dns, None),
             Resolver::File(dns) => (Dns::default(), Some(dns.mount(task)?)),
             Resolver::Shared(file) => (Dns::default(), Some(file)),
-            Resolver::Leased { file, engines, .. } => (engines, Some(file.mount(task)?)),
+            Resolver::Leased { otherwise, engines, .. } => (engines, Some(otherwise.mount(task)?)),
         };
-        files.extend(file);
+        let read_only = host.readonly_rootfs == Some(true);
+        files.extend(file.map(|file| Mount { read_only, ..file }));
         if engines != Dns::default() {
             (host.dns, host.dns_search) = (Some(engines.servers), Some(engines.searches));
             host.dns_options = Some(engines.options);

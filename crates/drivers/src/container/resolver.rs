@@ -4,13 +4,17 @@
 //! there ahead of it. Every resolver opens `resolv.conf` before its first lookup, so the agent holds
 //! a lease on that file until it listens.
 //!
-//! Promise: a container whose only server is the agent's gets the host's if the agent cannot listen.
+//! Promise: the file names the agent only once that listens. Until then it has the host's servers,
+//! so a container keeps those if the agent cannot listen or is killed.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
 
 use super::Flavor;
 use super::request::Site;
@@ -29,7 +33,7 @@ pub(super) enum Resolver {
     File(Dns),
     /// The file of the task whose network it joins.
     Shared(Mount),
-    /// A file whose server is not there yet. `otherwise` replaces it if that never comes.
+    /// `file` waits for a server that is not there yet. Until then the container has `otherwise`.
     Leased {
         file: Dns,
         otherwise: Dns,
@@ -75,46 +79,70 @@ impl Site<'_> {
                 && !["default", "bridge"].contains(&mode) =>
             {
                 let mut file = with_named(offered.isolated(Some(DOCKERS_SERVER)));
-                // As in Docker's own file, a container's name comes before the search domains.
-                if !named.options.iter().any(|option| option.starts_with("ndots:")) {
+                let is_ndots = |option: &String| option.starts_with("ndots:");
+                let mut engines = named.clone();
+                if file.options.iter().any(is_ndots) {
+                    // Docker's server passes on no bare name once it knows of this option. With an
+                    // empty list it would read the host's, so that has a default spelt out.
+                    engines.options = vec!["attempts:2".to_owned()];
+                    engines.options.extend(file.options.iter().filter(|it| !is_ndots(it)).cloned());
+                } else {
+                    // As in Docker's own file, a container's name comes before the search domains.
                     file.options.push("ndots:0".to_owned());
                 }
                 // Docker's server asks these in turn, from inside the network.
-                let servers = [vec![Dns::AGENT.to_string()], offered.reachable].concat();
-                Resolver::Leased {
-                    otherwise: file.clone(),
-                    file,
-                    engines: Dns { servers, ..named },
-                }
+                engines.servers = [vec![Dns::AGENT.to_string()], offered.reachable].concat();
+                Resolver::Leased { otherwise: file.clone(), file, engines }
             }
             _ => Resolver::Leased {
                 file: with_named(offered.isolated(Some(Dns::AGENT))),
                 otherwise: with_named(offered.isolated(None)),
-                engines: Dns::default(),
+                engines: named,
             },
         }
     }
 }
 
-/// Holds back a container's lookups until it is dropped, or for the kernel's `lease-break-time`.
-pub(super) struct Lease {
-    file: File,
-    otherwise: Dns,
+/// A container's `resolv.conf` as it will be once the agent listens.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct PendingFile {
+    path: PathBuf,
+    dns: Dns,
 }
 
-impl Lease {
-    pub(super) fn take(task: &TaskSpec, otherwise: Dns) -> io::Result<Self> {
-        let path = names::mount_of(task, &task.names.task, RESOLV_CONF).host_path;
-        let file = File::options().write(true).open(&path)?;
-        if let Err(error) = sys::lease(file.as_fd()) {
-            tracing::warn!("cannot lease {}, so a first lookup may fail: {error}", path.display());
-        }
-        Ok(Self { file, otherwise })
+impl PendingFile {
+    pub(super) fn new(task: &TaskSpec, dns: Dns) -> Self {
+        Self { path: names::mount_of(task, &task.names.task, RESOLV_CONF).host_path, dns }
     }
 
-    /// Ends the lease on a file that does not rely on the agent.
-    pub(super) fn give_up(self) -> io::Result<()> {
-        self.file.set_len(0)?;
-        self.file.write_all_at(self.otherwise.resolv_conf().as_bytes(), 0)
+    fn open(&self) -> io::Result<File> {
+        File::options().write(true).open(&self.path)
+    }
+
+    /// Holds back the container's lookups until the result is dropped, or for the kernel's
+    /// `lease-break-time`.
+    pub(super) fn lease(&self) -> io::Result<File> {
+        let (file, path) = (self.open()?, self.path.display());
+        if let Err(error) = sys::lease(file.as_fd()) {
+            tracing::warn!("cannot lease {path}, so a first lookup may fail: {error}");
+        }
+        Ok(file)
+    }
+
+    /// `engines` is the file that the engine would have given, with the settings of its daemon.
+    pub(super) fn write(mut self, leased: Option<File>, engines: Option<&Path>) -> io::Result<()> {
+        if let Some(text) = engines.and_then(|path| fs::read_to_string(path).ok()) {
+            let (mut theirs, is_ndots) =
+                (Dns::parse(&text), |it: &String| it.starts_with("ndots:"));
+            if let Some(own) = self.dns.options.iter().find(|it| is_ndots(it)) {
+                theirs.options.retain(|it| !is_ndots(it));
+                theirs.options.push(own.clone());
+            }
+            (self.dns.searches, self.dns.options) = (theirs.searches, theirs.options);
+        }
+        // It is mounted, so it must stay the same file.
+        let (file, text) = (leased.map_or_else(|| self.open(), Ok)?, self.dns.resolv_conf());
+        file.write_all_at(text.as_bytes(), 0)?;
+        file.set_len(text.len() as u64)
     }
 }

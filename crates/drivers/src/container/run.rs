@@ -4,6 +4,7 @@
 //! attaches before then, so none is lost or repeated while the agent is away. A call of the engine
 //! that fails has told nothing about the container.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,7 +22,6 @@ use super::Flavor;
 use super::engine::{Engine, RETRY, explain, status_of};
 use super::facts::{Facts, Started};
 use super::request::RUN_LABEL;
-use super::resolver::Lease;
 use crate::process::ProcessId;
 use crate::supervisor::record::{ContainerEnd, Record};
 use crate::supervisor::wire::Relay;
@@ -44,7 +44,8 @@ pub(super) struct Run {
     /// The container's.
     pub id: String,
     facts: Arc<Mutex<Facts>>,
-    lease: Arc<Mutex<Option<Lease>>>,
+    /// On its `resolv.conf`.
+    lease: Arc<Mutex<Option<File>>>,
     /// The agent has sent `SIGKILL`, and so cares no longer how it ends.
     pub killed: CancellationToken,
     ended: CancellationToken,
@@ -55,7 +56,7 @@ impl Run {
         engine: &Arc<Engine>,
         run: &RunId,
         facts: Facts,
-        lease: Option<Lease>,
+        lease: Option<File>,
     ) -> Self {
         Self {
             engine: engine.clone(),
@@ -279,8 +280,13 @@ impl Handle for Run {
 
     fn release_lookups(&self, is_served: bool) {
         let lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if let Some(Err(error)) = lease.filter(|_| !is_served).map(Lease::give_up) {
-            tracing::warn!(run = %self.run, "cannot write the container's resolv.conf: {error}");
+        let Some(pending) = self.facts().resolv_conf.clone().filter(|_| is_served) else { return };
+        let is_docker = self.engine.options.flavor == Flavor::Docker;
+        let engines = self.started().and_then(|it| it.engines_resolv_conf).filter(|_| is_docker);
+        match pending.write(lease, engines.as_deref()) {
+            // From here on the file is the container's to change.
+            Ok(()) => self.change(|facts| facts.resolv_conf = None),
+            Err(error) => tracing::warn!(run = %self.run, "cannot write its resolv.conf: {error}"),
         }
     }
 

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use waggon_model::interpolation::resolve;
 
 use super::request::Site;
+use super::resolver::{PendingFile, Resolver};
 use super::task::TaskConfig;
 use super::{ContainerOptions, Flavor};
 use crate::keys::Keys;
@@ -168,8 +169,15 @@ fn name_servers(flavor: Flavor, mut config: Value) -> (String, Value) {
     let plugin =
         if flavor == Flavor::Docker { json!({"allow_runtimes": ["runsc"]}) } else { json!({}) };
     let body = request(flavor, &plugin, &task).unwrap();
-    let file = fs::read_to_string(alloc.path().join(".web.resolv.conf")).unwrap_or_default();
-    (Dns::parse(&file).servers.join(" "), body["HostConfig"]["Dns"].clone())
+    let options = ContainerOptions::read(flavor, plugin.as_object(), &BTreeMap::new()).unwrap();
+    let site =
+        Site { options: &options, node_id: "n1", core_mhz: 1.0, default_runtime: "runc".into() };
+    let config = TaskConfig::read(flavor, &mut Keys::new(flavor.name(), task.config.clone()));
+    let servers = match site.resolver(&config.unwrap(), &task) {
+        Resolver::Leased { file, .. } | Resolver::File(file) => file.servers,
+        Resolver::Engines(_) | Resolver::Shared(_) => Vec::new(),
+    };
+    (servers.join(" "), body["HostConfig"]["Dns"].clone())
 }
 
 #[test]
@@ -195,12 +203,13 @@ fn a_leased_resolv_conf_cannot_be_opened_until_it_is_right() {
     let alloc = tempfile::tempdir().unwrap();
     let task = task(alloc.path(), &json!({}));
     let with = |server: &str| Dns { servers: vec![server.into()], ..Dns::default() };
-    let path = with("127.0.0.153").mount(&task).unwrap().host_path;
-    let lease = super::resolver::Lease::take(&task, with("10.0.0.5")).unwrap();
+    let path = with("10.200.200.200").mount(&task).unwrap().host_path;
+    let pending = PendingFile::new(&task, with("127.0.0.153"));
+    let lease = pending.lease().unwrap();
     let opened = fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(&path);
     assert_eq!(opened.unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
-    lease.give_up().unwrap();
-    assert_eq!(fs::read_to_string(path).unwrap(), "nameserver 10.0.0.5\n");
+    pending.write(Some(lease), None).unwrap();
+    assert_eq!(fs::read_to_string(path).unwrap(), "nameserver 127.0.0.153\n");
 }
 
 #[test]

@@ -25,6 +25,7 @@ use rustix::thread::{ThreadNameSpaceType, UnshareFlags};
 
 use super::launch::{Outcome, step};
 use super::private::Private;
+use super::resolv_conf;
 use super::wire::Jail;
 use crate::Propagation;
 use crate::sys::{self, SingleThreaded};
@@ -76,6 +77,9 @@ impl Init {
             }
             sys::ignore_children();
             alone.close_all_files();
+            if jail.resolv_conf.is_some() {
+                let _ = resolv_conf::keep_laid();
+            }
             loop {
                 rustix::event::pause();
             }
@@ -135,6 +139,7 @@ struct Sources<'a> {
     system: Vec<(OwnedFd, PathBuf, &'a Path)>,
     private: Private,
     volumes: Vec<OwnedFd>,
+    resolv_conf: Option<OwnedFd>,
     shared: OwnedFd,
     sys: OwnedFd,
 }
@@ -151,6 +156,7 @@ impl<'a> Sources<'a> {
             system: system.collect::<io::Result<_>>()?,
             private: step("find the agent's own files", Private::resolve(&jail.private_paths))?,
             volumes: volumes.collect::<io::Result<_>>()?,
+            resolv_conf: jail.resolv_conf.as_deref().map(required).transpose()?,
             shared: required(&jail.shared_dir)?,
             sys: required(Path::new("/sys"))?,
         })
@@ -163,7 +169,7 @@ impl<'a> Sources<'a> {
             make_mount_point(dir, true)?;
         }
         bind(self.shared.as_fd(), Path::new("/alloc"), WRITABLE, PRIVATE)?;
-        step("fill /dev", mount_devices())?;
+        step("fill /dev", mount_devices(self.resolv_conf.as_ref()))?;
 
         let mut volumes: Vec<_> = jail.mounts.iter().zip(&self.volumes).collect();
         volumes.sort_by_key(|(volume, _)| &volume.task_path);
@@ -192,6 +198,10 @@ impl<'a> Sources<'a> {
             let target = Path::new("/").join(target);
             let filled = filler.cover(source.as_fd(), host_path, &target);
             step(format!("provide {} from chroot_env", target.display()), filled)?;
+        }
+        if self.resolv_conf.is_some() {
+            // If the host is just replacing its file, the init process lays it a moment later.
+            let _ = resolv_conf::lay();
         }
         bind(self.sys.as_fd(), Path::new("/sys"), READ_ONLY, PRIVATE)?;
         // Last, because links in `/proc/self/fd` lead to the host while this process holds it open.
@@ -301,7 +311,7 @@ fn bind(source: BorrowedFd<'_>, target: &Path, access: u64, propagation: u64) ->
     step(format!("mount {}", target.display()), mounted())
 }
 
-fn mount_devices() -> io::Result<()> {
+fn mount_devices(resolv_conf: Option<&OwnedFd>) -> io::Result<()> {
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
     mount::mount("tmpfs", "/dev", "tmpfs", flags, c"mode=755,size=64k")?;
     let dev = Path::new("/dev");
@@ -311,6 +321,10 @@ fn mount_devices() -> io::Result<()> {
     }
     for (name, destination) in DEVICE_LINKS {
         symlink(destination, dev.join(name))?;
+    }
+    if let Some(file) = resolv_conf {
+        make_mount_point(Path::new(resolv_conf::SPARE), false)?;
+        bind_read_only(file.as_fd(), Path::new(resolv_conf::SPARE))?;
     }
     fs::create_dir("/dev/pts")?;
     mount::mount("devpts", "/dev/pts", "devpts", flags, c"newinstance,ptmxmode=666,mode=620")?;

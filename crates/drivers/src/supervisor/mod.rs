@@ -13,6 +13,7 @@ pub(crate) mod logs;
 mod private;
 pub(crate) mod record;
 pub(crate) mod relay;
+mod resolv_conf;
 mod serve;
 pub(crate) mod wire;
 

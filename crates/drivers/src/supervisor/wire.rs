@@ -97,6 +97,9 @@ pub(crate) struct Jail {
     #[serde(default)]
     pub private_paths: Vec<PathBuf>,
     pub mounts: Vec<Mount>,
+    /// A host path, for where `chroot_env` shows the host's `/etc`.
+    #[serde(default)]
+    pub resolv_conf: Option<PathBuf>,
     pub private_pids: bool,
     pub private_ipc: bool,
     /// The most that the task can ever hold, which is what root holds.

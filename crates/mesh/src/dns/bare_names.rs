@@ -13,7 +13,7 @@ use hickory_proto::rr::{Name, RecordType};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::forward::NoReply;
+use super::forward::{NoReply, is_answer};
 use super::question::Question;
 use super::responder::{Outcome, Request, Responder, has_answer};
 
@@ -27,6 +27,10 @@ const REMEMBERED: usize = 4096;
 pub(super) struct Verdicts(Mutex<BTreeMap<Name, bool>>);
 
 impl Verdicts {
+    fn last(&self, name: &Name) -> Option<bool> {
+        self.0.lock().get(name).copied()
+    }
+
     /// `None` if there is no telling.
     fn settle(&self, name: &Name, found: Result<bool, NoReply>) -> Option<bool> {
         let mut verdicts = self.0.lock();
@@ -55,8 +59,9 @@ impl Responder {
         let mut theirs = std::pin::pin!(futures::future::maybe_done(theirs));
         if self.find_service(reply, request.query).await {
             let name = &request.query.name;
+            let patience = if self.verdicts.last(name).is_some() { PATIENCE / 2 } else { PATIENCE };
             let found = tokio::select! {
-                found = timeout(PATIENCE, self.host_knows(request.query)) => found,
+                found = timeout(patience, self.host_knows(request.query)) => found,
                 // The query itself is under way meanwhile, for a slow resolver that knows the name.
                 never = async { theirs.as_mut().await; std::future::pending().await } => never,
             };
@@ -68,6 +73,37 @@ impl Responder {
         }
         theirs.as_mut().await;
         theirs.take_output().unwrap_or(Err(NoReply::Failure)).into()
+    }
+
+    /// A task tries a bare name in each search domain first, and musl stops at a failure there. So
+    /// such a failure becomes a denial where the bare name would be given to the service.
+    pub(super) async fn resolve_other_name(
+        &self,
+        reply: &mut Message,
+        request: Request<'_>,
+    ) -> Outcome {
+        let name = &request.query.name;
+        let bare = Name::from_labels(name.iter().take(1)).unwrap_or_default();
+        let is_searched =
+            || self.upstream().searches.iter().any(|it| within(&bare, it).as_ref() == Some(name));
+        let (last, theirs) = (self.verdicts.last(&bare), self.forward(request.bytes, request.by));
+        let theirs = match last == Some(false) && is_searched() {
+            true => timeout(PATIENCE / 2, theirs).await.unwrap_or(Err(NoReply::Silence)),
+            false => theirs.await,
+        };
+        let is_denied = match (&theirs, last) {
+            (Ok(bytes), _) if is_answer(bytes) => false,
+            (_, Some(true)) | (Err(NoReply::Silence), None) => false,
+            (_, Some(false) | None) => {
+                let query = Query::query(bare.clone(), RecordType::A);
+                is_searched() && self.find_service(&mut Message::query(), &query).await
+            }
+        };
+        if !is_denied {
+            return theirs.into();
+        }
+        reply.metadata.response_code = ResponseCode::NXDomain;
+        Outcome::Answered
     }
 
     /// Fills in the reply as for the service's whole name, and says whether there is such a service.

@@ -28,6 +28,8 @@ static SUSPECTS: Mutex<BTreeSet<SocketAddr>> = Mutex::new(BTreeSet::new());
 pub struct Upstream {
     pub servers: Vec<SocketAddr>,
     pub searches: Vec<String>,
+    /// Its option `timeout`, which tasks inherit.
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +49,13 @@ pub(super) enum NoReply {
 /// The first reply that is no failure of the server itself, or else the last.
 pub(super) async fn forward(
     query: &[u8],
-    servers: &[SocketAddr],
+    upstream: &Upstream,
     by: Transport,
 ) -> Result<Vec<u8>, NoReply> {
-    let (mut servers, mut asked) = (servers.iter().copied(), FuturesUnordered::new());
+    let (mut servers, mut asked) = (upstream.servers.iter().copied(), FuturesUnordered::new());
+    // The next server must have its turn before the task gives up.
+    let usual =
+        upstream.timeout.map_or(HEAD_START, |it| (it / 3).clamp(SUSPECTS_HEAD_START, HEAD_START));
     let (mut last, mut why) = (None, NoReply::Failure);
     loop {
         let next = servers.next();
@@ -59,7 +64,7 @@ pub(super) async fn forward(
             exchanged.inspect(|_| _ = SUSPECTS.lock().remove(&server))
         }));
         let is_suspect = next.is_some_and(|server| SUSPECTS.lock().contains(&server));
-        let head_start = if is_suspect { SUSPECTS_HEAD_START } else { HEAD_START };
+        let head_start = if is_suspect { SUSPECTS_HEAD_START } else { usual };
         tokio::select! {
             outcome = asked.next() => match outcome {
                 None => return last.ok_or(why),
@@ -73,7 +78,7 @@ pub(super) async fn forward(
     }
 }
 
-fn is_answer(reply: &[u8]) -> bool {
+pub(super) fn is_answer(reply: &[u8]) -> bool {
     const SERVER_FAILURE: u8 = 2;
     const REFUSED: u8 = 5;
     reply.get(3).is_some_and(|flags| ![SERVER_FAILURE, REFUSED].contains(&(flags & 0x0f)))

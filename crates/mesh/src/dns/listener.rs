@@ -1,7 +1,7 @@
 //! One address at which DNS is served, over UDP and TCP.
 //!
-//! Promise: a listener holds a bounded number of queries and connections, so one task's flood costs
-//! no other task its answers. Its sockets can pass to another process, and no query is lost then.
+//! Promise: a listener holds a bounded number of queries and connections. Its sockets can pass to
+//! another process, and no query is lost then.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -18,13 +18,13 @@ use waggon_door::{Door, Guest, Seat};
 
 use super::datagrams::{self, Datagrams};
 use super::forward::{Transport, read_message, write_message};
-use super::responder::{FORWARDS_QUEUED, Responder};
+use super::responder::{FORWARDS, Responder};
 use super::{Audience, Directory};
 
 /// Far more than a query with every usual option.
 const QUERY_BYTES: usize = 4096;
 /// More than may wait for the host's servers, so that the catalog answers while those are silent.
-const QUERIES: usize = 2 * FORWARDS_QUEUED;
+const QUERIES: usize = 2 * FORWARDS;
 /// Each holds a descriptor.
 const CONNECTIONS: usize = 256;
 /// So that one host's idle connections leave room for the others'.
@@ -99,13 +99,15 @@ async fn on_udp(responder: &Responder, socket: Datagrams, stop: &CancellationTok
 
 async fn on_tcp(responder: &Responder, listener: TcpListener, stop: &CancellationToken) {
     let (mut open, door) = (FuturesUnordered::new(), Door::default());
+    // All of a listener's tasks have one address.
+    let most_of_one = if responder.serves_tasks() { CONNECTIONS } else { CONNECTIONS_PER_ADDRESS };
     let accept = async {
         loop {
             tokio::select! {
                 Some(_) = open.next() => {}
                 accepted = listener.accept(), if open.len() < CONNECTIONS => match accepted {
                     Ok((stream, asker)) => {
-                        let seat = door.admit(asker.ip(), CONNECTIONS_PER_ADDRESS);
+                        let seat = door.admit(asker.ip(), most_of_one);
                         if let Some(seat) = seat.filter(|_| Guest::Caller.may_keep(&stream)) {
                             open.push(converse(responder, stream, seat, stop));
                         }

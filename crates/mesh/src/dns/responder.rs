@@ -2,6 +2,7 @@
 //!
 //! Promise: outside `.consul` and `.waggon`, what the host's resolver knows comes first.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use futures::FutureExt;
 use hickory_proto::op::{Edns, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
 use hickory_proto::serialize::binary::{BinEncodable, BinEncoder};
-use tokio::sync::{Semaphore, watch};
+use parking_lot::Mutex;
+use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 use waggon_model::Namespace;
 
@@ -23,10 +25,9 @@ use super::{Directory, Upstream};
 const OFFERED_BYTES: u16 = 1232;
 /// The most that a UDP datagram holds.
 const DATAGRAM_BYTES: u16 = 65_507;
-/// Queries that are with the host's servers. Each holds a descriptor.
-const FORWARDS: usize = 256;
-/// Those, and the ones that wait for their turn. Any more fail at once.
-pub(super) const FORWARDS_QUEUED: usize = 1024;
+/// Queries that are with the host's servers. Each holds a descriptor. One more ends the oldest, so
+/// that one task's unanswered queries never make another's wait.
+pub(super) const FORWARDS: usize = 1024;
 /// For the first copy of the catalog, from a server or from disk. A stub resolver waits 5 seconds.
 const FIRST_COPY: Duration = Duration::from_secs(4);
 
@@ -49,8 +50,8 @@ pub enum Audience {
 pub(super) struct Responder {
     directory: Arc<Directory>,
     audience: Audience,
-    forwards: Semaphore,
-    queue: Semaphore,
+    /// Oldest first. Dropping one ends its query.
+    forwards: Mutex<VecDeque<oneshot::Sender<()>>>,
     pub(super) verdicts: Verdicts,
 }
 
@@ -78,8 +79,11 @@ impl From<Result<Vec<u8>, NoReply>> for Outcome {
 
 impl Responder {
     pub(super) fn new(directory: Arc<Directory>, audience: Audience) -> Self {
-        let (forwards, queue) = (Semaphore::new(FORWARDS), Semaphore::new(FORWARDS_QUEUED));
-        Self { directory, audience, forwards, queue, verdicts: Verdicts::default() }
+        Self { directory, audience, forwards: Mutex::default(), verdicts: Verdicts::default() }
+    }
+
+    pub(super) fn serves_tasks(&self) -> bool {
+        matches!(self.audience, Audience::Task { .. })
     }
 
     /// None for what is no query, to which a reply could start a loop.
@@ -90,7 +94,7 @@ impl Responder {
         }
         let mut reply = Message::response(0, OpCode::Query);
         reply.metadata = Metadata::response_from_request(&request.metadata);
-        reply.metadata.recursion_available = matches!(self.audience, Audience::Task { .. });
+        reply.metadata.recursion_available = self.serves_tasks();
         reply.queries.extend(request.queries.first().cloned());
         reply.edns =
             request.edns.as_ref().map(|_| Edns::new().set_max_payload(OFFERED_BYTES).clone());
@@ -125,6 +129,9 @@ impl Responder {
             (None, Audience::Host) => Outcome::Failed(ResponseCode::Refused),
             (None, Audience::Task { bare_names: true, .. }) if name.iter().len() == 1 => {
                 self.resolve_bare_name(reply, request).boxed().await
+            }
+            (None, Audience::Task { bare_names: true, .. }) => {
+                self.resolve_other_name(reply, request).boxed().await
             }
             (None, Audience::Task { .. }) => {
                 self.forward(request.bytes, request.by).boxed().await.into()
@@ -207,9 +214,22 @@ impl Responder {
     }
 
     pub(super) async fn forward(&self, query: &[u8], by: Transport) -> Result<Vec<u8>, NoReply> {
-        let _queued = self.queue.try_acquire().map_err(|_| NoReply::Silence)?;
-        let _turn = self.forwards.acquire().await;
-        forward(query, &self.upstream().servers, by).await
+        let (waiter, evicted) = oneshot::channel();
+        {
+            let mut forwards = self.forwards.lock();
+            if forwards.len() >= FORWARDS {
+                forwards.retain(|it| !it.is_closed());
+            }
+            if forwards.len() >= FORWARDS {
+                forwards.pop_front();
+            }
+            forwards.push_back(waiter);
+        }
+        let upstream = self.upstream();
+        tokio::select! {
+            reply = forward(query, &upstream, by) => reply,
+            _ = evicted => Err(NoReply::Silence),
+        }
     }
 
     /// For a question of our own.

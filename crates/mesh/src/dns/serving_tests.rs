@@ -44,7 +44,8 @@ async fn resolver(known: &'static [(&str, &str)]) -> (SocketAddr, Otherwise) {
 }
 
 fn task(namespace: &str, servers: &[SocketAddr], bare_names: bool, has_consul: bool) -> SocketAddr {
-    let upstream = Upstream { servers: servers.to_vec(), searches: vec!["corp.test".into()] };
+    let upstream =
+        Upstream { servers: servers.to_vec(), searches: vec!["corp.test".into()], timeout: None };
     listen(Audience::Task {
         namespace: Namespace::new(namespace),
         bare_names,
@@ -124,15 +125,31 @@ async fn connected(server: SocketAddr) -> UdpSocket {
 }
 
 #[tokio::test]
-async fn the_catalog_answers_while_a_flood_waits_for_a_silent_server() {
+async fn a_failure_in_a_search_domain_does_not_keep_a_task_from_the_bare_name() {
+    let (host, otherwise) = resolver(&[]).await;
+    *otherwise.lock() = Some(ResponseCode::ServFail);
+    let server = task("prod", &[host], true, false);
+    assert_eq!(ask(server, "web.corp.test. A").await, "NXDomain");
+    assert_eq!(ask(server, "none.corp.test. A").await, "ServFail");
+    assert_eq!(ask(server, "web.other.test. A").await, "ServFail");
+}
+
+#[tokio::test]
+async fn other_queries_are_answered_while_a_flood_waits_for_a_silent_server() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, raised).unwrap();
     let (host, otherwise) = resolver(&[]).await;
     *otherwise.lock() = None;
-    let socket = connected(task("prod", &[host], true, false)).await;
-    for _ in 0..responder::FORWARDS_QUEUED {
+    let server = task("prod", &[host], true, false);
+    let socket = connected(server).await;
+    for _ in 0..responder::FORWARDS + 10 {
         socket.send(&query("a.test.", RecordType::A, None)).await.unwrap();
         socket.send(&query("web.service.consul.", RecordType::A, None)).await.unwrap();
         while reply_at(&socket).await.1.answers.is_empty() {}
     }
+    *otherwise.lock() = Some(ResponseCode::NXDomain);
+    assert_eq!(ask(server, "other.test. A").await, "NXDomain");
 }
 
 #[tokio::test]

@@ -64,7 +64,8 @@ pub(super) async fn send(server: SocketAddr, question: &str, by: Transport) -> M
     let (name, kind) = question.split_once(' ').unwrap();
     let mut query = Message::query();
     query.add_query(Query::query(Name::from_ascii(name).unwrap(), kind.parse().unwrap()));
-    Message::from_vec(&forward(&query.to_vec().unwrap(), &[server], by).await.unwrap()).unwrap()
+    let server = Upstream { servers: vec![server], ..Upstream::default() };
+    Message::from_vec(&forward(&query.to_vec().unwrap(), &server, by).await.unwrap()).unwrap()
 }
 
 pub(super) async fn ask(server: SocketAddr, question: &str) -> String {
@@ -151,7 +152,7 @@ async fn a_task_sees_its_own_namespace_and_has_other_names_forwarded() {
             has_consul: tokio::sync::watch::channel(false).1,
             namespace: Namespace::new(name),
             bare_names: false,
-            upstream: Box::new(move || Upstream { servers: servers(), searches: Vec::new() }),
+            upstream: Box::new(move || Upstream { servers: servers(), ..Upstream::default() }),
         })
         .0
     };
