@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use waggon_model::{
-    AgentService, Alloc, ClientStatus, HttpAddr, Namespace, Report, ServiceRegistration,
+    AgentService, Alloc, CheckState, CheckStatus, ClientStatus, HttpAddr, Instance, Namespace,
+    Report, ServiceRegistration,
 };
-use waggon_state::{Command, Table};
+use waggon_state::{Command, Table, instances_to_give};
 
 use crate::world::{NONE, World, job};
 
@@ -139,4 +140,24 @@ fn a_client_is_listed_under_the_name_that_it_wishes_while_it_is_ready() {
     assert_eq!(world.state.instances().count(), 0);
     world.apply(Command::MarkNodesDown(vec![World::node_id(0)])).unwrap();
     assert_eq!(listed(&world), (String::new(), world.state.index()));
+}
+
+#[test]
+fn a_silent_instance_is_not_withheld_in_favour_of_critical_ones() {
+    let (world, _) = running();
+    let model = world.state.instances().next().unwrap();
+    // A capital stands for a silent instance, and `c` for a critical one.
+    let instance = |letter: char| {
+        let status =
+            if "cC".contains(letter) { CheckStatus::Critical } else { CheckStatus::Passing };
+        let checks = vec![CheckState { status, ..CheckState::default() }];
+        let service = ServiceRegistration { address: letter.into(), checks, ..Default::default() };
+        let is_silent = letter.is_uppercase();
+        Arc::new(Instance { service: service.into(), is_silent, ..(**model).clone() })
+    };
+    for (all, expected) in [("Pc", "Pc"), ("Ppc", "pc"), ("Cp", "p"), ("Cc", "c"), ("PC", "PC")] {
+        let instances = Vec::from_iter(all.chars().map(instance));
+        let given = instances_to_give(instances.iter().collect());
+        assert_eq!(String::from_iter(given.iter().map(|it| it.service.address.as_str())), expected);
+    }
 }
