@@ -10,6 +10,7 @@ from jobs import (
     NO_RESTART,
     address,
     block,
+    constraint,
     deployment,
     failures,
     fresh,
@@ -31,6 +32,7 @@ from leases import change_lease, reboot_with_new_lease
 from meshjobs import Mesh, backend, gateway
 from probes import bindings, page
 from programs import USE_DOCKER, Consul, Docker
+from test_stress import QUICK_HEARTBEATS
 
 keeps_the_old_address = pytest.mark.beyond("Nomad reads a node's addresses once, and keeps them")
 STICKY = block("ephemeral_disk", sticky=True)
@@ -55,6 +57,17 @@ def unconfigured(host, config="", **roles):
     agent._layers[0] = re.sub(written, "", agent._layers[0], flags=re.DOTALL)
     host.agents.append(agent)
     return agent.start()
+
+
+def drop_lease(host):
+    """The default route goes with it."""
+    host.run("ip", "addr", "del", host.links[0][0].cidr_of(host.ip), "dev", "eth0")
+
+
+def renew_lease(host):
+    network = host.links[0][0]
+    host.run("ip", "addr", "add", network.cidr_of(host.ip), "dev", "eth0")
+    host.run("ip", "route", "add", "default", "via", network.gateway)
 
 
 def heir_of(agent, old):
@@ -245,6 +258,93 @@ def test_work_outlasts_an_address_that_is_away_for_a_moment_or_comes_late(lab):
     host.power_on()
     agent.start().wait_ready()
     comes_back(starts=2)
+
+
+@keeps_the_old_address
+def test_a_late_lease_at_boot_sends_no_work_to_another_interface(lab):
+    server = lab.host("server", steady := lab.network("10.8.0.0/24")).agent(server=True)
+    host = lab.host("one", lab.network("10.7.0.0/24"), steady)
+    bridge = "ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0"
+    host.run("sh", "-ec", bridge)
+    agent = unconfigured(host, client=True, join=[server.wait_ready()]).wait_ready()
+    [alloc] = start(server, "shop", NO_RESTART, port(), service("shop"), STRICT)
+    host.power_off()
+    host.power_on()
+    host.run("sh", "-ec", bridge)
+    drop_lease(host)
+    agent.start()
+    failures(server, "shop")
+    renew_lease(host)
+    until(lambda: page(host, *bindings(server, alloc)["http"]) == "..", "the page")
+    until(lambda: listed(server, "shop") == [host.ip], "the service")
+    assert [it["ID"] for it in server.allocs("shop")] == [alloc["ID"]]
+
+
+@keeps_the_old_address
+def test_work_with_nowhere_to_go_stays_when_its_address_returns(lab):
+    """So does a system job with a constraint on that address."""
+    server = lab.host("server", steady := lab.network("10.8.0.0/24")).agent(server=True)
+    host = lab.host("one", lab.network("10.7.0.0/24"), steady)
+    host.agent(client=True, join=[server.wait_ready()]).wait_ready()
+    pinned = constraint("${attr.unique.network.ip-address}", "=", host.ip)
+    kinds = ("service", "batch", "system")
+    allocs = [start(server, it, pinned, port(), service(it), task(), type=it)[0] for it in kinds]
+    drop_lease(host)
+    for kind in kinds:
+        failures(server, kind)
+    renew_lease(host)
+    until(lambda: all(listed(server, it) == [host.ip] for it in kinds), "the services")
+    for alloc in allocs:
+        assert [it["ID"] for it in server.allocs(alloc["JobID"])] == [alloc["ID"]]
+
+
+@keeps_the_old_address
+def test_work_that_is_placed_in_a_gap_between_leases_waits_for_ipv4(lab):
+    server = lab.host("server", steady := lab.network("10.8.0.0/24")).agent(server=True)
+    host = lab.host("one", lab.network("10.7.0.0/24"), steady)
+    host.run("ip", "addr", "add", "fd00:1::10/64", "dev", "eth0", "nodad")
+    node = host.agent(client=True, join=[server.wait_ready()]).wait_ready().node()["ID"]
+    drop_lease(host)
+    until(lambda: server.get(f"/v1/node/{node}").get("UnmatchedHostNetworks"), "the gap", 10)
+    server.submit(job("shop", group(port(), service("shop"), web("hi"))))
+    failures(server, "shop")
+    renew_lease(host)
+    until(lambda: listed(server, "shop") == [host.ip], "the service")
+
+
+@keeps_the_old_address
+def test_an_agent_outwaits_a_flap_and_returns_from_a_backup_route(lab):
+    backup = lab.network("10.8.0.0/24")
+    host = lab.host("one", lab.network("10.7.0.0/24"), backup)
+    host.run("ip", "route", "add", "default", "via", backup.gateway, "metric", "200")
+    agent = unconfigured(host, server=True, client=True).wait_ready()
+
+    def is_at(ip):
+        agent.url = f"http://{ip}:4646"
+        peers = agent.get("/v1/status/peers")
+        return (agent.node()["HTTPAddr"], peers) == (f"{ip}:4646", [f"{ip}:4647"])
+
+    drop_lease(host)
+    stays(lambda: "starting anew" not in agent.log(), "the agent waits", 2)
+    renew_lease(host)
+    assert is_at(host.ip)
+    drop_lease(host)
+    until(lambda: is_at(host.links[1][1]), "the move", 40)
+    renew_lease(host)
+    until(lambda: is_at(host.ip), "the return", 40)
+
+
+def test_quiet_work_is_running_again_when_its_disconnected_node_returns(lab):
+    """Its client has nothing new to report, and must report all the same."""
+    [server], [client] = lab.cluster(1, 1, QUICK_HEARTBEATS)
+    blocks = [update(), port(), service("shop"), task()]
+    server.submit(job("shop", group(*blocks, max_client_disconnect="1h")))
+    deployment(server, "shop", 0, "successful")
+    client.host.unplug()
+    [alloc] = server.wait_allocs("shop", status="unknown", timeout=60)
+    client.host.plug_in()
+    until(lambda: fresh(server, alloc)["ClientStatus"] == "running", "its return", 60)
+    until(lambda: listed(server, "shop") == [client.host.ip], "the service")
 
 
 @keeps_the_old_address

@@ -243,7 +243,8 @@ impl Table {
                 let report = resident.report.borrow();
                 let is_known = alloc.report.as_ref() == Some(&report);
                 resident.set_settled(is_known && report.status.has_ended());
-                if !is_known {
+                // Only a report ends an absence, even one that says nothing new.
+                if !is_known || alloc.absence.is_some() {
                     node.outbox.post(alloc.id, report.clone());
                 }
             }

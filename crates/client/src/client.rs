@@ -15,7 +15,8 @@ use waggon_network::Networks;
 use waggon_protocol::{Answer, Call, Error, Router, Service};
 
 use crate::allocs::Allocs;
-use crate::fingerprint::network::OwnAddresses;
+use crate::fingerprint::leases::Leases;
+use crate::fingerprint::network::{OwnAddresses, set_networks};
 use crate::lifecycle::Wanted;
 use crate::node::{self, Node};
 use crate::outbox::Outbox;
@@ -60,6 +61,8 @@ impl Client {
         let interfaces = waggon_network::interfaces().await.map_err(StartError::Interfaces)?;
         let mut info =
             fingerprint::fingerprint(&config, identity.id, supervisors.cgroups(), &interfaces)?;
+        let mut leases = Leases::new(identity.networks, &config);
+        set_networks(&mut info, &config, &interfaces, &mut leases, tokio::time::Instant::now());
         let (dir, name) = (store.networks_dir(), identity.id.short().to_string());
         let networks = Networks::open(&dir, &name, config.bridge.clone(), config.cni.clone())
             .map_err(StartError::at(&dir))?;
@@ -77,7 +80,7 @@ impl Client {
             secret: identity.secret,
             inherited_env: inherited::variables(&config),
             drivers: node::drivers(&config, &info, &supervisors),
-            addresses: watch::Sender::new(OwnAddresses::of(&info, &interfaces)),
+            addresses: watch::Sender::new(OwnAddresses::of(&info, &interfaces, &leases)),
             info: watch::Sender::new(Arc::new(info)),
             servers,
             connected: watch::Sender::new(false),
@@ -127,7 +130,7 @@ impl Client {
         node.spawn(session::stop_work_when_cut_off(node.clone()));
         node.spawn(crate::servers_clock::keep_naming_offset(node.clone()));
         node.spawn(node.watcher.clone().run());
-        node.spawn(fingerprint::network::follow_interfaces(node.clone()));
+        node.spawn(fingerprint::network::follow_interfaces(node.clone(), leases));
         node.spawn(gc::keep_collecting(node.clone()));
         Ok(Arc::new(Self { node, router: requests::router(), hang_up }))
     }

@@ -79,9 +79,11 @@ impl HostAddress {
     /// Whether the two are in one pool, each of whose addresses has every port to itself.
     ///
     /// A pool is the `cidr` of a network that jobs ask for by name, to listen on their own address.
-    /// Elsewhere a task may listen on all addresses, so a network has each port once.
+    /// Elsewhere a task may listen on all addresses, so a network has each port once. An IPv6
+    /// range is no pool, since a host makes up further addresses in it unasked.
     pub fn is_pooled_with(&self, other: IpAddr) -> bool {
         self.rule.network != DEFAULT_HOST_NETWORK
+            && other.is_ipv4()
             && self.rule.cidr.is_some_and(|cidr| cidr.contains(&other))
     }
 

@@ -70,6 +70,12 @@ impl Txn<'_> {
             self.relist_node(&node.info);
         }
         self.put_node(node);
+        // The report of a lost address may have come first, when it stranded nothing.
+        for alloc in self.holders_on(id) {
+            if alloc.is_live() && self.state.is_stranded(&alloc) {
+                self.reconsider(&alloc.job, Trigger::NodeUpdate, Some(id));
+            }
+        }
         self.reconsider_system_jobs(id);
         Ok(())
     }

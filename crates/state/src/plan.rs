@@ -112,6 +112,16 @@ impl Step {
 }
 
 impl State {
+    /// Whether its client has reported a lost address, and its node still lacks one. An address
+    /// that returns is in the node's registration before it is in a report.
+    pub fn is_stranded(&self, alloc: &Alloc) -> bool {
+        let is_offered = |ip| {
+            let node = self.node(alloc.node);
+            node.is_some_and(|node| node.info.networks.addresses.iter().any(|it| it.ip == ip))
+        };
+        alloc.has_lost_address() && !alloc.held.ports.iter().all(|port| is_offered(port.host_ip))
+    }
+
     fn still_holds(&self, plan: &Plan, job: &JobKey) -> bool {
         let deployment = self.current_deployment(job).map(|it| (it.id, it.status));
         plan.reign == self.reign()
@@ -124,7 +134,12 @@ impl State {
         let alloc = &placement.alloc;
         let Some(node) = self.node(alloc.node).filter(|node| node.is_open()) else { return false };
         let previous = alloc.previous.and_then(|id| self.alloc(id));
-        if previous.is_some_and(|previous| previous.next.is_some())
+        let has_its_address_back = |previous: &Alloc| {
+            placement.stops.contains(&(previous.id, StopReason::AddressLost))
+                && previous.is_live()
+                && !self.is_stranded(previous)
+        };
+        if previous.is_some_and(|it| it.next.is_some() || has_its_address_back(it))
             || self.revision(alloc.revision).is_none()
             || self.alloc(alloc.id).is_some()
         {

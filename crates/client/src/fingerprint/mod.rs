@@ -4,6 +4,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod drivers;
+pub(crate) mod leases;
 pub(crate) mod network;
 
 use std::collections::BTreeSet;
@@ -19,7 +20,7 @@ use crate::{Config, StartError, host_stats};
 
 pub(crate) const MB: u64 = 1024 * 1024;
 
-/// Everything but the drivers, which `set_driver` adds, and the metadata.
+/// Everything but the drivers, which `set_driver` adds, the networks and the metadata.
 pub(crate) fn fingerprint(
     config: &Config,
     id: NodeId,
@@ -73,7 +74,7 @@ pub(crate) fn fingerprint(
         reserved.cpu.0 = config.reserved_cores.len() as u64 * compute / core_count;
     }
     let name = config.name.clone().unwrap_or_else(|| attributes["unique.hostname"].clone());
-    let mut info = NodeInfo {
+    Ok(NodeInfo {
         datacenter: config.datacenter.clone(),
         class: config.node_class.clone(),
         pool: config.node_pool.clone(),
@@ -88,9 +89,7 @@ pub(crate) fn fingerprint(
         run: Some(Id::from_u128(rand::random())),
         host_volumes: config.host_volumes.clone(),
         ..NodeInfo::bare(id, &name)
-    };
-    network::set_networks(&mut info, config, interfaces);
-    Ok(info)
+    })
 }
 
 pub(crate) fn set_driver(node: &mut NodeInfo, name: &str, status: waggon_drivers::DriverStatus) {

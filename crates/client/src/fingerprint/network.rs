@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use smol_str::SmolStr;
+use tokio::time::Instant;
 use waggon_model::{DEFAULT_HOST_NETWORK, Link, NetworkRule, NodeInfo, NodeNetworks, is_routable};
 use waggon_network::Interface;
 
-use crate::Config;
+use super::leases::Leases;
 use crate::node::Node;
+use crate::{Config, blocking};
 
 const MAIN_ADDRESS: &str = "unique.network.ip-address";
 const HAS_ROUTE: &str = "the interface with the default route";
@@ -23,15 +26,21 @@ pub(crate) struct OwnAddresses {
     pub main: Option<IpAddr>,
     /// Also those that no rule finds any more, since what runs on them is still reached there.
     pub all: BTreeSet<IpAddr>,
+    /// The networks that hold back their addresses, which are all of the other family.
+    pub awaiting_family: BTreeSet<SmolStr>,
 }
 
 impl OwnAddresses {
     /// Loopback never goes away, so it counts only while a rule finds it.
-    pub(crate) fn of(info: &NodeInfo, interfaces: &[Interface]) -> Self {
+    pub(crate) fn of(info: &NodeInfo, interfaces: &[Interface], leases: &Leases) -> Self {
         let up = interfaces.iter().filter(|it| it.is_up).flat_map(|it| &it.addresses);
         let on_links = up.map(|net| net.addr()).filter(|ip| !ip.is_loopback() && is_routable(ip));
         let offered = info.networks.addresses.iter().map(|address| address.ip);
-        Self { main: info.main_address(), all: on_links.chain(offered).collect() }
+        Self {
+            main: info.main_address(),
+            all: on_links.chain(offered).collect(),
+            awaiting_family: leases.awaiting_family(),
+        }
     }
 
     /// The addresses of an allocation's ports that the node lacks.
@@ -41,17 +50,10 @@ impl OwnAddresses {
     }
 }
 
-/// The rule for `default`, where no `host_network` block has that name. `before` is its last one.
-fn default_rule(
-    config: &Config,
-    interfaces: &[Interface],
-    before: Option<&NetworkRule>,
-) -> NetworkRule {
+/// The rule for `default`, where no `host_network` block has that name.
+fn default_rule(config: &Config, interfaces: &[Interface], routed: Option<&str>) -> NetworkRule {
     // A link loses its routes with its lease. Work must not move to loopback or a bridge meanwhile.
-    let had_route = before.filter(|rule| [HAS_ROUTE, HAD_ROUTE].contains(&rule.origin.as_str()));
-    let had_route = had_route.and_then(|rule| {
-        interfaces.iter().find(|it| rule.interface.as_deref() == Some(it.name.as_str()))
-    });
+    let had_route = interfaces.iter().find(|it| routed == Some(it.name.as_str()));
     let usable = interfaces
         .iter()
         .filter(|it| it.is_up && it.addresses.iter().any(|net| is_routable(&net.addr())));
@@ -74,13 +76,13 @@ fn default_rule(
     }
 }
 
-/// What a client that starts now would find.
+/// What a client that starts now for the first time would find.
 pub fn host_networks(config: &Config, interfaces: &[Interface]) -> NodeNetworks {
-    find_networks(config, interfaces, &NodeNetworks::default())
+    find_networks(config, interfaces, None)
 }
 
 /// The one place where a client's rules meet its interfaces.
-fn find_networks(config: &Config, interfaces: &[Interface], before: &NodeNetworks) -> NodeNetworks {
+fn find_networks(config: &Config, interfaces: &[Interface], routed: Option<&str>) -> NodeNetworks {
     let link = |it: &Interface| Link {
         name: it.name.as_str().into(),
         mac: it.mac.as_str().into(),
@@ -88,10 +90,7 @@ fn find_networks(config: &Config, interfaces: &[Interface], before: &NodeNetwork
         ips: it.addresses.iter().map(|net| net.addr()).collect(),
     };
     let is_written = config.host_networks.iter().any(|rule| rule.network == DEFAULT_HOST_NETWORK);
-    let matched = before.addresses.iter().map(|it| &it.rule);
-    let mut earlier = matched.chain(before.unmatched.iter().map(|it| &it.rule));
-    let earlier = earlier.find(|rule| rule.network == DEFAULT_HOST_NETWORK);
-    let implicit = (!is_written).then(|| default_rule(config, interfaces, earlier));
+    let implicit = (!is_written).then(|| default_rule(config, interfaces, routed));
     let rules: Vec<_> = implicit.into_iter().chain(config.host_networks.iter().cloned()).collect();
     let mut networks = NodeNetworks {
         reserved_ports: config.reserved_ports.clone(),
@@ -102,42 +101,65 @@ fn find_networks(config: &Config, interfaces: &[Interface], before: &NodeNetwork
     networks
 }
 
-pub(super) fn set_networks(info: &mut NodeInfo, config: &Config, interfaces: &[Interface]) {
-    let found = find_networks(config, interfaces, &info.networks);
+pub(crate) fn set_networks(
+    info: &mut NodeInfo,
+    config: &Config,
+    interfaces: &[Interface],
+    leases: &mut Leases,
+    now: Instant,
+) {
+    let mut found = find_networks(config, interfaces, leases.last.routed.as_deref());
+    leases.settle(&mut found, interfaces, config.prefer_ipv6, now);
     for unmatched in found.unmatched.iter().filter(|it| !info.networks.unmatched.contains(it)) {
         let NetworkRule { network, origin, .. } = &unmatched.rule;
         tracing::warn!("the host network {network:?} ({origin}) is not offered: {unmatched}");
     }
-    info.attributes.remove(MAIN_ADDRESS);
-    let main = found.addresses_of(DEFAULT_HOST_NETWORK).next();
+    // It outlasts its address, or a constraint on it would stop system jobs at each flap.
+    let main = leases.last.firsts.get(DEFAULT_HOST_NETWORK);
     info.attributes
         .extend(main.map(|address| (MAIN_ADDRESS.into(), address.ip.to_string().into())));
     info.networks = NodeNetworks { modes: std::mem::take(&mut info.networks.modes), ..found };
 }
 
-pub(crate) async fn follow_interfaces(node: Arc<Node>) {
+pub(crate) async fn follow_interfaces(node: Arc<Node>, mut leases: Leases) {
     loop {
-        if let Err(error) = follow(&node).await {
+        if let Err(error) = follow(&node, &mut leases).await {
             tracing::warn!("cannot follow the network interfaces: {error}");
         }
         tokio::time::sleep(RETRY).await;
     }
 }
 
-async fn follow(node: &Node) -> std::io::Result<()> {
+async fn follow(node: &Arc<Node>, leases: &mut Leases) -> std::io::Result<()> {
     // The first look catches what changed before the subscription.
-    let mut changes = futures::stream::iter([()]).chain(waggon_network::changes()?).boxed();
-    while changes.next().await.is_some() {
+    let mut changes = waggon_network::changes()?.boxed();
+    loop {
         let interfaces = waggon_network::interfaces().await?;
-        node.change_info(|info| set_networks(info, &node.config, &interfaces));
-        let own = OwnAddresses::of(&node.info(), &interfaces);
+        node.change_info(|info| {
+            set_networks(info, &node.config, &interfaces, leases, Instant::now())
+        });
+        let own = OwnAddresses::of(&node.info(), &interfaces, leases);
         node.addresses.send_if_modified(|last| std::mem::replace(last, own) != *last);
+        if node.store.node().networks != leases.last {
+            let (node, last) = (node.clone(), leases.last.clone());
+            let stored = blocking(move || node.store.change_node(|file| file.networks = last));
+            if let Err(error) = stored.await {
+                tracing::error!("cannot store the node's addresses: {error}");
+            }
+        }
+        let change = match leases.deadline() {
+            Some(at) => tokio::time::timeout_at(at, changes.next()).await.unwrap_or(Some(())),
+            None => changes.next().await,
+        };
+        if change.is_none() {
+            return Ok(());
+        }
     }
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::leases::LastKnown;
     use super::*;
 
     fn chosen(change: impl Fn(&mut Config)) -> String {
@@ -173,17 +195,84 @@ mod tests {
         };
         let config = Config::new("/data".as_ref());
         let mut info = NodeInfo::bare(waggon_model::NodeId::MIN, "node");
+        let mut leases = Leases::new(LastKnown::default(), &config);
         for lease in ["10.0.0.1/24", "", "", "10.0.0.2/24"] {
             let interfaces = [
                 interface("lo", "127.0.0.1/8", false),
                 interface("docker0", "172.17.0.1/16", false),
                 interface("eth0", lease, !lease.is_empty()),
             ];
-            set_networks(&mut info, &config, &interfaces);
-            let own = OwnAddresses::of(&info, &interfaces);
+            set_networks(&mut info, &config, &interfaces, &mut leases, Instant::now());
+            let own = OwnAddresses::of(&info, &interfaces, &leases);
             assert_eq!(own.main, interfaces[2].addresses.first().map(|net| net.addr()));
             assert_eq!(own.all, own.main.into_iter().chain([[172, 17, 0, 1].into()]).collect());
         }
+    }
+
+    /// Each step is a time in seconds, eth0's addresses, the interface with the default route, the
+    /// address on offer, and the attribute. It must come out the same with a restart before step 1.
+    fn check(steps: &[(u64, &str, &str, &str, &str)]) {
+        let (config, start) = (Config::new("/data".as_ref()), Instant::now());
+        for restarts in [false, true] {
+            let mut info = NodeInfo::bare(waggon_model::NodeId::MIN, "node");
+            let mut leases = Leases::new(LastKnown::default(), &config);
+            for (step, &(seconds, eth0, routed, offered, attribute)) in steps.iter().enumerate() {
+                if restarts && step == 1 {
+                    let stored = serde_json::to_string(&leases.last).unwrap();
+                    leases = Leases::new(serde_json::from_str(&stored).unwrap(), &config);
+                    info = NodeInfo::bare(info.id, "node");
+                }
+                let links = [("docker0", "172.17.0.1"), ("eth0", eth0), ("eth1", "10.8.0.1")];
+                let interfaces = links.map(|(name, ips)| Interface {
+                    name: name.into(),
+                    is_up: true,
+                    is_default: name == routed,
+                    addresses: ips
+                        .split_whitespace()
+                        .map(|ip| format!("{ip}/24").parse().unwrap())
+                        .collect(),
+                    ..Interface::default()
+                });
+                let now = start + Duration::from_secs(seconds);
+                set_networks(&mut info, &config, &interfaces, &mut leases, now);
+                assert_eq!(info.main_address(), offered.parse().ok(), "at {seconds} s");
+                assert_eq!(info.attributes[MAIN_ADDRESS], attribute, "at {seconds} s");
+                assert_eq!(info.networks.unmatched.len(), usize::from(offered.is_empty()));
+            }
+        }
+    }
+
+    #[test]
+    fn a_late_lease_is_awaited_and_the_attribute_stays_meanwhile() {
+        check(&[
+            (0, "10.0.0.1", "eth0", "10.0.0.1", "10.0.0.1"),
+            (1, "", "", "", "10.0.0.1"),
+            (900, "", "", "", "10.0.0.1"),
+            (901, "10.0.0.2", "eth0", "10.0.0.2", "10.0.0.2"),
+        ]);
+    }
+
+    #[test]
+    fn the_other_family_is_offered_only_after_a_minute_alone() {
+        check(&[
+            (0, "10.0.0.1 fd00::1", "eth0", "10.0.0.1", "10.0.0.1"),
+            (1, "fd00::1", "", "", "10.0.0.1"),
+            (2, "", "", "", "10.0.0.1"),
+            (100, "fd00::1", "eth0", "", "10.0.0.1"),
+            (159, "fd00::1", "eth0", "", "10.0.0.1"),
+            (160, "fd00::1", "eth0", "fd00::1", "fd00::1"),
+            (161, "10.0.0.1", "eth0", "10.0.0.1", "10.0.0.1"),
+        ]);
+    }
+
+    #[test]
+    fn a_backup_route_is_followed_only_after_ten_seconds() {
+        check(&[
+            (0, "10.0.0.1", "eth0", "10.0.0.1", "10.0.0.1"),
+            (1, "", "eth1", "", "10.0.0.1"),
+            (11, "", "eth1", "10.8.0.1", "10.8.0.1"),
+            (12, "10.0.0.1", "eth0", "10.0.0.1", "10.0.0.1"),
+        ]);
     }
 
     #[test]

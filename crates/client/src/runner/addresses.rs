@@ -12,24 +12,21 @@ use waggon_model::job::{LifecycleHook, NetworkMode};
 use waggon_model::{Binding, NodeInfo};
 
 use super::Runner;
+use crate::fingerprint::leases::{PATIENCE, PATIENCE_FOR_FAMILY};
 use crate::fingerprint::network::OwnAddresses;
 use crate::lifecycle::events;
 use crate::setting::Setting;
-
-/// A link that flaps, or a lease that comes after the agent has started, is back within this time.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// IPv6 often comes up well before a lease for IPv4. An heir would stay on the other family, where
-/// many tasks do not listen.
-const PATIENCE_FOR_FAMILY: Duration = Duration::from_secs(60);
 
 /// Whether the port's network has any address of the port's family.
 fn has_family(node: &NodeInfo, port: &Binding) -> bool {
     node.networks.addresses_of(&port.network).any(|it| it.ip.is_ipv4() == port.host_ip.is_ipv4())
 }
 
-fn patience(node: &NodeInfo, ports: &[Binding]) -> Duration {
+fn patience(node: &NodeInfo, own: &OwnAddresses, ports: &[Binding]) -> Duration {
     let would_change_family = |port: &Binding| {
-        node.networks.addresses_of(&port.network).next().is_some() && !has_family(node, port)
+        own.awaiting_family.contains(&port.network)
+            || (node.networks.addresses_of(&port.network).next().is_some()
+                && !has_family(node, port))
     };
     if ports.iter().any(would_change_family) { PATIENCE_FOR_FAMILY } else { PATIENCE }
 }
@@ -74,7 +71,8 @@ impl Runner {
         }
         let waited = self.address_missing_since.get_or_insert_with(Instant::now).elapsed();
         let has_failed = self.life.tasks.values().any(|task| task.state.failed);
-        let patience = patience(&self.node.info(), &self.orders.assigned.alloc.held.ports);
+        let own = self.node.addresses.borrow().clone();
+        let patience = patience(&self.node.info(), &own, &self.orders.assigned.alloc.held.ports);
         if waited >= patience || has_failed {
             self.life.lost_address = Some(address);
         }
@@ -98,7 +96,13 @@ mod tests {
             let links = [Link { is_up: true, ips, ..Link::default() }];
             let mut node = NodeInfo::bare(NodeId::MIN, "node");
             node.networks.resolve(&[NetworkRule::default()], &links, false);
-            assert_eq!(patience(&node, &ports).as_secs(), seconds, "{left}");
+            assert_eq!(
+                patience(&node, &OwnAddresses::default(), &ports).as_secs(),
+                seconds,
+                "{left}"
+            );
         }
+        let own = OwnAddresses { awaiting_family: ["".into()].into(), ..OwnAddresses::default() };
+        assert_eq!(patience(&NodeInfo::bare(NodeId::MIN, "node"), &own, &ports).as_secs(), 60);
     }
 }

@@ -60,6 +60,8 @@ pub(crate) struct NodeFile {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dns_addresses: Vec<crate::dns::HostAddress>,
     #[serde(default)]
+    pub networks: crate::fingerprint::leases::LastKnown,
+    #[serde(default)]
     pub cloud: Option<crate::cloud::Known>,
     /// A Consul that the config does not name has answered here.
     #[serde(default)]
@@ -205,6 +207,7 @@ fn read_or_make_node(path: &Path) -> Result<NodeFile, StartError> {
                 meta: BTreeMap::new(),
                 dns_label: None,
                 dns_addresses: Vec::new(),
+                networks: Default::default(),
                 cloud: None,
                 found_consul: false,
                 uses_acls: false,

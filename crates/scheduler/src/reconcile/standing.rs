@@ -37,6 +37,7 @@ pub(super) enum Age {
 pub(super) struct Member<'a> {
     pub(super) alloc: &'a Alloc,
     pub(super) standing: Standing,
+    lacks_address: bool,
 }
 
 impl Member<'_> {
@@ -46,7 +47,7 @@ impl Member<'_> {
 
     /// It would run, but on an address that its node no longer has.
     pub(super) fn is_stranded(&self) -> bool {
-        matches!(self.standing, Standing::Running(_)) && self.alloc.has_lost_address()
+        matches!(self.standing, Standing::Running(_)) && self.lacks_address
     }
 
     pub(super) fn is_obsolete(&self) -> bool {
@@ -72,8 +73,11 @@ pub(super) fn classify<'a>(scene: Scene<'a>, allocs: &[&'a Alloc]) -> Vec<Member
             scene.state.node(alloc.node).is_some_and(|it| requirements.are_met_by(&it.info));
         if has_other_tasks || !suits { Age::Obsolete } else { Age::Updatable }
     };
-    let member =
-        |alloc: &&'a Alloc| Member { alloc, standing: standing_of(scene, alloc, &mut age_of) };
+    let member = |alloc: &&'a Alloc| Member {
+        alloc,
+        standing: standing_of(scene, alloc, &mut age_of),
+        lacks_address: scene.state.is_stranded(alloc),
+    };
     allocs.iter().map(member).collect()
 }
 

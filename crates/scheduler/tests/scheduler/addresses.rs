@@ -93,6 +93,47 @@ fn work_with_nowhere_to_go_runs_on_until_its_node_has_some_address() {
 }
 
 #[test]
+fn work_stays_when_its_node_tells_of_the_returned_address_before_its_report_does() {
+    for kind in KINDS {
+        let mut world = World::new(1, 1);
+        let old = start(&mut world, kind, json!({}));
+        readdress(&mut world, old.node, None);
+        lose(&mut world, &old, ClientStatus::Running);
+        readdress(&mut world, old.node, Some(0));
+        world.schedule();
+        assert_eq!((world.live("web")[0].id, world.blocked("web")), (old.id, vec![]), "{kind}");
+    }
+}
+
+#[test]
+fn a_plan_replaces_nothing_whose_address_has_returned_since() {
+    let mut world = World::new(1, 2);
+    let old = start(&mut world, "service", json!({}));
+    readdress(&mut world, old.node, None);
+    let mut report = (**old.report.as_ref().unwrap()).clone();
+    report.lost_address = Some(old.held.ports[0].host_ip);
+    let reports = vec![(old.id, Arc::new(report))];
+    world.apply(Command::ReportAllocs { node: old.node, reports }).unwrap();
+    let batch = world.plan();
+    readdress(&mut world, old.node, Some(if old.node == World::node_id(0) { 0 } else { 1 }));
+    world.commit(batch);
+    world.schedule();
+    assert_eq!(world.live("web")[0].id, old.id);
+}
+
+#[test]
+fn work_moves_when_its_report_tells_of_the_loss_before_its_node_does() {
+    for kind in KINDS {
+        let mut world = World::new(1, 1);
+        let old = start(&mut world, kind, json!({}));
+        lose(&mut world, &old, ClientStatus::Running);
+        readdress(&mut world, old.node, Some(99));
+        world.schedule();
+        assert_moved(&world, &old);
+    }
+}
+
+#[test]
 fn an_heir_on_another_node_waits_for_the_exit() {
     let mut world = World::new(1, 2);
     let old = start(&mut world, "service", json!({}));

@@ -6,9 +6,9 @@ use waggon_state::{ADDRESS_LEVEL, Command, Step};
 
 use crate::world::{NONE, World, job};
 
-/// One interface with three addresses, as `default`, `lan`, `pool` and `six`.
+/// One interface with four addresses, as `default`, `lan`, `pool` and `six`.
 fn dual_stack(node: &mut NodeInfo) {
-    let ips = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap()).into();
+    let ips = ["10.0.0.1", "10.0.0.2", "fd00::1", "fd00::2"].map(|ip| ip.parse().unwrap()).into();
     let rules = [("default", ""), ("lan", ""), ("pool", "10.0.0.0/24"), ("six", "fd00::/8")].map(
         |(name, cidr)| NetworkRule {
             network: name.into(),

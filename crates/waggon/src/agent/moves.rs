@@ -5,12 +5,14 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use futures::StreamExt;
+use tokio::time::Instant;
 use waggon_cluster::Link;
 use waggon_network::Interface;
 use waggon_spec::agent::Addresses;
@@ -18,6 +20,8 @@ use waggon_spec::agent::Addresses;
 use super::Settings;
 
 const RETRY: Duration = Duration::from_secs(2);
+/// A link that flaps is back within this time.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the agent listens on and advertises.
 fn in_use(at: &Addresses) -> BTreeSet<IpAddr> {
@@ -32,6 +36,10 @@ fn holder(interfaces: &[Interface], ip: IpAddr) -> Option<&Interface> {
     interfaces.iter().find(|it| it.addresses.iter().any(|net| net.addr() == ip))
 }
 
+fn has_route(interfaces: &[Interface]) -> bool {
+    interfaces.iter().any(|it| it.is_default)
+}
+
 /// The agent's addresses, and the host as it was when they were chosen.
 pub(super) struct Home {
     addresses: BTreeSet<IpAddr>,
@@ -43,37 +51,62 @@ impl Home {
         Self { addresses: in_use(&settings.addresses), interfaces: settings.interfaces.clone() }
     }
 
-    /// An address is gone, or was chosen before the host had a lease and so a default route.
+    /// An address is gone, or was chosen before the host had a default route, or before the
+    /// interface that has it now had a lease. A route that merely moves, as to a VPN, moves nothing.
     fn is_outdated(&self, now: &[Interface]) -> bool {
-        let has_route = |interfaces: &[Interface]| interfaces.iter().any(|it| it.is_default);
         let is_gone =
             |ip: &IpAddr| holder(&self.interfaces, *ip).is_some() && holder(now, *ip).is_none();
-        self.addresses.iter().any(is_gone) || (!has_route(&self.interfaces) && has_route(now))
+        let has_lease = |link: &Interface| {
+            let ips = link.addresses.iter().map(|net| net.addr()).filter(waggon_model::is_routable);
+            let mut families = ips.map(|ip| ip.is_ipv4());
+            link.is_up
+                && families.any(|is_ipv4| {
+                    self.addresses.iter().any(|own| own.is_ipv4() == is_ipv4 && !own.is_loopback())
+                })
+        };
+        let came_late = |routed: &Interface| {
+            !has_route(&self.interfaces)
+                || self.interfaces.iter().any(|it| it.name == routed.name && !has_lease(it))
+        };
+        self.addresses.iter().any(is_gone) || now.iter().filter(|it| it.is_default).any(came_late)
     }
 
-    /// A bridge's address, which is all that is left between two leases, is no successor.
-    fn is_succeeded_by(&self, chosen: &BTreeSet<IpAddr>, now: &[Interface]) -> bool {
+    /// How long `chosen` must stand before the agent moves there. A bridge's address, which is all
+    /// that is left between two leases, is no successor at all.
+    fn patience_for(&self, chosen: &BTreeSet<IpAddr>, now: &[Interface]) -> Option<Duration> {
         let was_home = |link: &Interface| {
             let homes = self.addresses.iter().filter_map(|ip| holder(&self.interfaces, *ip));
             homes.into_iter().any(|home| home.name == link.name)
         };
-        let is_fit = |ip: &IpAddr| holder(now, *ip).is_none_or(|it| it.is_default || was_home(it));
         let new: Vec<_> = chosen.difference(&self.addresses).collect();
-        !new.is_empty() && new.into_iter().all(is_fit)
+        let links = new.iter().filter_map(|ip| holder(now, **ip));
+        let others: Vec<_> = links.filter(|it| !was_home(it)).collect();
+        let is_fit = !new.is_empty() && others.iter().all(|it| it.is_default);
+        let may_flap = !others.is_empty() && has_route(&self.interfaces);
+        is_fit.then_some(if may_flap { PATIENCE } else { Duration::ZERO })
     }
 }
 
-/// Calls `look` now and after each change of the interfaces, until it returns true.
-async fn watch_interfaces(mut look: impl AsyncFnMut(Vec<Interface>) -> bool) {
+/// Calls `look` now, after each change of the interfaces and at the time that it asks for, until
+/// it breaks.
+async fn watch_interfaces(
+    mut look: impl AsyncFnMut(Vec<Interface>) -> ControlFlow<(), Option<Instant>>,
+) {
     loop {
         let watched = async {
-            let mut changes = futures::stream::iter([()]).chain(waggon_network::changes()?).boxed();
-            while changes.next().await.is_some() {
-                if look(waggon_network::interfaces().await?).await {
-                    return Ok(true);
+            let mut changes = waggon_network::changes()?.boxed();
+            while let Continue(again) = look(waggon_network::interfaces().await?).await {
+                let change = match again {
+                    Some(at) => {
+                        tokio::time::timeout_at(at, changes.next()).await.unwrap_or(Some(()))
+                    }
+                    None => changes.next().await,
+                };
+                if change.is_none() {
+                    return Ok(false);
                 }
             }
-            std::io::Result::Ok(false)
+            std::io::Result::Ok(true)
         };
         match watched.await {
             Ok(true) => return,
@@ -86,22 +119,26 @@ async fn watch_interfaces(mut look: impl AsyncFnMut(Vec<Interface>) -> bool) {
 
 /// Returns when the configuration, which `load` reads again, gives the agent other addresses.
 pub(super) async fn until_moved(home: Home, load: impl AsyncFn() -> Result<Settings>) {
+    let mut waits_since = None;
     watch_interfaces(async |now| {
+        let since = waits_since.take().unwrap_or_else(Instant::now);
         if !home.is_outdated(&now) {
-            return false;
+            return Continue(None);
         }
-        match load().await.map(|settings| in_use(&settings.addresses)) {
-            Ok(chosen) if home.is_succeeded_by(&chosen, &now) => {
-                tracing::warn!(
-                    "starting anew, as its addresses {:?} are now {chosen:?}",
-                    home.addresses
-                );
-                return true;
+        let chosen = match load().await {
+            Ok(settings) => in_use(&settings.addresses),
+            Err(error) => {
+                tracing::warn!("cannot choose the agent's addresses anew: {error:#}");
+                return Continue(None);
             }
-            Ok(_) => {}
-            Err(error) => tracing::warn!("cannot choose the agent's addresses anew: {error:#}"),
+        };
+        let Some(patience) = home.patience_for(&chosen, &now) else { return Continue(None) };
+        if since.elapsed() < patience {
+            waits_since = Some(since);
+            return Continue(Some(since + patience));
         }
-        false
+        tracing::warn!("starting anew, as its addresses {:?} are now {chosen:?}", home.addresses);
+        Break(())
     })
     .await;
 }
@@ -141,7 +178,7 @@ pub(super) async fn redial_from_new_address(link: Arc<Link>) {
                 link.redial("this host's address has changed");
             }
         }
-        false
+        Continue(None)
     })
     .await;
 }
@@ -162,7 +199,31 @@ mod tests {
         let home =
             Home { addresses: [from.parse().unwrap()].into(), interfaces: host(first_lease) };
         home.is_outdated(&host(lease))
-            && home.is_succeeded_by(&[to.parse().unwrap()].into(), &host(lease))
+            && home.patience_for(&[to.parse().unwrap()].into(), &host(lease))
+                == Some(Duration::ZERO)
+    }
+
+    #[test]
+    fn an_agent_waits_before_it_moves_to_a_backup_route_or_back_and_follows_no_other_route() {
+        let host = |eth0: &str, routed: &str| {
+            let interface = |(name, ip): (&str, &str)| Interface {
+                name: name.into(),
+                is_up: true,
+                is_default: name == routed,
+                addresses: format!("{ip}/24").parse().into_iter().collect(),
+                ..Interface::default()
+            };
+            [("eth0", eth0), ("eth1", "10.8.0.1")].map(interface).to_vec()
+        };
+        let patience = |from: &str, interfaces, to: &str, now: Vec<Interface>| {
+            let home = Home { addresses: [from.parse().unwrap()].into(), interfaces };
+            home.patience_for(&[to.parse().unwrap()].into(), &now)
+                .filter(|_| home.is_outdated(&now))
+        };
+        let (first, backup) = ("10.7.0.1", "10.8.0.1");
+        assert_eq!(patience(first, host(first, "eth0"), backup, host("", "eth1")), Some(PATIENCE));
+        assert_eq!(patience(backup, host("", "eth1"), first, host(first, "eth0")), Some(PATIENCE));
+        assert_eq!(patience(first, host(first, "eth0"), backup, host(first, "eth1")), None);
     }
 
     #[test]
