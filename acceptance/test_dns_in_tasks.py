@@ -1,6 +1,7 @@
 """Names resolve in every task from its first instruction, with the agent up or down."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -168,12 +169,14 @@ def test_names_resolve_at_a_tasks_first_instruction_and_while_the_agent_is_down(
         lines = (line.split() for line in log.read_text().splitlines())
         return next((words[1:] for words in lines if words[0] == round_), None)
 
-    def check(round_):
+    def answers(round_):
         for name in cases if round_ != "first" else []:
             (tools / name).write_text(round_ + "\n")
         until(lambda: all(said(it, round_) for it in allocs), f"the round {round_}", 60)
-        found = {cases[it["TaskGroup"]]: said(it, round_) for it in allocs}
-        assert found == expected, round_
+        return {cases[it["TaskGroup"]]: said(it, round_) for it in allocs}
+
+    def check(round_):
+        assert answers(round_) == expected, round_
 
     check("first")
     for how in (signal.SIGTERM, signal.SIGKILL):
@@ -187,14 +190,9 @@ def test_names_resolve_at_a_tasks_first_instruction_and_while_the_agent_is_down(
     for pid in standbys(agent.host):
         os.kill(pid, signal.SIGKILL)
     agent.start().wait_ready()
-    for alloc in allocs:
-        until(lambda alloc=alloc: inside_resolves(agent, alloc), "a listener")
-    check("back-from-losing-both")
-
-
-def inside_resolves(agent, alloc):
-    argv = ["alloc", "exec", "-t=false", "-task", "main", alloc["ID"], "/tools/musl", "/none", "db"]
-    return agent.cli(*argv, check=False).stdout == "first 10.9.0.1\n"
+    # With the standby lost too, each listener is made again as its task is taken back.
+    tries = itertools.count()
+    until(lambda: answers(f"again-{next(tries)}") == expected, "every listener", 60)
 
 
 def look_up(agent, alloc, name, *flags):
