@@ -9,14 +9,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use waggon_door::{Door, Guest, Seat};
 
-use super::datagrams::{self, Datagrams};
+use super::datagrams::{self, Datagrams, ReturnPath};
 use super::forward::{Transport, read_message, write_message};
 use super::responder::{FORWARDS, Responder};
 use super::{Audience, Directory};
@@ -25,6 +25,9 @@ use super::{Audience, Directory};
 const QUERY_BYTES: usize = 4096;
 /// More than may wait for the host's servers, so that the catalog answers while those are silent.
 const QUERIES: usize = 2 * FORWARDS;
+/// Queries that have already arrived are answered together. Waking an asker for each reply costs more
+/// than making that reply.
+const BATCH: usize = 64;
 /// Each holds a descriptor.
 const CONNECTIONS: usize = 256;
 /// So that one host's idle connections leave room for the others'.
@@ -74,27 +77,37 @@ impl Listener {
 }
 
 async fn on_udp(responder: &Responder, socket: Datagrams, stop: &CancellationToken) {
-    let (socket, mut buffer) = (&socket, vec![0; QUERY_BYTES]);
-    let mut pending = FuturesUnordered::new();
+    let (mut buffer, mut pending) = (vec![0; QUERY_BYTES], FuturesUnordered::new());
+    let respond = |query: Vec<u8>, path| async move {
+        Some((responder.respond(&query, Transport::Udp).await?, path))
+    };
+    let send = |(reply, path): (Vec<u8>, ReturnPath)| socket.reply(&reply, &path);
     let receive = async {
+        let mut replies = Vec::new();
         loop {
             tokio::select! {
                 biased;
-                Some(()) = pending.next() => {}
+                Some(reply) = pending.next() => replies.extend(reply),
                 received = socket.receive(&mut buffer), if pending.len() < QUERIES => {
-                    let Ok((length, path)) = received else { continue };
-                    let query = buffer[..length].to_vec();
-                    pending.push(async move {
-                        if let Some(reply) = responder.respond(&query, Transport::Udp).await {
-                            socket.reply(&reply, &path);
-                        }
-                    });
+                    pending.extend(received.map(|(end, path)| respond(buffer[..end].to_vec(), path)));
                 }
             }
+            for _ in 1..BATCH.min(QUERIES.saturating_sub(pending.len())) {
+                let Some(Ok((end, path))) = socket.receive(&mut buffer).now_or_never() else {
+                    break;
+                };
+                pending.push(respond(buffer[..end].to_vec(), path));
+            }
+            while let Some(reply) = pending.next().now_or_never().flatten() {
+                replies.extend(reply);
+            }
+            replies.drain(..).for_each(send);
         }
     };
     stop.run_until_cancelled(receive).await;
-    pending.collect().await
+    while let Some(reply) = pending.next().await {
+        reply.into_iter().for_each(send);
+    }
 }
 
 async fn on_tcp(responder: &Responder, listener: TcpListener, stop: &CancellationToken) {

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use hickory_proto::rr::Name;
+use smol_str::{SmolStr, StrExt};
 
 const DOMAINS: [&str; 2] = ["consul", "waggon"];
 
@@ -35,9 +36,10 @@ pub(super) enum Subject {
 impl Question {
     /// None for a name that is outside our domains, and is not the reverse name of an address.
     pub(super) fn of(name: &Name) -> Option<Self> {
-        let labels = name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase());
-        let labels: Vec<String> = labels.collect();
-        let labels: Vec<&str> = labels.iter().map(String::as_str).collect();
+        let labels =
+            name.iter().map(|label| String::from_utf8_lossy(label).to_ascii_lowercase_smolstr());
+        let labels: Vec<SmolStr> = labels.collect();
+        let labels: Vec<&str> = labels.iter().map(SmolStr::as_str).collect();
         let (last, labels) = labels.split_last()?;
         if *last == "arpa" {
             let subject = Subject::Reverse(reversed(labels)?);
