@@ -95,6 +95,8 @@ async fn call(
     }
     let known = server.state().servers().iter().find(|it| it.id == seat.id).cloned();
     let (node, peer) = (known.as_ref().and_then(|it| it.node), server.cluster.to_server(seat.id));
+    // A node that returns during this round says so itself, and the round's verdict is then stale.
+    let was_silent = node.is_some_and(|it| server.state().node(it).is_some_and(|it| it.is_silent));
     let probing = async {
         let request = ProbeHost { address: Some(seat.profile.peer.socket()), unheard: None };
         absence.as_ref().and(node)?;
@@ -107,11 +109,14 @@ async fn call(
     let first = || Absence { missed_calls: 0, inquiry: Inquiry::after_missed_call() };
     let mut absence = absence.unwrap_or_else(first);
     absence.missed_calls += 1;
-    if let Some((node, round)) = node.zip(round)
-        && absence.inquiry.judge(round) == Verdict::Silent
-    {
-        // The next round tries again.
-        let _ = set_silence(server, node, true).await;
+    if let Some((node, round)) = node.zip(round) {
+        // After a failure, the next round tries again.
+        let _ = match absence.inquiry.judge(round) {
+            Verdict::Silent if !was_silent => set_silence(server, node, true).await,
+            // Its agent takes connections again, and may be stopped before it can say so.
+            Verdict::Back if round.is_sound => set_silence(server, node, false).await,
+            Verdict::Silent | Verdict::Back | Verdict::Open => Ok(()),
+        };
     }
     let is_patient = absence.missed_calls < MISSED_CALLS;
     (known.map(|it| ListedServer { is_up: it.is_up && is_patient, ..(*it).clone() }), Some(absence))
