@@ -65,12 +65,11 @@ class Podman(Docker):
     @staticmethod
     def remove_empty_cgroups():
         """Podman's parent cgroup has a fixed name. The kernel refuses to remove one in use."""
-        for parent in Path("/sys/fs/cgroup").glob("**/libpod_parent"):
-            for cgroup, _, _ in os.walk(parent, topdown=False):
-                try:
+        # Unlike a glob, a walk passes over what another lab removes meanwhile.
+        for cgroup, _, _ in os.walk("/sys/fs/cgroup", topdown=False):
+            if "libpod_parent" in Path(cgroup).parts:
+                with contextlib.suppress(OSError):
                     os.rmdir(cgroup)
-                except OSError:
-                    continue
 
 
 class EngineProxy:
