@@ -11,6 +11,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
+use crate::storage::Claim;
 use crate::{
     AllocId, Binding, Capacity, DeploymentId, EvalId, GroupName, JobKey, NodeId, TaskName,
     TaskState, Timestamp,
@@ -110,6 +111,9 @@ pub struct Held {
     /// What the references in its `connect` services stood for when it was placed.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub facts: BTreeMap<String, String>,
+    /// The CSI volumes and dynamic host volumes that its group's `volume` blocks stand for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Claim>,
 }
 
 /// An allocation's part in the disk that passes from each occupant of a place to the next.

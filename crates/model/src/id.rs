@@ -49,6 +49,8 @@ kinds! {
     ServerId => Server,
     RootKeyId => RootKey,
     LockId => Lock,
+    /// Names a sticky claim on a host volume.
+    ClaimId => Claim,
     /// Names a token without being its secret.
     AccessorId => Accessor,
     /// This ID is made anew each time that a client starts.

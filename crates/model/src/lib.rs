@@ -39,6 +39,7 @@ mod scheduler_config;
 pub mod schema;
 mod secret;
 pub mod serde_forms;
+pub mod storage;
 mod task_state;
 mod time;
 pub mod units;
@@ -60,8 +61,8 @@ pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AccessorId, AllocId, AuthorityId, BadId, ClusterId, DeploymentId, Epoch, EvalId, Id, IdPrefix,
-    JoinTokenId, LockId, NodeId, RootKeyId, RunningClientId, ServerId,
+    AccessorId, AllocId, AuthorityId, BadId, ClaimId, ClusterId, DeploymentId, Epoch, EvalId, Id,
+    IdPrefix, JoinTokenId, LockId, NodeId, RootKeyId, RunningClientId, ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};

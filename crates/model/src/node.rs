@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::job::Resources;
+use crate::storage::NodeStorage;
 use crate::{Capacity, CpuMhz, HttpAddr, NodeId, NodeNetworks, RunningClientId, Timestamp};
 
 /// The Nomad release whose behaviour waggon matches: `attr.nomad.version`.
@@ -55,6 +56,8 @@ pub struct NodeInfo {
     pub networks: NodeNetworks,
     #[serde(default)]
     pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+    #[serde(default, skip_serializing_if = "NodeStorage::is_empty")]
+    pub storage: NodeStorage,
     /// Where its settings came from, by their keys.
     #[serde(default)]
     pub origins: Attributes,
@@ -100,6 +103,7 @@ impl NodeInfo {
             reservable_cores: Vec::new(),
             networks: NodeNetworks::default(),
             host_volumes: BTreeMap::new(),
+            storage: NodeStorage::default(),
             origins: Attributes::new(),
             run: None,
         }

@@ -68,6 +68,8 @@ impl NodeInfo {
             "list of network modes",
             self.networks.modes.iter().map(|mode| mode.len()),
         )?;
+        let storage = crate::weight::weight_of(&self.storage);
+        check("list of plugins", storage, "bytes", MAX_BYTES)?;
         let addresses = self.networks.addresses.len() + self.networks.unmatched.len();
         check("list of addresses", addresses, "entries", MAX_ADDRESSES)
     }

@@ -42,6 +42,7 @@ pub mod scheduling;
 pub mod search;
 pub mod services;
 pub mod status;
+pub mod storage_link;
 pub mod usage;
 pub mod variables;
 pub mod versions;

@@ -103,6 +103,7 @@ pub(crate) fn fingerprint(
         origins: config.origins.clone(),
         run: Some(Id::from_u128(rand::random())),
         host_volumes: config.host_volumes.clone(),
+        storage: Default::default(),
         ..NodeInfo::bare(id, &name)
     })
 }
