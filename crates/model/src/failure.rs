@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
 use crate::Dimension;
+use crate::storage::VolumeCapability;
 
 /// The nodes that a job could use before any constraint is looked at.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +71,11 @@ pub enum Rejection {
     HostVolume {
         source: SmolStr,
     },
+    /// A CSI volume or a dynamic host volume. `source` is the name by which the job asks for it.
+    Volume {
+        source: SmolStr,
+        why: VolumeObjection,
+    },
     DistinctHosts,
     DistinctProperty {
         attribute: SmolStr,
@@ -84,6 +90,32 @@ pub enum Rejection {
     NoDynamicPort {
         label: SmolStr,
     },
+}
+
+/// Why an allocation cannot have a volume on a node.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, thiserror::Error,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeObjection {
+    #[error("does not exist")]
+    Missing,
+    #[error("is not ready")]
+    NotReady,
+    #[error("lacks the capability {0}")]
+    Capability(VolumeCapability),
+    #[error("needs the CSI plugin {0}, which the node lacks")]
+    NoPlugin(SmolStr),
+    #[error("needs the CSI plugin {0}, which is unhealthy on the node")]
+    UnhealthyPlugin(SmolStr),
+    #[error("cannot be reached from the node's topology")]
+    Topology,
+    #[error("would pass the node's limit of {0} volumes of its plugin")]
+    NodeFull(u64),
+    #[error("is in use, and its access mode allows no more users")]
+    InUse,
+    #[error("is sticky, and the allocation is bound to the one with the ID {0}")]
+    Sticky(SmolStr),
 }
 
 impl Rejection {
@@ -110,6 +142,7 @@ impl fmt::Display for Rejection {
                 write!(f, "missing host network {network:?} for port {port:?}")
             }
             Self::HostVolume { source } => write!(f, "missing compatible host volumes: {source}"),
+            Self::Volume { source, why } => write!(f, "volume {source} {why}"),
             Self::DistinctHosts => f.write_str("distinct_hosts"),
             Self::DistinctProperty { attribute } => write!(f, "distinct_property: {attribute}"),
             Self::Exhausted { dimension } => f.write_str(dimension.name()),

@@ -49,6 +49,7 @@ kinds! {
     ServerId => Server,
     RootKeyId => RootKey,
     LockId => Lock,
+    HostVolumeId => HostVolume,
     /// Names a sticky claim on a host volume.
     ClaimId => Claim,
     /// Names a token without being its secret.

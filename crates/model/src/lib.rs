@@ -61,8 +61,8 @@ pub use eval::*;
 pub use failure::*;
 pub use host_network::*;
 pub use id::{
-    AccessorId, AllocId, AuthorityId, BadId, ClaimId, ClusterId, DeploymentId, Epoch, EvalId, Id,
-    IdPrefix, JoinTokenId, LockId, NodeId, RootKeyId, RunningClientId, ServerId,
+    AccessorId, AllocId, AuthorityId, BadId, ClaimId, ClusterId, DeploymentId, Epoch, EvalId,
+    HostVolumeId, Id, IdPrefix, JoinTokenId, LockId, NodeId, RootKeyId, RunningClientId, ServerId,
 };
 pub use job_record::*;
 pub use name::{GroupName, JobId, JobKey, Namespace, Region, TaskName};

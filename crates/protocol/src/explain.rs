@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
+use waggon_model::storage::VolumeKey;
 use waggon_model::{AllocId, GroupName, JobKey, NodeId};
 
 use crate::Capability::ReadJob;
@@ -24,6 +25,12 @@ request!(ExplainAlloc -> Explanation, |it| Served::Reader, Need::Alloc(it.0, Rea
 pub struct ExplainJob(pub JobKey);
 
 request!(ExplainJob -> Explanation, |it| Served::Reader, Need::Namespace(&it.0.namespace, ReadJob));
+
+/// Asks where a volume of either kind is attached, who holds it, and why any step fails.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ExplainVolume(pub VolumeKey);
+
+request!(ExplainVolume -> Explanation, |it| Served::Reader, Need::Knowing(&it.0.namespace));
 
 /// The reply of `explain`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

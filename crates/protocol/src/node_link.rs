@@ -63,6 +63,9 @@ pub struct Lease {
     /// This repeats [`Registered`], for a region that takes up ACLs later.
     #[serde(default)]
     pub uses_acls: bool,
+    /// Every server knows of volumes, so none passes a user's call on as its own.
+    #[serde(default)]
+    pub has_storage: bool,
 }
 
 // The state checks the secret as it applies the command: of two first callers, one wins.

@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
-use waggon_model::job::{Constraint, Group, Job, NetworkMode, Operator, VolumeType};
+use waggon_model::job::{Constraint, Group, Job, NetworkMode, Operator};
+use waggon_model::storage::CSI_ATTRIBUTE;
 use waggon_model::{NodeInfo, Rejection};
 use waggon_resources::{Operand, ports_of};
+use waggon_state::State;
 
 use crate::budget::{Budget, cost};
 use crate::constraint::{ConstraintTest, value_on};
 use crate::fleet::{ClassId, Host};
 use crate::reach::{uses_datacenter, uses_pool};
+use crate::volumes::{Volumes, awaited_upgrade, has_plugin};
 
 /// The constraints of a group and of its tasks, but not the job's.
 pub(crate) fn own_constraints(group: &Group) -> impl Iterator<Item = &Constraint> {
@@ -28,11 +31,12 @@ pub(crate) struct Requirements<'a> {
     node_tests: Vec<ConstraintTest<'a>>,
     /// Each port's label and host network.
     networks: Vec<(&'a str, Operand<'a>)>,
+    pub(crate) volumes: Volumes<'a>,
     classes: BTreeMap<ClassId, bool>,
 }
 
 impl<'a> Requirements<'a> {
-    pub(crate) fn of(budget: &'a Budget, job: &'a Job, group: &'a Group) -> Self {
+    pub(crate) fn of(budget: &'a Budget, state: &'a State, job: &'a Job, group: &'a Group) -> Self {
         budget.read(job, group);
         let is_about_node = |constraint: &&Constraint| {
             !matches!(constraint.operator, Operator::DistinctHosts | Operator::DistinctProperty)
@@ -50,15 +54,18 @@ impl<'a> Requirements<'a> {
         let (node_tests, class_tests) = tests.partition(ConstraintTest::is_unique);
         let ports =
             ports_of(group).map(|(_, port)| (&*port.label, Operand::new(&port.host_network)));
+        let mut absent_features = job.blocking_features(group);
+        absent_features.extend(awaited_upgrade(state, group));
         Self {
             budget,
             job,
             group,
-            absent_features: job.blocking_features(group),
+            absent_features,
             drivers: group.tasks.iter().map(|task| task.driver.as_str()).collect(),
             class_tests,
             node_tests,
             networks: ports.collect(),
+            volumes: Volumes::of(budget, state, job, group),
             classes: BTreeMap::new(),
         }
     }
@@ -71,7 +78,9 @@ impl<'a> Requirements<'a> {
         let is_barred = !job.blocking_features(group).is_empty();
         let nodes =
             (&job.node_pool, &job.datacenters, constraints, group.network_mode(), &group.volumes);
-        json!([tasks, is_barred, nodes])
+        // Each namespace has its own dynamic volumes.
+        let namespace = (!group.volumes.is_empty()).then_some(&job.namespace);
+        json!([tasks, is_barred, nodes, namespace, has_plugin(group)])
     }
 
     /// Whether the node is in the job's pool and datacenters. Others are not even considered.
@@ -81,6 +90,11 @@ impl<'a> Requirements<'a> {
 
     pub(crate) fn are_met_by(&self, node: &NodeInfo) -> bool {
         self.reaches(node) && self.rejections(node).next().is_none()
+    }
+
+    /// Tells whether an allocation there can be updated in place. It keeps the volumes that it has.
+    pub(crate) fn allow_update_on(&self, node: &NodeInfo) -> bool {
+        self.reaches(node) && self.rejections(node).all(|it| matches!(it, Rejection::Volume { .. }))
     }
 
     /// Whether the node still suits what runs there already, which a driver or a link that is down
@@ -93,6 +107,8 @@ impl<'a> Requirements<'a> {
             Rejection::HostNetwork { network, .. } => {
                 node.networks.unmatched.iter().any(|unmatched| unmatched.rule.network == network)
             }
+            // What runs has its volumes already.
+            Rejection::Volume { .. } => true,
             _ => false,
         };
         self.reaches(node) && self.rejections(node).all(may_pass)
@@ -145,7 +161,10 @@ impl<'a> Requirements<'a> {
             .filter(|mode| !node.networks.modes.contains(mode));
         let lacks_vault = self.group.tasks.iter().any(|task| task.vault.is_some())
             && !node.attributes.contains_key(waggon_model::job::Vault::NODE_ATTRIBUTE);
+        let lacks_csi = has_plugin(self.group) && !node.attributes.contains_key(CSI_ATTRIBUTE);
+        let text = "the node's release has no CSI";
         features
+            .chain(lacks_csi.then(|| Rejection::Constraint { text: text.into() }))
             .chain(drivers.map(|name| Rejection::Driver { name: (*name).into() }))
             .chain(
                 lacks_vault.then(|| Rejection::Constraint {
@@ -167,29 +186,7 @@ impl<'a> Requirements<'a> {
             is_missing
                 .then(|| Rejection::HostNetwork { network: name.into(), port: (*label).into() })
         });
-        failed(&self.node_tests, node).chain(networks).chain(self.missing_volumes(node, None))
-    }
-
-    /// With an index, this checks the volumes that differ for each allocation. Without one, it
-    /// checks the others.
-    pub(crate) fn missing_volumes<'b>(
-        &'b self,
-        node: &'b NodeInfo,
-        index: Option<u32>,
-    ) -> impl Iterator<Item = Rejection> + 'b {
-        self.budget.spend(2 * cost::TEST * self.group.volumes.len());
-        let volumes = self.group.volumes.values().filter(|volume| volume.kind == VolumeType::Host);
-        volumes.filter(move |volume| volume.per_alloc == index.is_some()).filter_map(
-            move |volume| {
-                let source = Operand::new(&volume.source);
-                let name = value_on(self.budget, &source, node).unwrap_or(source.text().into());
-                let source =
-                    index.map_or_else(|| name.to_string(), |index| format!("{name}[{index}]"));
-                let found = node.host_volumes.get(source.as_str());
-                let is_usable = found.is_some_and(|found| volume.read_only || !found.read_only);
-                (!is_usable).then(|| Rejection::HostVolume { source: source.into() })
-            },
-        )
+        failed(&self.node_tests, node).chain(networks).chain(self.volumes.lacking(node))
     }
 }
 

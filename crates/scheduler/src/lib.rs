@@ -19,6 +19,7 @@ mod reach;
 mod reconcile;
 mod slice;
 mod turns;
+mod volumes;
 mod waiting;
 
 pub use budget::Overrun;
@@ -28,3 +29,4 @@ pub use planner::{Preview, preview};
 pub use queue::{Batch, Scheduler};
 pub use reconcile::needs_new_tasks;
 pub use slice::size_of_plan;
+pub use volumes::try_constraints;

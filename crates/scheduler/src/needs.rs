@@ -12,6 +12,7 @@ use crate::budget::{Budget, Effort, cost};
 use crate::feasibility::{Requirements, own_constraints};
 use crate::fleet::{Fleet, Host};
 use crate::place::evictable_on;
+use crate::volumes::may_await_volumes;
 
 /// Stands for "anything may fit".
 pub(crate) const BOUNDLESS: Capacity = Capacity::new(u64::MAX, u64::MAX, u64::MAX);
@@ -57,6 +58,9 @@ impl Needs {
         let is_ordinary = groups.iter().all(|group| is_ordinary(job, group));
         // A job with allocations may have to keep away from them.
         let has_allocs = state.allocs_of(&blocked.job).any(|alloc| alloc.is_holding());
+        if groups.iter().any(|group| may_await_volumes(state, job, group)) {
+            return None;
+        }
         if groups.is_empty() || (has_allocs && !is_ordinary) || is_changing(state, &blocked.job) {
             return None;
         }
@@ -89,7 +93,7 @@ impl Example {
     ) -> Option<Capacity> {
         let groups = self.groups.iter().filter_map(|name| self.job.group(name.as_str()));
         let mut groups: Vec<_> = groups
-            .map(|group| (Requirements::of(budget, &self.job, group), Demand::of(group)))
+            .map(|group| (Requirements::of(budget, state, &self.job, group), Demand::of(group)))
             .collect();
         let depends_on_size = |reason: &Rejection| {
             use Dimension::{Cpu, Disk, Memory};

@@ -6,13 +6,16 @@ use waggon_model::{
     Alloc, Allowance, Capacity, DeploymentId, Eval, Failure, GroupChanges, GroupName, PortOrigin,
     StopReason, Timestamp,
 };
-use waggon_state::{ADDRESS_LEVEL, BUDGET_LEVEL, Conclusion, Ids, Placement, Plan, State, Step};
+use waggon_state::{
+    ADDRESS_LEVEL, BUDGET_LEVEL, Claims, Conclusion, Ids, Placement, Plan, State, Step,
+};
 
 use crate::budget::{Budget, Effort, MAX_EFFORT, Overrun, cost};
 use crate::fleet::Fleet;
 use crate::place::{Choice, CopiesByNode, Placer};
 use crate::reconcile::{GroupWanted, Slot, Spec, Wanted, reconcile};
 use crate::slice::{Extent, Slice};
+use crate::volumes::Seeker;
 
 /// A plan that does nothing but conclude an evaluation.
 pub(crate) fn empty_plan(state: &State, eval: &Eval, conclusion: Conclusion) -> Plan {
@@ -134,6 +137,8 @@ struct Planner<'a> {
     budget: &'a Budget,
     slice: Slice<'a>,
     presence: CopiesByNode,
+    /// The claims on volumes, with those of this plan. Those of other plans are checked by the state.
+    claims: Claims,
     /// The quota's allowance, with what this plan has placed and stopped so far.
     allowance: Option<Allowance>,
     failures: BTreeMap<GroupName, Failure>,
@@ -161,6 +166,7 @@ impl<'a> Planner<'a> {
             budget,
             slice: Slice::new(budget, extent, state.count_allocs_of(&eval.job)),
             presence: CopiesByNode::default(),
+            claims: state.claims().clone(),
             allowance,
             failures: BTreeMap::new(),
             plan,
@@ -254,7 +260,10 @@ impl<'a> Planner<'a> {
                 group,
             };
             let placer = Placer::new(self.budget, self.state, spec, &self.presence);
-            self.fail(&group.name, placer.failure(self.fleet, 0, &[], 0));
+            self.fail(
+                &group.name,
+                placer.failure(self.fleet, Seeker { index: 0, leaving: None }, &[], 0),
+            );
         }
         slots.sort_by_key(|slot| slot.spec.version);
         slots.chunk_by(|a, b| a.spec.version == b.spec.version).all(|slots| {
@@ -266,6 +275,7 @@ impl<'a> Planner<'a> {
     /// The slots are of one version of one group.
     fn place_all(&mut self, slots: &[Slot<'a>], deployment: Option<DeploymentId>) -> bool {
         let mut placer = Placer::new(self.budget, self.state, slots[0].spec, &self.presence);
+        placer.claims = self.claims.clone();
         let (mut unplaced, mut quota) = (Vec::new(), None);
         for (done, slot) in slots.iter().enumerate() {
             let remaining = (slots.len() - done).min(self.slice.room());
@@ -283,7 +293,13 @@ impl<'a> Planner<'a> {
                 self.shortfall(slot, || held)
             });
             match choice.filter(|_| short.is_none()) {
-                Some(choice) => self.add(slot, choice, deployment),
+                Some(choice) => {
+                    let has_claims = !choice.held.volumes.is_empty();
+                    self.add(slot, choice, deployment);
+                    if has_claims {
+                        placer.claims = self.claims.clone();
+                    }
+                }
                 None => unplaced.push(slot),
             }
             quota = quota.or(short);
@@ -293,7 +309,7 @@ impl<'a> Planner<'a> {
             let name = first.spec.group.name.clone();
             let count = unplaced.len() as u32
                 + self.failures.get(&name).map_or(0, |failure| failure.unplaced);
-            let failure = placer.failure(self.fleet, first.index, &nodes, count);
+            let failure = placer.failure(self.fleet, first.seeker(), &nodes, count);
             self.fail(&name, Failure { quota, ..failure });
         }
         true
@@ -348,6 +364,7 @@ impl<'a> Planner<'a> {
         }
         self.claim(alloc.held.capacity, None);
         self.presence.add(&alloc, 1);
+        self.claims.add(&alloc);
         self.budget.spend(cost::PLACEMENT);
         self.fleet.reserve(&alloc);
         self.take(Step::Place(Box::new(Placement { alloc, stops })));

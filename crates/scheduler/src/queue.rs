@@ -103,6 +103,8 @@ impl Scheduler {
         self.state = state;
         let (mut changed, mut roomier) = (BTreeSet::new(), BTreeSet::new());
         let (mut rules_changed, mut quota_freed) = (false, false);
+        // The namespaces in which a volume may have come, or come free.
+        let mut volumes_changed = BTreeSet::new();
         for change in changes {
             match change {
                 Change::Alloc(delta) => {
@@ -114,6 +116,9 @@ impl Scheduler {
                         && self.state.has_quota(&delta.row().job.namespace);
                     match (held(delta.before()), held(delta.after())) {
                         (true, false) => {
+                            if !delta.row().held.volumes.is_empty() {
+                                volumes_changed.insert(&delta.row().job.namespace);
+                            }
                             // It may have kept its own job from other nodes than this one.
                             self.waiting.wake(&delta.row().job);
                             self.gains += u64::from(self.busy.contains(&delta.row().job));
@@ -133,12 +138,25 @@ impl Scheduler {
                 Change::Settings | Change::Pool(_) => rules_changed = true,
                 Change::Variable(_) | Change::RootKey(_) | Change::Intention(_) => {}
                 Change::JoinToken(_) | Change::Enrolment(_) => {}
+                Change::CsiVolume(delta) => {
+                    _ = volumes_changed.insert(&delta.row().spec.key.namespace)
+                }
+                Change::HostVolume(delta) => _ = volumes_changed.insert(&delta.row().key.namespace),
+                Change::StickyClaim(delta) => {
+                    volumes_changed
+                        .extend(delta.after().is_none().then_some(&delta.row().key.job.namespace));
+                }
+                Change::Attachment(_) | Change::VolumeUser(_) | Change::Claims(_) => {}
                 Change::Job(delta) => self.follow_job(&delta.row().key),
                 Change::Summary(_) | Change::Deployment(_) => {}
             }
         }
         changed.union(&roomier).for_each(|node| self.fleet.refresh(&self.state, *node));
         self.wake_for(roomier, quota_freed);
+        for namespace in volumes_changed {
+            self.waiting.wake_volume_users(namespace);
+            self.gains += 1;
+        }
         if rules_changed {
             self.wake_all();
         }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use waggon_model::storage::Source;
 use waggon_model::{Failure, GroupName, Reach, Rejected};
 use waggon_state::{Conclusion, Plan, RolloutStep, Step};
 
@@ -24,6 +25,7 @@ const MAX_FAILURES: usize = 1 << 20;
 const STEP: usize = 128;
 const PLAN: usize = 512;
 const PLACEMENT: usize = 768;
+const CLAIM: usize = 200;
 const PORT: usize = 256;
 
 /// How far a plan has been filled.
@@ -141,9 +143,13 @@ fn size_of_step(step: &Step) -> usize {
     });
     let cores =
         alloc.held.cores.iter().map(|(task, cores)| 8 + task.as_str().len() + 3 * cores.len());
+    let volumes = alloc.held.volumes.iter().map(|claim| {
+        let plugin = if let Source::Csi { plugin } = &claim.source { plugin.len() } else { 0 };
+        CLAIM + claim.label.len() + claim.volume.len() + plugin
+    });
     let others = placement.stops.len() + alloc.awaits.len() + alloc.reschedules.len();
     PLACEMENT
-        + names.map(str::len).into_iter().chain(ports).chain(cores).sum::<usize>()
+        + names.map(str::len).into_iter().chain(ports).chain(cores).chain(volumes).sum::<usize>()
         + STEP * others
 }
 

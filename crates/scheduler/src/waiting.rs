@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
-use waggon_model::{Capacity, Eval, JobKey, NodeId};
+use waggon_model::{Capacity, Eval, JobId, JobKey, Namespace, NodeId};
 use waggon_state::State;
 
 use crate::budget::{Budget, Effort, SLICE_EFFORT};
@@ -113,6 +113,8 @@ pub(crate) struct Waiting {
     positions: BTreeMap<JobKey, Position>,
     /// These jobs are to be tried once, whatever the room.
     due: BTreeSet<Place>,
+    /// The jobs with a `volume` block.
+    volume_users: BTreeSet<JobKey>,
     sweep: Option<Sweep>,
 }
 
@@ -138,12 +140,16 @@ impl Waiting {
         let position = Position { kind: key, line, place };
         let has_moved = earlier.as_ref() != Some(&position);
         self.positions.insert(blocked.job.clone(), position);
+        if job.groups.iter().any(|group| !group.volumes.is_empty()) {
+            self.volume_users.insert(blocked.job.clone());
+        }
         next_in_line.filter(|_| has_moved)
     }
 
     /// Returns the job that then heads its line.
     pub(crate) fn remove(&mut self, job: &JobKey) -> Option<JobKey> {
         let position = self.positions.remove(job)?;
+        self.volume_users.remove(job);
         let kind = self.kinds.get_mut(&position.kind)?;
         kind.edit_line(&position.line, |line| _ = line.jobs.remove(&position.place));
         if kind.lines.is_empty() {
@@ -174,6 +180,12 @@ impl Waiting {
 
     pub(crate) fn wake(&mut self, job: &JobKey) {
         self.due.extend(self.positions.get(job).map(|position| position.place.clone()));
+    }
+
+    pub(crate) fn wake_volume_users(&mut self, namespace: &Namespace) {
+        let users = self.volume_users.range(JobKey::new(namespace.clone(), JobId::default())..);
+        let users = users.take_while(|job| job.namespace == *namespace);
+        self.due.extend(users.map(|job| self.positions[job].place.clone()));
     }
 
     pub(crate) fn wake_all(&mut self) {

@@ -6,6 +6,7 @@
 //! - `store` has the newest state and the feed of its changes.
 //! - `server` has what all requests share: routing, the guard, reads, writes and the root keys.
 //! - `silence` notices nodes that have lost their host.
+//! - `storage` takes the steps of volumes at their plugins.
 //! - `handlers` serves each subject's requests, by reading a snapshot or committing a command.
 //! - `leader` has the loops that only the leader runs.
 //! - `start` wires them together.
@@ -19,6 +20,7 @@ mod schedules;
 mod server;
 mod silence;
 mod start;
+mod storage;
 mod store;
 #[cfg(test)]
 mod testing;

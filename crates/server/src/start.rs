@@ -35,6 +35,7 @@ impl Server {
             router: router(),
             heartbeats: Default::default(),
             callbacks: Default::default(),
+            volume_turns: Default::default(),
             watches: Default::default(),
             issuers: Default::default(),
             one_time_secrets: Default::default(),

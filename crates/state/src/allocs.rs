@@ -98,6 +98,9 @@ impl Txn<'_> {
         if new.disk.is_some() {
             self.touched_disks.insert(new.id);
         }
+        if old.as_ref().is_some_and(|old| old.is_holding()) != new.is_holding() {
+            self.follow_claims(&new);
+        }
         if old.is_some_and(|old| old.is_present()) && !new.is_present() {
             self.emptier_nodes.insert(new.node);
             self.make_way(&new);

@@ -84,6 +84,7 @@ impl Txn<'_> {
             }
             Command::Access(edit) => self.atomically(|txn| txn.edit_access(edit))?,
             Command::Admission(edit) => self.atomically(|txn| txn.edit_admission(edit))?,
+            Command::Storage(edit) => self.atomically(|txn| txn.edit_storage(edit))?,
             Command::PutIntention { intention, replace } => {
                 self.atomically(|txn| txn.put_intention(intention, replace))?
             }
@@ -99,6 +100,9 @@ impl Txn<'_> {
     fn finish(mut self, result: Result<(), RolledBack>) -> Applied {
         while let Some(alloc) = self.touched_disks.pop_first() {
             self.settle_disk(alloc);
+        }
+        while let Some((volume, node)) = self.touched_volumes.pop_first() {
+            self.settle_volume(&volume, node);
         }
         while let Some(node) = self.emptier_nodes.pop_first() {
             self.advance_drain(node);

@@ -11,10 +11,10 @@ use waggon_model::{
     VersionEdit,
 };
 
-use crate::levels::{ADDRESS_LEVEL, ADMISSION_LEVEL, BUDGET_LEVEL, FIRST_LEVEL};
+use crate::levels::{ADDRESS_LEVEL, ADMISSION_LEVEL, BUDGET_LEVEL, FIRST_LEVEL, STORAGE_LEVEL};
 use crate::{
     AccessEdit, AdmissionEdit, Cutoffs, Dispatch, DrainOrder, Plan, Registration, RootKeyEdit,
-    State, VariableEdit,
+    State, StorageEdit, VariableEdit,
 };
 
 /// A command with all that makes applying it deterministic.
@@ -114,6 +114,7 @@ pub enum Command {
     DeletePool(SmolStr),
     Access(AccessEdit),
     Admission(AdmissionEdit),
+    Storage(StorageEdit),
     EditVariable {
         key: VariableKey,
         check_index: Option<u64>,
@@ -148,6 +149,7 @@ impl Command {
             // This founds the region, which has no level before it.
             Self::Lead { .. } => 0,
             Self::Admission(_) | Self::Access(AccessEdit::Reseal(_)) => ADMISSION_LEVEL,
+            Self::Storage(_) => STORAGE_LEVEL,
             Self::ApplyPlans(plans) if plans.iter().any(Plan::is_refusal) => BUDGET_LEVEL,
             Self::RaiseFeatureLevel(_)
             | Self::Tick

@@ -1,10 +1,12 @@
-//! The phases of a drain. The scheduler moves the allocations; this notices when they and their
-//! migrating disks are gone.
+//! The phases of a drain. The scheduler moves the allocations; this notices when they, their
+//! migrating disks and their volumes are gone.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use waggon_model::job::JobType;
+use waggon_model::storage::Attachment;
 use waggon_model::{Alloc, Drain, DrainPhase, Duration, Eligibility, Node, NodeId, Trigger};
 
 use crate::Refusal;
@@ -90,11 +92,18 @@ impl Txn<'_> {
             self.state.revision(alloc.revision).is_some_and(|job| job.kind == JobType::System)
         };
         let left = || self.state.allocs_on(id).filter(|alloc| alloc.is_present());
-        if !left().all(|alloc| is_system(alloc)) {
+        if !left().all(|alloc| is_system(alloc) || self.state.is_needed_plugin(alloc)) {
             return;
         }
-        if let Some(names) = names_of(self.state.disks_awaited_by_drain(node)) {
-            let message = format!("Waiting for the disk of {names} to migrate");
+        let disks = names_of(self.state.disks_awaited_by_drain(node));
+        let disks = disks.map(|names| format!("Waiting for the disk of {names} to migrate"));
+        let leaving = || {
+            let is_left = |it: &&Arc<Attachment>| self.state.users_of(it).all(|it| it.has_ended);
+            let volume = self.state.attachments_on(id).find(is_left);
+            let volume = &volume.filter(|_| self.state.is_ready(id))?.volume;
+            Some(format!("Waiting for volume {volume} to be detached"))
+        };
+        if let Some(message) = disks.or_else(leaving) {
             if node.events.last().is_none_or(|last| last.message != message) {
                 let mut node = (**node).clone();
                 self.add_event(&mut node, "Drain", &message);

@@ -115,11 +115,16 @@ impl Txn<'_> {
             garbage.evals.into_iter().for_each(|id| self.remove_eval(id));
             garbage.deployments.into_iter().for_each(|id| self.remove_deployment(id));
             if garbage.job {
+                // A launched job's ID never returns, so nothing would use its claims again.
+                if self.state.current_job(key).is_some_and(|(_, job)| job.parent_key().is_some()) {
+                    self.unbind_job(key);
+                }
                 self.remove_job(key);
             }
         }
         for id in nodes {
             if self.state.is_garbage_node(*id, cutoffs) {
+                self.collect_volumes_on(*id);
                 self.remove_node(*id);
             }
         }

@@ -47,6 +47,7 @@ pub fn assert_sound(state: &State) {
             assert_eq!((group.starting, group.running), counted, "summary of {}", summary.job);
         }
     }
+    crate::storage::invariants::assert_sound(state);
     state.nodes.keys().for_each(|node| assert_not_overcommitted(state, *node));
     for (node, usage) in &state.indexes.usage {
         for count in 1..4 {

@@ -151,6 +151,7 @@ impl Txn<'_> {
             }
         }
         if purge {
+            self.unbind_job(key);
             self.remove_job(key);
         } else if !current.stop {
             self.add_version(job, true, current.submission.clone());

@@ -5,7 +5,7 @@
 
 /// The highest feature level that this release can apply. A release that adds a command or a
 /// stored field raises it, and uses the addition only once the state has reached that level.
-pub const FEATURE_LEVEL: u32 = ADMISSION_LEVEL;
+pub const FEATURE_LEVEL: u32 = STORAGE_LEVEL;
 
 /// A region has this level from its first leader's first command on.
 pub const FIRST_LEVEL: u32 = 1;
@@ -24,3 +24,6 @@ pub const ADMISSION_LEVEL: u32 = 4;
 
 /// From this level on, an evaluation that is too costly can be refused for good.
 pub const BUDGET_LEVEL: u32 = ADMISSION_LEVEL;
+
+/// From this level on, there are CSI volumes and dynamic host volumes.
+pub const STORAGE_LEVEL: u32 = 5;

@@ -28,6 +28,7 @@ mod plan;
 mod read;
 mod services;
 mod settings;
+mod storage;
 mod tables;
 mod timers;
 mod txn;
@@ -44,12 +45,14 @@ pub use ids::Ids;
 pub use jobs::Registration;
 pub use launches::Dispatch;
 pub use levels::{
-    ADDRESS_LEVEL, ADMISSION_LEVEL, BUDGET_LEVEL, FEATURE_LEVEL, FIRST_LEVEL, SUCCESSION_LEVEL,
+    ADDRESS_LEVEL, ADMISSION_LEVEL, BUDGET_LEVEL, FEATURE_LEVEL, FIRST_LEVEL, STORAGE_LEVEL,
+    SUCCESSION_LEVEL,
 };
 pub use ordered::{Ordered, Walk};
 pub use outcome::{AdmissionRefusal, Applied, Outcome, Receipt, Refusal};
 pub use plan::{Conclusion, Placement, Plan, RolloutStep, Step};
 pub use services::instances_to_give;
+pub use storage::{AttachmentEvent, AttachmentStep, Claimant, Claims, Obstacle, StorageEdit};
 pub use tables::{
     Change, Delta, EvalStage, Header, Identity, NodeRecord, Record, Restorer, Revision, State,
     Table,

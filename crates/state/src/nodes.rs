@@ -119,6 +119,7 @@ impl Txn<'_> {
         (node.status, node.status_time, node.is_silent) = (status, self.now, false);
         self.add_event(&mut node, "Cluster", "Node heartbeat missed");
         self.put_node(node);
+        self.touch_attachments_on(id);
         self.revisit_drain(id);
     }
 
@@ -205,6 +206,7 @@ impl Txn<'_> {
     }
 
     pub(crate) fn remove_node(&mut self, id: NodeId) {
+        self.touch_attachments_on(id);
         self.state.node_secrets.remove(&id);
         let old = self.state.discard::<Node>(&id);
         self.relist_agent(old.as_ref(), None);

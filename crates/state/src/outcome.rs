@@ -131,8 +131,10 @@ pub enum Refusal {
     WrongSecret(NodeId),
     #[error(transparent)]
     Admission(#[from] AdmissionRefusal),
-    #[error("the root key still seals ACL tokens or OIDC secrets; try again in a moment")]
+    #[error("the root key still seals ACL tokens or other secrets; try again in a moment")]
     RootKeySealsTokens,
+    #[error("{0}")]
+    Volume(String),
     #[error("a draining node cannot be made eligible; cancel its drain first")]
     Draining,
     #[error("the deployment is over: its status is {0}")]

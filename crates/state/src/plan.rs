@@ -13,7 +13,7 @@ use waggon_model::{
 };
 
 use crate::txn::Txn;
-use crate::{ADDRESS_LEVEL, EvalStage, SUCCESSION_LEVEL, State, Usage};
+use crate::{ADDRESS_LEVEL, Claims, EvalStage, SUCCESSION_LEVEL, State, Usage};
 
 /// How long after a failed evaluation its job is looked at again.
 const RETRY_AFTER_FAILURE: std::time::Duration = std::time::Duration::from_secs(60);
@@ -104,7 +104,7 @@ pub enum Conclusion {
 }
 
 /// What a step places, and which of its job's own allocations it stops.
-type Claims<'a> = (Option<&'a Alloc>, Option<AllocId>);
+type Effects<'a> = (Option<&'a Alloc>, Option<AllocId>);
 
 impl Plan {
     pub(crate) fn is_refusal(&self) -> bool {
@@ -113,16 +113,16 @@ impl Plan {
 }
 
 impl Placement {
-    fn claims(&self) -> Claims<'_> {
+    fn effects(&self) -> Effects<'_> {
         let is_stopped = |id: &AllocId| self.stops.iter().any(|(stopped, _)| stopped == id);
         (Some(&self.alloc), self.alloc.previous.filter(is_stopped))
     }
 }
 
 impl Step {
-    fn claims(&self) -> Claims<'_> {
+    fn effects(&self) -> Effects<'_> {
         match self {
-            Self::Place(placement) => placement.claims(),
+            Self::Place(placement) => placement.effects(),
             Self::Stop { alloc, .. } => (None, Some(*alloc)),
             Self::Update { .. } | Self::Delay { .. } | Self::ClaimDisk { .. } => (None, None),
         }
@@ -151,7 +151,7 @@ impl State {
     }
 
     /// `usage` is that of the placement's node.
-    fn admits(&self, placement: &Placement, usage: Option<&Usage>) -> bool {
+    fn admits(&self, placement: &Placement, usage: Option<&Usage>, claims: &Claims) -> bool {
         let alloc = &placement.alloc;
         let Some(node) = self.node(alloc.node).filter(|node| node.is_open()) else { return false };
         let previous = alloc.previous.and_then(|id| self.alloc(id));
@@ -165,6 +165,13 @@ impl State {
             || self.revision(alloc.revision).is_none()
             || self.alloc(alloc.id).is_some()
         {
+            return false;
+        }
+        let is_leaving = |previous: &&Arc<Alloc>| {
+            previous.stop.is_some() || alloc.migrated || placement.effects().1 == Some(previous.id)
+        };
+        let leaving = previous.filter(is_leaving).map(|previous| previous.id);
+        if !self.admits_claims(claims, alloc, leaving, &node.info) {
             return false;
         }
         let nothing = Usage::default();
@@ -184,7 +191,7 @@ impl State {
     }
 
     /// Whether the quota has room for these steps of one job, taken together.
-    fn quota_admits<'a>(&self, job: &JobKey, steps: impl Iterator<Item = Claims<'a>>) -> bool {
+    fn quota_admits<'a>(&self, job: &JobKey, steps: impl Iterator<Item = Effects<'a>>) -> bool {
         let Some(allowance) = self.allowance(job) else { return true };
         let (mut wanted, mut freed) = (Capacity::default(), Capacity::default());
         for (placed, stopped) in steps {
@@ -196,13 +203,14 @@ impl State {
     }
 
     fn admits_all(&self, steps: &[Step]) -> bool {
-        let mut trial = BTreeMap::new();
+        let (mut trial, mut claims) = (BTreeMap::new(), self.claims().clone());
         steps.iter().all(|step| {
             let Step::Place(placement) = step else { return true };
             let node = placement.alloc.node;
             let so_far = || self.usage(node).map(|usage| (**usage).clone()).unwrap_or_default();
             let usage: &mut Usage = trial.entry(node).or_insert_with(so_far);
-            let fits = self.admits(placement, Some(usage));
+            let fits = self.admits(placement, Some(usage), &claims);
+            claims.add(&placement.alloc);
             usage.add(&placement.alloc);
             fits
         })
@@ -216,7 +224,8 @@ impl Txn<'_> {
         else {
             return;
         };
-        let fits_quota = || self.state.quota_admits(&eval.job, plan.steps.iter().map(Step::claims));
+        let fits_quota =
+            || self.state.quota_admits(&eval.job, plan.steps.iter().map(Step::effects));
         if plan.all_at_once && !(self.state.admits_all(&plan.steps) && fits_quota()) {
             return;
         }
@@ -289,9 +298,9 @@ impl Txn<'_> {
 
     fn place(&mut self, placement: Placement) -> bool {
         let usage = self.state.usage(placement.alloc.node).map(Arc::as_ref);
-        let claims = std::iter::once(placement.claims());
-        if !self.state.admits(&placement, usage)
-            || !self.state.quota_admits(&placement.alloc.job, claims)
+        let effects = std::iter::once(placement.effects());
+        if !self.state.admits(&placement, usage, self.state.claims())
+            || !self.state.quota_admits(&placement.alloc.job, effects)
         {
             return false;
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use waggon_model::storage::VolumeKey;
 use waggon_model::{AllocId, Deployment, DeploymentId, JobKey, NodeId, Timestamp};
 
 use crate::tables::Announced;
@@ -20,6 +21,8 @@ pub(crate) struct Txn<'a> {
     pub(crate) touched_jobs: BTreeSet<JobKey>,
     /// Allocations whose sticky disk may have changed hands.
     pub(crate) touched_disks: BTreeSet<AllocId>,
+    /// CSI volumes that may move on: on one node, or wherever a user waits.
+    pub(crate) touched_volumes: BTreeSet<(VolumeKey, Option<NodeId>)>,
     /// Nodes whose drain may have advanced.
     pub(crate) emptier_nodes: BTreeSet<NodeId>,
     /// Within [`Txn::for_many`], the deployments whose new counts are not yet stored.
@@ -46,6 +49,7 @@ impl<'a> Txn<'a> {
             receipt: Receipt::default(),
             touched_jobs: BTreeSet::new(),
             touched_disks: BTreeSet::new(),
+            touched_volumes: BTreeSet::new(),
             emptier_nodes: BTreeSet::new(),
             recounted: None,
         }
@@ -71,6 +75,7 @@ impl<'a> Txn<'a> {
             receipt,
             touched_jobs,
             touched_disks,
+            touched_volumes,
             emptier_nodes,
             recounted,
             index: _,
@@ -82,6 +87,7 @@ impl<'a> Txn<'a> {
         changes.clear();
         touched_jobs.clear();
         touched_disks.clear();
+        touched_volumes.clear();
         emptier_nodes.clear();
         *recounted = None;
         RolledBack(refusal)

@@ -210,9 +210,11 @@ impl Txn<'_> {
                 let seals = |record: &Arc<AccessRecord>| {
                     record.secret().1.is_some_and(|sealed| sealed.text.root_key == id)
                 };
+                let seals_volume = (self.state.csi_volumes(None))
+                    .any(|it| it.secrets.as_ref().is_some_and(|sealed| sealed.root_key == id));
                 match (old.retired, sealed) {
                     (None, _) => return Err(Refusal::RootKeyActive),
-                    (_, 0) if self.state.access_records().any(seals) => {
+                    (_, 0) if seals_volume || self.state.access_records().any(seals) => {
                         return Err(Refusal::RootKeySealsTokens);
                     }
                     (_, 1..) => return Err(Refusal::RootKeyInUse(sealed)),

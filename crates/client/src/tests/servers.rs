@@ -70,6 +70,7 @@ impl Service for Link {
 
 fn link(servers: Arc<Servers>) -> Link {
     let lease = || Lease {
+        has_storage: true,
         ttl: Duration::from_secs(10),
         servers: Vec::new(),
         time: None,

@@ -1,7 +1,5 @@
 //! A CSI volume's presence on one node: the servers' journal of the steps towards it.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
@@ -16,11 +14,11 @@ pub struct Attachment {
     pub plugin: SmolStr,
     /// What the plugin calls the node. It is kept here because the node may be gone by the detach.
     pub external_node: SmolStr,
+    /// The plugin has a controller, which is asked to attach the volume.
+    pub needs_controller: bool,
     /// The volume is attached for this use.
     pub capability: VolumeCapability,
     pub phase: AttachmentPhase,
-    /// The allocations that want the volume here, or may still have it mounted.
-    pub users: BTreeMap<AllocId, VolumeUser>,
     /// The volume has grown, and the node has yet to grow its file system.
     #[serde(default)]
     pub must_expand: bool,
@@ -28,6 +26,14 @@ pub struct Attachment {
     pub errors: StepErrors,
     pub create_index: u64,
     pub modify_index: u64,
+}
+
+impl Attachment {
+    /// Tells whether a plugin has yet to do something, whatever the users do.
+    pub fn is_unfinished(&self) -> bool {
+        self.must_expand
+            || matches!(self.phase, AttachmentPhase::Attaching | AttachmentPhase::Detaching)
+    }
 }
 
 /// How far an attachment has come. Each phase is stored before its call is made.
@@ -60,9 +66,13 @@ impl AttachmentPhase {
     }
 }
 
-/// One allocation's part in an attachment.
+/// An allocation that wants a volume on its node, or may still have it mounted. `State::users_of`
+/// lists those of an attachment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeUser {
+    pub volume: VolumeKey,
+    pub node: NodeId,
+    pub alloc: AllocId,
     /// The allocation's name. The allocation itself may be collected before its user is removed.
     pub name: SmolStr,
     pub usage: VolumeUse,

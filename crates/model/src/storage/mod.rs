@@ -86,6 +86,16 @@ crate::words!(
     }
 );
 
+impl From<Operation> for VolumeStep {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Create => Self::Create,
+            Operation::Expand(_) => Self::Expand,
+            Operation::Delete => Self::Delete,
+        }
+    }
+}
+
 /// The last failure of a step.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StepError {

@@ -14,7 +14,7 @@ use waggon_model::{
     Search,
 };
 use waggon_resources::Demand;
-use waggon_state::{Ids, State, Usage};
+use waggon_state::{Claims, Ids, State, Usage};
 
 pub(crate) use self::neighbours::CopiesByNode;
 use self::neighbours::Neighbours;
@@ -24,6 +24,7 @@ use crate::budget::{Budget, cost};
 use crate::feasibility::Requirements;
 use crate::fleet::{Fleet, Host};
 use crate::reconcile::{Slot, Spec};
+use crate::volumes::Seeker;
 
 /// Outweighs all other scores together.
 const DECISIVE: f32 = 100.0;
@@ -48,6 +49,8 @@ pub(crate) struct Placer<'a> {
     requirements: Requirements<'a>,
     demand: Demand<'a>,
     neighbours: Neighbours<'a>,
+    /// The claims on volumes, with those of the plan so far.
+    pub(crate) claims: Claims,
     shortlist: Shortlist,
     /// A search of all nodes found none, so only a predecessor's node can still do.
     is_exhausted: bool,
@@ -72,9 +75,10 @@ impl<'a> Placer<'a> {
             algorithm: pool.algorithm.unwrap_or(config.algorithm),
             may_burst: pool.memory_oversubscription.unwrap_or(config.memory_oversubscription),
             may_preempt: config.preemption.allows(spec.job.kind),
-            requirements: Requirements::of(budget, spec.job, spec.group),
+            requirements: Requirements::of(budget, state, spec.job, spec.group),
             demand: Demand::of(spec.group),
             neighbours: Neighbours::new(budget, state, spec, presence),
+            claims: state.claims().clone(),
             shortlist: Shortlist::default(),
             is_exhausted: false,
             drew_nothing: false,
@@ -89,15 +93,19 @@ impl<'a> Placer<'a> {
         remaining: usize,
         ids: &mut Ids,
     ) -> Option<Choice<'a>> {
+        if self.requirements.volumes.rule_out_all_nodes(&self.claims, slot.seeker()) {
+            return None;
+        }
         // A predecessor that stops for this allocation is no neighbour of it.
         let leaving =
             slot.previous.filter(|alloc| alloc.is_live() && slot.stops_previous.is_some());
         leaving.into_iter().for_each(|alloc| self.count_copies(alloc.node, -1));
         let luck = ids.number();
-        let mut choice = match slot.node {
-            Some(node) => self.try_node(fleet, slot, node, luck),
-            None => self.search(fleet, slot, remaining, luck),
-        };
+        let mut choice =
+            match slot.node.or_else(|| self.requirements.volumes.bound_node(slot.seeker())) {
+                Some(node) => self.try_node(fleet, slot, node, luck),
+                None => self.search(fleet, slot, remaining, luck),
+            };
         if choice.is_none() && self.may_preempt && !self.is_exhausted {
             choice = self.preempt(fleet, slot, luck);
         }
@@ -121,7 +129,7 @@ impl<'a> Placer<'a> {
     }
 
     fn varies_by_index(&self) -> bool {
-        self.spec.group.volumes.values().any(|volume| volume.per_alloc)
+        self.requirements.volumes.vary_by_allocation()
     }
 
     fn search(
@@ -181,7 +189,7 @@ impl<'a> Placer<'a> {
             host.usage.beside_heir([previous])
         });
         let usage = rest.as_ref().unwrap_or(&host.usage);
-        let held = self.fit(host.info(), usage, slot.index, luck).ok()?;
+        let held = self.fit(host.info(), usage, slot.seeker(), luck).ok()?;
         let mut score = self.node_score(host.info(), usage) + self.neighbours.bonus_on(host.info());
         if slot.reschedules.iter().any(|failed| failed.node == node) {
             score -= DECISIVE;
@@ -198,16 +206,16 @@ impl<'a> Placer<'a> {
         &self,
         node: &NodeInfo,
         usage: &Usage,
-        index: u32,
+        seeker: Seeker,
         luck: u64,
     ) -> Result<Held, Rejection> {
-        let mut objections = self.requirements.missing_volumes(node, Some(index));
-        match objections.next().or_else(|| self.neighbours.objections(node).next()) {
+        let volumes = self.requirements.volumes.claim(&self.claims, seeker, node)?;
+        match self.neighbours.objections(node).next() {
             Some(reason) => Err(reason),
             None => {
                 let held = self.demand.meet(node, usage, luck);
                 self.spend_on_fit(node, held.as_ref().err());
-                held
+                held.map(|held| Held { volumes, ..held })
             }
         }
     }
@@ -230,14 +238,14 @@ impl<'a> Placer<'a> {
         usage: &Usage,
         index: u32,
     ) -> Vec<Rejection> {
-        let unsuited = self
-            .requirements
-            .rejections(node)
-            .chain(self.requirements.missing_volumes(node, Some(index)));
+        let mut unsuited = Vec::from_iter(self.requirements.rejections(node));
+        let seeker = Seeker { index, leaving: None };
+        let unclaimed = self.requirements.volumes.claim(&self.claims, seeker, node).err();
+        unsuited.extend(unclaimed.filter(|reason| !unsuited.contains(reason)));
         let shortfalls = self.demand.shortfalls(node, usage);
         self.spend_on_fit(node, None);
         shortfalls.iter().for_each(|reason| self.spend_on_fit(node, Some(reason)));
-        unsuited.chain(self.neighbours.objections(node)).chain(shortfalls).collect()
+        unsuited.into_iter().chain(self.neighbours.objections(node)).chain(shortfalls).collect()
     }
 
     /// Scores from -0.5 to 1 how well the node would be filled, and less if it has the group
@@ -258,11 +266,11 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// Why the nodes cannot take an allocation with this index: all of them, or only those given.
+    /// Why the nodes cannot take this allocation: all of them, or only those given.
     pub(crate) fn failure(
         &self,
         fleet: &Fleet,
-        index: u32,
+        seeker: Seeker,
         only: &[NodeId],
         unplaced: u32,
     ) -> Failure {
@@ -284,7 +292,7 @@ impl<'a> Placer<'a> {
             let unsuited =
                 of_class.clone().or_else(|| self.requirements.node_rejections(host.info()).next());
             if let Some(reason) =
-                unsuited.or_else(|| self.fit(host.info(), &host.usage, index, 0).err())
+                unsuited.or_else(|| self.fit(host.info(), &host.usage, seeker, 0).err())
             {
                 *counts.entry((reason, &host.info().class)).or_default() += 1;
             }

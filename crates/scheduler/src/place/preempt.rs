@@ -61,7 +61,7 @@ impl<'a> Placer<'a> {
             self.state.allocs_on(node.id).map(AsRef::as_ref).filter(is_expendable).collect();
         let inherits = self.inheritance(slot, host);
         let mut usage = host.usage.without(victims.iter().copied().chain(inherits));
-        let mut held = self.fit(node, &usage, slot.index, luck).ok()?;
+        let mut held = self.fit(node, &usage, slot.seeker(), luck).ok()?;
         // Spare all that can be spared: the most important first, and among equals the largest.
         victims.sort_by_key(|alloc| {
             Reverse((
@@ -72,7 +72,7 @@ impl<'a> Placer<'a> {
         });
         victims.retain(|victim| {
             usage.add(victim);
-            let beside = self.fit(node, &usage, slot.index, luck);
+            let beside = self.fit(node, &usage, slot.seeker(), luck);
             let is_in_the_way = beside.map(|beside| held = beside).is_err();
             if is_in_the_way {
                 usage.remove(victim);

@@ -160,7 +160,8 @@ impl<'a> Placer<'a> {
             let so_far = filled.entry(profile.clone()).or_default();
             if *so_far >= quota {
                 filled_classes.extend((!self.neighbours.tells_nodes_apart()).then_some(class));
-            } else if self.fit(host.info(), &host.usage, slot.index, id.as_u128() as u64).is_ok() {
+            } else if self.fit(host.info(), &host.usage, slot.seeker(), id.as_u128() as u64).is_ok()
+            {
                 *so_far += if self.neighbours.copies_on(id) == 0 { SHARED_PER_FRESH } else { 1 };
                 unfilled -= usize::from(*so_far >= quota);
                 let rank = self.rank(host.info(), &host.usage);

@@ -24,6 +24,7 @@ pub use self::compare::needs_new_tasks;
 use self::rollout::Progress;
 use crate::budget::{Budget, cost};
 use crate::fleet::Fleet;
+use crate::volumes::Seeker;
 
 #[derive(Default)]
 pub(crate) struct Wanted<'a> {
@@ -93,6 +94,12 @@ impl<'a> Slot<'a> {
             migrated: false,
             reschedules: Vec::new(),
         }
+    }
+
+    pub(crate) fn seeker(&self) -> Seeker {
+        let is_leaving =
+            |previous: &&Alloc| self.migrated || previous.stop.or(self.stops_previous).is_some();
+        Seeker { index: self.index, leaving: self.previous.filter(is_leaving).map(|it| it.id) }
     }
 
     fn replacing(previous: &'a Alloc, spec: Spec<'a>, stop: Option<StopReason>) -> Self {

@@ -21,7 +21,7 @@ pub(super) fn reconcile<'a>(
 ) -> GroupWanted<'a> {
     let group = scene.spec.group;
     let mut wanted = GroupWanted::new(group);
-    let mut requirements = Requirements::of(scene.budget, scene.spec.job, group);
+    let mut requirements = Requirements::of(scene.budget, scene.state, scene.spec.job, group);
     let hosts = fleet.hosts().filter(|host| group.count > 0 && requirements.admit(host));
     // Each node that can take an allocation now, with the last to have left it.
     let mut open: BTreeMap<NodeId, Option<&Alloc>> =

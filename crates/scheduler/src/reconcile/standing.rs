@@ -69,10 +69,12 @@ pub(super) fn classify<'a>(scene: GroupContext<'a>, allocs: &[&'a Alloc]) -> Vec
                 .spec_of(alloc)
                 .is_none_or(|old| needs_new_tasks((old.job, old.group), (job, group)))
         });
-        let requirements =
-            requirements.get_or_insert_with(|| Requirements::of(scene.budget, job, group));
-        let suits =
-            scene.state.node(alloc.node).is_some_and(|node| requirements.are_met_by(&node.info));
+        let requirements = requirements
+            .get_or_insert_with(|| Requirements::of(scene.budget, scene.state, job, group));
+        let suits = scene
+            .state
+            .node(alloc.node)
+            .is_some_and(|node| requirements.allow_update_on(&node.info));
         if has_other_tasks || !suits { Age::Obsolete } else { Age::Updatable }
     };
     let member = |alloc: &&'a Alloc| Member {
@@ -149,6 +151,7 @@ pub(super) enum Leave {
 pub(super) fn must_leave(scene: GroupContext<'_>, alloc: &Alloc) -> Leave {
     let drain = scene.state.node(alloc.node).and_then(|node| node.active_drain());
     match (drain.map(|drain| drain.phase), scene.spec.job.kind) {
+        (Some(_), _) if scene.state.is_needed_plugin(alloc) => Leave::Never,
         (Some(DrainPhase::Migrating), JobType::Service) => Leave::InTurn,
         (None | Some(DrainPhase::Migrating), _) => Leave::Never,
         (Some(DrainPhase::Forced), JobType::System) => Leave::Never,

@@ -263,6 +263,8 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
                 vec![delta.row().key().1.into()],
             )
         }
+        Change::CsiVolume(_) | Change::HostVolume(_) | Change::StickyClaim(_) => return None,
+        Change::Attachment(_) | Change::VolumeUser(_) | Change::Claims(_) => return None,
         Change::Summary(_) | Change::Settings => return None,
         Change::JoinToken(_) | Change::Enrolment(_) => return None,
         Change::Server(_) | Change::AgentService(_) => return None,
@@ -307,6 +309,12 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
         | Change::Intention(_)
         | Change::JoinToken(_)
         | Change::Enrolment(_)
+        | Change::CsiVolume(_)
+        | Change::HostVolume(_)
+        | Change::StickyClaim(_)
+        | Change::Attachment(_)
+        | Change::VolumeUser(_)
+        | Change::Claims(_)
         | Change::Summary(_)
         | Change::Settings
         | Change::Server(_)

@@ -5,8 +5,11 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use waggon_model::interpolation::resolve;
-use waggon_model::job::{Group, JobType, NetworkMode, Port};
-use waggon_model::{Alloc, Binding, DNS_LABEL, EvalStatus, NodeInfo, Rejection};
+use waggon_model::job::{Group, JobType, NetworkMode, Port, VolumeType};
+use waggon_model::storage::VolumeKey;
+use waggon_model::{
+    Alloc, Binding, DNS_LABEL, EvalStatus, Namespace, NodeInfo, Rejection, VolumeObjection,
+};
 use waggon_protocol::explain::*;
 use waggon_protocol::{Capability, Error, Grants, Router};
 use waggon_resources::ports_of;
@@ -14,6 +17,7 @@ use waggon_state::State;
 
 use crate::Server;
 use crate::server::reads::ReadRoutes;
+use crate::storage::explain::{facts_of_alloc, facts_of_volume};
 use crate::store::Subject;
 
 /// Of a larger job, only this many allocations have their ports listed.
@@ -41,6 +45,23 @@ pub(crate) fn route(router: &mut Router<Server>) {
         },
     );
     router.scan(|_| Subject::Everything, job);
+    router.scan(|request: &ExplainVolume| Subject::Volume(request.0.clone()), volume);
+}
+
+fn volume(
+    state: &State,
+    ExplainVolume(key): &ExplainVolume,
+    grants: &Grants,
+) -> Result<Explanation, Error> {
+    let kinds = [
+        (VolumeType::Csi, Capability::CsiReadVolume),
+        (VolumeType::Host, Capability::HostVolumeRead),
+    ];
+    let mut readable =
+        kinds.into_iter().filter(|kind| grants.allows(&key.namespace, kind.1)).peekable();
+    readable.peek().ok_or_else(Error::denied)?;
+    let facts = readable.find_map(|(kind, _)| facts_of_volume(state, kind, key));
+    facts.map(of_facts).ok_or_else(|| Error::not_found("volume"))
 }
 
 fn of_facts(facts: Vec<Fact>) -> Explanation {
@@ -119,6 +140,7 @@ fn alloc(state: &State, alloc: &Alloc) -> Vec<Fact> {
         fact("node", format!("{} ({name})", alloc.node), chosen),
     ];
     facts.extend(ports(state, alloc, ""));
+    facts.extend(facts_of_alloc(state, alloc, ""));
     facts
 }
 
@@ -188,14 +210,15 @@ fn job(state: &State, ExplainJob(key): &ExplainJob, grants: &Grants) -> Result<E
         "allocations",
         live.len(),
         format!(
-            "those that are wanted; the ports of up to {MOST_ALLOCS} follow, in {MOST_PORT_FACTS} lines at most"
+            "those that are wanted; the ports and volumes of up to {MOST_ALLOCS} follow, in {MOST_PORT_FACTS} lines at most"
         ),
     )];
     facts.extend(
         live.iter()
             .take(MOST_ALLOCS)
             .flat_map(|alloc| {
-                ports(state, alloc, &format!("{} {} ", alloc.id.short(), alloc.name()))
+                let prefix = format!("{} {} ", alloc.id.short(), alloc.name());
+                [ports(state, alloc, &prefix), facts_of_alloc(state, alloc, &prefix)].concat()
             })
             .take(MOST_PORT_FACTS),
     );
@@ -219,8 +242,10 @@ fn job(state: &State, ExplainJob(key): &ExplainJob, grants: &Grants) -> Result<E
         let verdicts = verdicts.into_iter().filter(|(id, _)| !served.contains(id));
         let nodes = verdicts.filter_map(|(id, reasons)| {
             let node = &state.node(id)?.info;
-            let reasons =
-                reasons.iter().map(|reason| in_full(state, grants, reason, node)).collect();
+            let reasons = reasons
+                .iter()
+                .map(|reason| in_full(state, grants, &key.namespace, reason, node))
+                .collect();
             Some(NodeVerdict { id, name: node.name.clone(), reasons })
         });
         let nodes: Vec<_> = nodes.collect();
@@ -262,7 +287,13 @@ fn claims_on(state: &State, grants: &Grants, node: &NodeInfo, port: u16) -> BTre
 }
 
 /// A reason, with what this node has instead.
-fn in_full(state: &State, grants: &Grants, reason: &Rejection, node: &NodeInfo) -> String {
+fn in_full(
+    state: &State,
+    grants: &Grants,
+    namespace: &Namespace,
+    reason: &Rejection,
+    node: &NodeInfo,
+) -> String {
     match reason {
         Rejection::Constraint { text } => {
             let here = resolve(text, &|name| {
@@ -291,6 +322,17 @@ fn in_full(state: &State, grants: &Grants, reason: &Rejection, node: &NodeInfo) 
         Rejection::PortTaken { port, .. } => claims_on(state, grants, node, *port)
             .iter()
             .fold(reason.to_string(), |text, claim| format!("{text}; {claim}")),
+        Rejection::Volume { source, why: VolumeObjection::InUse } => {
+            let host = state.host_volume_named(node.id, source).map(|it| &it.key);
+            let host = host.filter(|key| key.namespace == *namespace);
+            let host = host.into_iter().flat_map(|key| state.claimants(VolumeType::Host, key));
+            let csi = VolumeKey::new(namespace.clone(), source.clone());
+            let holder =
+                state.claimants(VolumeType::Csi, &csi).chain(host).min_by_key(|it| it.1.read_only);
+            let holder =
+                holder.map(|(it, _)| format!("; {} {} holds it", it.id.short(), it.name()));
+            format!("{reason}{}", holder.unwrap_or_default())
+        }
         Rejection::Exhausted { dimension } => format!("too little {} is free", dimension.name()),
         _ => reason.to_string(),
     }

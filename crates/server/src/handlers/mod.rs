@@ -29,6 +29,7 @@ mod search;
 mod services;
 pub(crate) mod snapshots;
 mod status;
+mod storage_link;
 mod variables;
 mod versions;
 mod views;
@@ -61,6 +62,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
     services::route(router);
     snapshots::route(router);
     status::route(router);
+    storage_link::route(router);
     variables::route(router);
     versions::route(router);
 }

@@ -11,7 +11,7 @@ use waggon_protocol::node_link::{
 };
 use waggon_protocol::recent_jobs::SentJobs;
 use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router, Service};
-use waggon_state::{ADMISSION_LEVEL, Command, State};
+use waggon_state::{ADMISSION_LEVEL, Command, STORAGE_LEVEL, State};
 
 use crate::Server;
 use crate::store::assignments::{assignments, stamp, wait_for_room};
@@ -31,7 +31,7 @@ async fn register(
     server: Arc<Server>,
     request: Allowed<RegisterNode>,
 ) -> Result<Registered, Error> {
-    let RegisterNode { info, secret, holds_work_of, join_token } = request.request;
+    let RegisterNode { mut info, secret, holds_work_of, join_token } = request.request;
     info.check_size().map_err(Error::invalid)?;
     server.cluster.read_barrier().await?;
     let state = server.raise_feature_level().await?;
@@ -44,6 +44,10 @@ async fn register(
         return Err(Error::invalid(
             "a node cannot be in the pool \"all\", which stands for every pool",
         ));
+    }
+    // A server of an earlier release would not store it, and all must agree.
+    if !info.storage.is_empty() && !state.has_reached(STORAGE_LEVEL) {
+        Arc::make_mut(&mut info).storage = Default::default();
     }
     let id = info.id;
     server.check_introduction(&info, &secret, join_token).await?;
@@ -151,6 +155,13 @@ impl Server {
     fn grant_lease(&self, node: NodeId) -> Lease {
         let ttl = self.heartbeats.renew(node, &self.config, self.platform());
         let servers = self.cluster.servers().iter().map(|server| server.profile.rpc).collect();
-        Lease { ttl, servers, time: Some(self.platform().now()), uses_acls: self.uses_acls() }
+        let has_storage = self.state().has_reached(STORAGE_LEVEL);
+        Lease {
+            ttl,
+            servers,
+            time: Some(self.platform().now()),
+            uses_acls: self.uses_acls(),
+            has_storage,
+        }
     }
 }

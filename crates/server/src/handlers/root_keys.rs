@@ -45,6 +45,7 @@ async fn rotate(
 async fn remove(server: Arc<Server>, asked: Allowed<RemoveRootKey>) -> Result<Written, Error> {
     let id = asked.0;
     server.reseal_secrets().await?;
+    server.reseal_volumes().await?;
     let index = server.commit(Command::EditRootKey { id, edit: RootKeyEdit::Remove }).await?.index;
     server.keystore.forget(id).await?;
     let mut answers = server.ask_the_others(ForgetRootKey(id));

@@ -15,6 +15,7 @@ mod root_keys;
 pub(crate) mod servers;
 mod supervisor;
 mod timers;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +39,7 @@ const LOOPS: &[Loop<Server>] = &[
     Loop { name: "servers", run: |server, _| servers::run(server).boxed() },
     Loop { name: "timers", run: |server, _| timers::run(server).boxed() },
     Loop { name: "launches", run: |server, _| launches::run(server).boxed() },
+    Loop { name: "volumes", run: |server, _| volumes::run(server).boxed() },
     Loop { name: "root keys", run: |server, _| root_keys::run(server).boxed() },
     Loop { name: "garbage", run: |server, _| garbage::run(server).boxed() },
     Loop { name: "replication", run: |server, _| replication::run(server).boxed() },

@@ -35,7 +35,10 @@ async fn tend(server: &Server) -> Result<(), Error> {
         return server.rotate_root_key(false).await.map(drop);
     }
     server.reseal_secrets().await?;
-    let used: BTreeSet<_> = state.variables().map(|variable| variable.items.root_key).collect();
+    server.reseal_volumes().await?;
+    let of_volumes = state.csi_volumes(None).filter_map(|volume| volume.secrets.as_ref());
+    let sealed = state.variables().map(|variable| &variable.items).chain(of_volumes);
+    let used: BTreeSet<_> = sealed.map(|sealed| sealed.root_key).collect();
     for key in state.root_keys() {
         // What it signed stays valid for one more period, in which the holders renew it.
         let is_spent =

@@ -11,6 +11,7 @@ pub(crate) mod reads;
 pub(crate) mod registrar;
 pub(crate) mod routing;
 pub(crate) mod sealed_secrets;
+pub(crate) mod volume_turns;
 pub(crate) mod watches;
 
 use std::collections::BTreeMap;
@@ -30,6 +31,7 @@ use self::jwt::Issuers;
 use self::keyring::Keystore;
 use self::lanes::Lanes;
 use self::routing::Callbacks;
+use self::volume_turns::VolumeTurns;
 use self::watches::Watches;
 use crate::Config;
 use crate::store::{Store, Subject};
@@ -44,6 +46,7 @@ pub struct Server {
     pub(crate) router: Router<Server>,
     pub(crate) heartbeats: Heartbeats,
     pub(crate) callbacks: Callbacks,
+    pub(crate) volume_turns: VolumeTurns,
     pub(crate) watches: Watches,
     pub(crate) issuers: Issuers,
     /// Each token's newest one-time secret, with its end. Only the leader has them, in memory.

@@ -68,6 +68,12 @@ fn weight_of_change(change: &Change) -> usize {
         Change::Access(delta) => weight_of(delta.row()),
         Change::Pool(delta) => weight_of(delta.row()),
         Change::Intention(delta) => weight_of(delta.row()),
+        Change::CsiVolume(delta) => weight_of(delta.row()),
+        Change::HostVolume(delta) => weight_of(delta.row()),
+        Change::Attachment(delta) => weight_of(delta.row()),
+        Change::VolumeUser(delta) => weight_of(delta.row()),
+        Change::StickyClaim(delta) => weight_of(delta.row()),
+        Change::Claims(_) => size_of::<Change>(),
         Change::RootKey(_) | Change::JoinToken(_) | Change::Enrolment(_) | Change::Server(_) => {
             size_of::<Change>()
         }

@@ -1,5 +1,6 @@
 //! What a blocking query can wait for, and which changes wake it.
 
+use waggon_model::storage::VolumeKey;
 use waggon_model::weight::is_heavier_than;
 use waggon_model::{AllocId, DeploymentId, EvalId, JobKey, NodeId};
 use waggon_state::{Change, State, Table};
@@ -26,12 +27,15 @@ pub(crate) enum Subject {
     Node(NodeId),
     AllocsOn(NodeId),
     Variable(waggon_model::VariableKey),
+    /// A volume of either kind, with its claims and attachments.
+    Volume(VolumeKey),
 }
 
 impl Subject {
     pub(crate) fn index(&self, state: &State) -> u64 {
         match self {
             Self::Everything => state.index(),
+            Self::Volume(_) => state.table_index(Table::Volumes),
             Self::Table(table) => state.table_index(*table),
             Self::Job(job) => state.index_of_row(state.job(job).map(|record| record.modify_index)),
             Self::Summary(job) => {
@@ -77,7 +81,7 @@ impl Subject {
             }
             Self::Everything | Self::Table(_) | Self::Job(_) | Self::Summary(_) => false,
             Self::Alloc(_) | Self::Eval(_) | Self::Deployment(_) => false,
-            Self::Node(_) | Self::Variable(_) => false,
+            Self::Node(_) | Self::Variable(_) | Self::Volume(_) => false,
         }
     }
 
@@ -86,7 +90,7 @@ impl Subject {
         let is_light = |revision| state.revision_weight(revision) <= SMALL_BYTES;
         let has_light_job = |job| state.job(job).is_none_or(|job| is_light(job.current.revision));
         match self {
-            Self::Everything | Self::Table(_) => false,
+            Self::Everything | Self::Table(_) | Self::Volume(_) => false,
             Self::Job(job) | Self::Summary(job) => has_light_job(job),
             Self::AllocsOf(job) | Self::EvalsOf(job) | Self::DeploymentsOf(job) => {
                 has_light_job(job) && !self.has_many_rows(state)
@@ -130,6 +134,12 @@ impl Subject {
             }
             Change::Node(delta) => each(Self::Node(delta.row().info.id)),
             Change::Variable(delta) => each(Self::Variable(delta.row().key.clone())),
+            Change::CsiVolume(delta) => each(Self::Volume(delta.row().spec.key.clone())),
+            Change::HostVolume(delta) => each(Self::Volume(delta.row().key.clone())),
+            Change::Attachment(delta) => each(Self::Volume(delta.row().volume.clone())),
+            Change::VolumeUser(delta) => each(Self::Volume(delta.row().volume.clone())),
+            Change::Claims(volume) => each(Self::Volume(volume.clone())),
+            Change::StickyClaim(_) => {}
             Change::RootKey(_) | Change::Server(_) | Change::AgentService(_) => {}
             Change::JoinToken(_) | Change::Enrolment(_) => {}
             Change::Pool(_) | Change::Access(_) | Change::Intention(_) | Change::Settings => {}

@@ -245,6 +245,10 @@ impl State {
                             format!("it has variables, such as {:?}", variable.key.path)
                         })
                     })
+                    .or_else(|| {
+                        let volume = self.any_volume_in(&namespace)?;
+                        Some(format!("it has volumes, such as {volume:?}"))
+                    })
             }
             AccessKind::Quota => {
                 let spec = self.all_recorded::<NamespaceSpec>("").find(|spec| spec.quota == *name);

@@ -96,6 +96,8 @@ macro_rules! tables {
             $($($change(Delta<$row>),)?)*
             /// The summary of this job changed.
             Summary(JobKey),
+            /// An allocation has begun or ceased to hold this volume.
+            Claims(waggon_model::storage::VolumeKey),
             /// A server's entry in the catalog changed.
             Server(Delta<ListedServer>),
             /// The agents' own service of this name changed.
@@ -126,6 +128,7 @@ macro_rules! tables {
                 match self {
                     $($(Self::$change(_) => Table::$index,)?)*
                     Self::Summary(_) => Table::Jobs,
+                    Self::Claims(_) => Table::Volumes,
                     Self::Server(_) => Table::Nodes,
                     Self::AgentService(_) => Table::Services,
                     Self::Settings => Table::Settings,

@@ -14,6 +14,7 @@ use waggon_model::{
 use waggon_resources::Usage;
 
 use super::timers::{Timed, Timer};
+use crate::storage::StorageIndexes;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Indexes {
@@ -44,6 +45,7 @@ pub(crate) struct Indexes {
     pub(crate) workload_policies: OrdSet<(SmolStr, SmolStr, SmolStr)>,
     /// What each namespace's live allocations hold.
     pub(crate) namespace_usage: OrdMap<Namespace, Capacity>,
+    pub(crate) storage: StorageIndexes,
 }
 
 /// Each namespace's rows, by the index of their creation and then by their ID.

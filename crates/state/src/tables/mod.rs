@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use waggon_model::acl::AccessRecord;
 use waggon_model::admission::{Enrolment, JoinTokenRecord};
 use waggon_model::mesh::{Intention, VirtualAddress};
+use waggon_model::storage::{Attachment, CsiVolume, DynamicVolume, StickyClaim, VolumeUser};
 use waggon_model::{
     Alloc, Deployment, Eval, Instance, JobKey, JobRecord, JobSummary, ListedServer, Node, NodeId,
     NodePool, RootKey, Secret, Variable,
@@ -98,6 +99,26 @@ tables! {
     enrolments: Enrolment {
         saved as Enrolment(Arc<Enrolment>), "Enrolments of nodes";
         announced as Enrolment, index Enrolments = 13, removal_index: false;
+    }
+    csi_volumes: CsiVolume {
+        saved as CsiVolume(Arc<CsiVolume>), "CSI volumes";
+        announced as CsiVolume, index Volumes = 14, removal_index: true;
+    }
+    host_volumes: DynamicVolume {
+        saved as HostVolume(Arc<DynamicVolume>), "Host volumes";
+        announced as HostVolume, index Volumes, removal_index: true;
+    }
+    attachments: Attachment {
+        saved as Attachment(Arc<Attachment>), "Attachments of volumes";
+        announced as Attachment, index Volumes, removal_index: false;
+    }
+    volume_users: VolumeUser {
+        saved as VolumeUser(Arc<VolumeUser>), "Users of volumes";
+        announced as VolumeUser, index Volumes, removal_index: false;
+    }
+    sticky_claims: StickyClaim {
+        saved as StickyClaim(Arc<StickyClaim>), "Sticky claims";
+        announced as StickyClaim, index Volumes, removal_index: false;
     }
     intentions: Intention {
         saved within Header;

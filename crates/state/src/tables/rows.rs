@@ -123,6 +123,7 @@ impl Row for Node {
             |node: &Arc<Self>| Some((node.agent_instance()?.service.name.clone(), node.info.id));
         old.and_then(agent).and_then(|agent| indexes.client_agents.remove(&agent));
         indexes.client_agents.extend(new.and_then(agent));
+        indexes.storage.relist_plugins(old, new);
         let [was, is] =
             [old, new].map(|node| node.map(|node| (Reverse(node.create_index), node.info.id)));
         if was != is {
@@ -294,8 +295,14 @@ impl Row for Alloc {
             }
         }
         match (old.filter(|alloc| alloc.is_holding()), new.filter(|alloc| alloc.is_holding())) {
-            (None, Some(taker)) => indexes.edit_usage(taker.node, |usage| usage.add(taker)),
-            (Some(leaver), None) => indexes.edit_usage(leaver.node, |usage| usage.remove(leaver)),
+            (None, Some(taker)) => {
+                indexes.edit_usage(taker.node, |usage| usage.add(taker));
+                indexes.storage.claims.add(taker);
+            }
+            (Some(leaver), None) => {
+                indexes.edit_usage(leaver.node, |usage| usage.remove(leaver));
+                indexes.storage.claims.remove(leaver);
+            }
             (Some(_), Some(_)) | (None, None) => {}
         }
         let claim = |alloc: Option<&Arc<Self>>| {
