@@ -10,7 +10,7 @@ use waggon_model::job::{Group, LifecycleHook, Task};
 use waggon_model::{Alloc, AllocId, Capacity, CpuMhz, Held, NodeInfo, Rejection};
 
 use crate::resource::Resource;
-use crate::sorted;
+use crate::sorted::Sorted;
 
 /// Returns the most that a group's tasks need at any one time.
 fn peak(group: &Group, cpu_of: impl Fn(&Task) -> CpuMhz) -> Capacity {
@@ -48,22 +48,30 @@ impl Size<'_> {
     }
 }
 
-/// The capacity that each allocation on a node holds. The lists are sorted.
+/// The capacity that each allocation on a node holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Amounts {
-    holders: Vec<(AllocId, Capacity)>,
+    holders: Sorted<Holder>,
     /// Each heir, and one allocation that it awaits.
-    handovers: Vec<(AllocId, AllocId)>,
+    handovers: Sorted<(AllocId, AllocId)>,
     /// The same pairs, with the awaited allocation first.
-    heirs: Vec<(AllocId, AllocId)>,
+    heirs: Sorted<(AllocId, AllocId)>,
     sum: Capacity,
     /// How much of `sum` is counted twice, for an heir and for what it awaits.
     shared: Capacity,
 }
 
-/// The partners of `id` in a sorted list of pairs.
-fn partners(pairs: &[(AllocId, AllocId)], id: AllocId) -> impl Iterator<Item = AllocId> {
-    let rest = pairs[pairs.partition_point(|pair| pair.0 < id)..].iter();
+/// An allocation, with its CPU, memory and disk. `Capacity` has no order.
+type Holder = (AllocId, [u64; 3]);
+
+fn holder(alloc: &Alloc) -> Holder {
+    let Capacity { cpu, memory, disk } = alloc.held.capacity;
+    (alloc.id, [cpu.0, memory.0, disk.0])
+}
+
+/// The partners of `id` in a list of pairs.
+fn partners(pairs: &Sorted<(AllocId, AllocId)>, id: AllocId) -> impl Iterator<Item = AllocId> {
+    let rest = pairs.after(move |pair| pair.0 < id);
     rest.take_while(move |pair| pair.0 == id).map(|pair| pair.1)
 }
 
@@ -104,25 +112,24 @@ impl Resource for Amounts {
     }
 
     fn hold(&mut self, alloc: &Alloc) {
-        let Err(position) = self.position(alloc.id) else { return };
         let before = self.shared_around(alloc.id);
-        self.holders.insert(position, (alloc.id, alloc.held.capacity));
+        self.holders.insert(holder(alloc));
         self.sum = self.sum + alloc.held.capacity;
         for awaited in &alloc.awaits {
-            sorted::insert(&mut self.handovers, (alloc.id, *awaited));
-            sorted::insert(&mut self.heirs, (*awaited, alloc.id));
+            self.handovers.insert((alloc.id, *awaited));
+            self.heirs.insert((*awaited, alloc.id));
         }
         self.shared = self.shared - before + self.shared_around(alloc.id);
     }
 
     fn release(&mut self, alloc: &Alloc) {
-        let Ok(position) = self.position(alloc.id) else { return };
+        let Some(&holder) = self.find(alloc.id) else { return };
         let before = self.shared_around(alloc.id);
-        self.holders.remove(position);
+        self.holders.remove(&holder);
         self.sum = self.sum - alloc.held.capacity;
         for awaited in Vec::from_iter(partners(&self.handovers, alloc.id)) {
-            sorted::remove(&mut self.handovers, &(alloc.id, awaited));
-            sorted::remove(&mut self.heirs, &(awaited, alloc.id));
+            self.handovers.remove(&(alloc.id, awaited));
+            self.heirs.remove(&(awaited, alloc.id));
         }
         self.shared = self.shared - before + self.shared_around(alloc.id);
     }
@@ -130,11 +137,11 @@ impl Resource for Amounts {
 
 impl Amounts {
     pub(crate) fn is_empty(&self) -> bool {
-        self.holders.is_empty()
+        self.count() == 0
     }
 
     pub(crate) fn has_holder(&self, id: AllocId) -> bool {
-        self.position(id).is_ok()
+        self.find(id).is_some()
     }
 
     pub(crate) fn used(&self) -> Capacity {
@@ -179,11 +186,12 @@ impl Amounts {
         node.usable() - self.used()
     }
 
-    fn position(&self, id: AllocId) -> Result<usize, usize> {
-        self.holders.binary_search_by_key(&id, |(holder, _)| *holder)
+    fn find(&self, id: AllocId) -> Option<&Holder> {
+        self.holders.after(|holder| holder.0 < id).next().filter(|holder| holder.0 == id)
     }
 
     fn held_by(&self, id: AllocId) -> Capacity {
-        self.position(id).map(|position| self.holders[position].1).unwrap_or_default()
+        let [cpu, memory, disk] = self.find(id).map(|holder| holder.1).unwrap_or_default();
+        Capacity::new(cpu, memory, disk)
     }
 }

@@ -5,15 +5,15 @@ use waggon_model::job::{Group, Task};
 use waggon_model::{Alloc, Dimension, Held, NodeInfo, Rejection};
 
 use crate::resource::Resource;
-use crate::sorted;
+use crate::sorted::Sorted;
 
-/// The cores that are held, sorted. A core is listed twice while it is being handed over.
+/// The cores that are held. A core is listed twice while it is being handed over.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Cores(Vec<u16>);
+pub(crate) struct Cores(Sorted<u16>);
 
 impl Cores {
     fn is_held(&self, core: u16) -> bool {
-        self.0.binary_search(&core).is_ok()
+        self.0.contains(&core)
     }
 }
 
@@ -58,10 +58,10 @@ impl Resource for Cores {
     }
 
     fn hold(&mut self, alloc: &Alloc) {
-        alloc.held.cores.values().flatten().for_each(|core| sorted::insert(&mut self.0, *core));
+        alloc.held.cores.values().flatten().for_each(|core| self.0.insert(*core));
     }
 
     fn release(&mut self, alloc: &Alloc) {
-        alloc.held.cores.values().flatten().for_each(|core| sorted::remove(&mut self.0, core));
+        alloc.held.cores.values().flatten().for_each(|core| self.0.remove(core));
     }
 }

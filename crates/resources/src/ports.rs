@@ -13,7 +13,7 @@ use waggon_model::{Alloc, Binding, Held, HostAddress, NodeInfo, Rejection, TaskN
 
 use crate::operand::Operand;
 use crate::resource::Resource;
-use crate::sorted;
+use crate::sorted::Sorted;
 
 /// Returns every port of a group, with its task if it is in that task's `resources`.
 pub fn ports_of(group: &Group) -> impl Iterator<Item = (Option<&TaskName>, &Port)> {
@@ -24,9 +24,9 @@ pub fn ports_of(group: &Group) -> impl Iterator<Item = (Option<&TaskName>, &Port
     group.ports().map(|port| (None, port)).chain(of_tasks)
 }
 
-/// The ports that are held, sorted. A port is listed twice while it is being handed over.
+/// The ports that are held. A port is listed twice while it is being handed over.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ports(Vec<HeldPort>);
+pub(crate) struct Ports(Sorted<HeldPort>);
 
 /// A number, its address, and the host network that gave that.
 type HeldPort = (u16, IpAddr, SmolStr);
@@ -100,11 +100,11 @@ impl Resource for Ports {
     }
 
     fn hold(&mut self, alloc: &Alloc) {
-        sorted::insert_all(&mut self.0, own_ports(&alloc.held).collect());
+        own_ports(&alloc.held).for_each(|port| self.0.insert(port));
     }
 
     fn release(&mut self, alloc: &Alloc) {
-        sorted::remove_all(&mut self.0, own_ports(&alloc.held).collect());
+        own_ports(&alloc.held).for_each(|port| self.0.remove(&port));
     }
 }
 
@@ -113,9 +113,13 @@ impl Ports {
         self.0.len()
     }
 
+    pub(crate) fn copy_cost(&self) -> usize {
+        self.0.copy_cost()
+    }
+
     /// Returns each address on which a port is held, with the host network that gave it.
     fn holders_of(&self, port: u16) -> impl Iterator<Item = (IpAddr, &str)> {
-        let rest = self.0[self.0.partition_point(|held| held.0 < port)..].iter();
+        let rest = self.0.after(move |held| held.0 < port);
         rest.take_while(move |held| held.0 == port).map(|(_, ip, network)| (*ip, network.as_str()))
     }
 
@@ -161,10 +165,7 @@ struct Binder<'a> {
 
 impl Binder<'_> {
     fn note(&mut self, binding: &Binding) {
-        sorted::insert(
-            &mut self.own.0,
-            (binding.host_port, binding.host_ip, binding.network.clone()),
-        );
+        self.own.0.insert((binding.host_port, binding.host_ip, binding.network.clone()));
     }
 
     fn bind(&mut self, ask: &PortAsk<'_>) -> Result<Binding, Rejection> {

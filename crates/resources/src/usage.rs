@@ -15,9 +15,14 @@ impl Usage {
         self.amounts.is_empty()
     }
 
-    /// Says how many allocations and ports it lists, by which a copy of it costs.
+    /// Says how many allocations and ports it lists.
     pub fn entries(&self) -> usize {
         self.amounts.count() + self.ports.count()
+    }
+
+    /// Says about how many items `beside_heir` copies.
+    pub fn copied_for_heir(&self) -> usize {
+        self.ports.copy_cost()
     }
 
     /// Counts what an allocation holds, unless it is counted already.
