@@ -34,6 +34,8 @@ const MAX_CACHED_PATTERNS: usize = 16 << 20;
 pub(crate) mod cost {
     use super::Effort;
 
+    /// Reading or changing one count of a spread or a distinct property.
+    pub(crate) const COUNT: Effort = 5;
     /// Passing an item of a list or an index.
     pub(crate) const ITEM: Effort = 40;
     /// Looking something up on a node, or trying one rule or one port there.

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use waggon_model::{Eval, EvalId, JobKey, Timestamp};
 use waggon_state::{Conclusion, Ids, Plan, State};
 
+use crate::agenda::Rest;
 use crate::budget::{Effort, MAX_EFFORT, QUICK_EFFORT};
 use crate::fleet::Fleet;
-use crate::planner::{empty_plan, given_up, plan};
+use crate::planner::{Planned, empty_plan, given_up, plan};
 use crate::turns::Turns;
 
 /// An `all_at_once` plan is dropped whole, so on a busy fleet a slow one might be made for ever.
@@ -22,6 +23,7 @@ pub struct CostlyPlanning {
     pub(crate) state: State,
     pub(crate) fleet: Fleet,
     pub(crate) eval: Arc<Eval>,
+    pub(crate) rest: Option<Rest>,
     pub(crate) now: Timestamp,
     pub(crate) ids: Ids,
     /// How often room had appeared when the copy was made.
@@ -32,17 +34,19 @@ pub struct CostlyPlanning {
 pub struct CostlyPlan {
     pub(crate) eval: Arc<Eval>,
     pub(crate) plan: Plan,
+    pub(crate) rest: Option<Rest>,
     pub(crate) gains: u64,
-    effort: Effort,
+    pub(crate) effort: Effort,
 }
 
 impl CostlyPlanning {
     /// This may take seconds.
     pub fn run(self) -> CostlyPlan {
-        let Self { state, mut fleet, eval, now, mut ids, gains } = self;
-        let (plan, effort) = plan(&state, &mut fleet, &eval, now, &mut ids, MAX_EFFORT);
-        let plan = plan.unwrap_or_else(|overrun| given_up(&state, &eval, overrun));
-        CostlyPlan { eval, plan, gains, effort }
+        let Self { state, mut fleet, eval, rest, now, mut ids, gains } = self;
+        let (outcome, effort) = plan(&state, &mut fleet, &eval, rest, now, &mut ids, MAX_EFFORT);
+        let Planned { plan, rest } =
+            outcome.unwrap_or_else(|overrun| given_up(&state, &eval, overrun));
+        CostlyPlan { eval, plan, rest, gains, effort }
     }
 }
 

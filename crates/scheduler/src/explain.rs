@@ -46,8 +46,10 @@ fn reasons(budget: &Budget, state: &State, key: &JobKey, group: &Group) -> Verdi
         taken.extend((alloc.group == group.name).then_some(alloc.index));
     }
     let index = (0..).find(|index| !taken.contains(index)).unwrap_or(0);
-    let spec =
-        Spec { revision: record.current.revision, version: record.current.number, job, group };
+    let (revision, version) = (record.current.revision, record.current.number);
+    budget.spend(cost::ITEM / 4 * job.groups.len());
+    let position = job.groups.iter().position(|other| other.name == group.name).unwrap_or(0);
+    let spec = Spec { revision, version, job, group, position };
     let (placer, unused) = (Placer::new(budget, state, spec, &presence), Default::default());
     let reasons = |node: &Node| {
         let info = &node.info;

@@ -5,6 +5,7 @@
 //! [`Scheduler`] decides which evaluation is next. Time and randomness are arguments, and all
 //! work runs under a budget.
 
+mod agenda;
 mod budget;
 mod constraint;
 mod costly;

@@ -1,4 +1,4 @@
-//! Turns one evaluation into one plan: reconcile, then place.
+//! Turns one evaluation into one plan: reconcile, then work through the agenda that this gives.
 
 use std::collections::BTreeMap;
 
@@ -10,6 +10,7 @@ use waggon_state::{
     ADDRESS_LEVEL, BUDGET_LEVEL, Claims, Conclusion, Ids, Placement, Plan, State, Step,
 };
 
+use crate::agenda::{Agenda, Chore, Places, Rest};
 use crate::budget::{Budget, Effort, MAX_EFFORT, Overrun, cost};
 use crate::fleet::Fleet;
 use crate::place::{Choice, CopiesByNode, Placer};
@@ -37,24 +38,39 @@ pub(crate) fn empty_plan(state: &State, eval: &Eval, conclusion: Conclusion) -> 
 }
 
 /// The plan that ends an evaluation which could not be planned.
-pub(crate) fn given_up(state: &State, eval: &Eval, overrun: Overrun) -> Plan {
+pub(crate) fn given_up(state: &State, eval: &Eval, overrun: Overrun) -> Planned {
     let cause = overrun.to_string();
     let is_lasting = overrun != Overrun::Bug && state.has_reached(BUDGET_LEVEL);
     let conclusion =
         if is_lasting { Conclusion::Refused { cause } } else { Conclusion::Failed { cause } };
-    empty_plan(state, eval, conclusion)
+    Planned { plan: empty_plan(state, eval, conclusion), rest: None }
+}
+
+/// One slice, and what a large job has left to do after it.
+pub(crate) struct Planned {
+    pub(crate) plan: Plan,
+    pub(crate) rest: Option<Rest>,
 }
 
 /// What it places stays reserved in the fleet until the evaluation is released, even if it is given up.
+/// `rest` is what the job's last slice left.
 pub(crate) fn plan(
     state: &State,
     fleet: &mut Fleet,
     eval: &Eval,
+    rest: Option<Rest>,
     now: Timestamp,
     ids: &mut Ids,
     limit: Effort,
-) -> (Result<Plan, Overrun>, Effort) {
+) -> (Result<Planned, Overrun>, Effort) {
     Budget::run(limit, |budget| {
+        if let Some(agenda) = rest.and_then(|rest| rest.resume(budget, state, eval)) {
+            let planned =
+                Planner::new(budget, state, fleet, eval, ids, Extent::Slice).go_on(agenda);
+            if !planned.plan.steps.is_empty() {
+                return planned;
+            }
+        }
         let wanted = reconcile(budget, state, fleet, eval, now, ids);
         Planner::new(budget, state, fleet, eval, ids, Extent::Slice).run(wanted)
     })
@@ -88,12 +104,13 @@ fn preview_within(
     let mut changes: BTreeMap<_, _> = wanted
         .groups
         .iter()
-        .map(|wanted| (wanted.group.name.clone(), count_changes(wanted)))
+        .map(|wanted| (wanted.spec.group.name.clone(), count_changes(wanted)))
         .collect();
     for (alloc, _) in &wanted.orphans {
         changes.entry(alloc.group.clone()).or_default().stop += 1;
     }
-    let plan = Planner::new(budget, state, &mut fleet, eval, ids, Extent::Preview).run(wanted);
+    let Planned { plan, .. } =
+        Planner::new(budget, state, &mut fleet, eval, ids, Extent::Preview).run(wanted);
     for step in &plan.steps {
         if let Step::Place(placement) = step {
             let victims =
@@ -173,53 +190,68 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn run(mut self, mut wanted: Wanted<'a>) -> Plan {
-        // What is replaced goes first, so that it does not depend on how the other groups fare.
-        wanted
-            .groups
-            .sort_by_cached_key(|group| group.slots.iter().all(|slot| slot.previous.is_none()));
-        self.plan.rollout = wanted.rollout;
+    fn run(mut self, mut wanted: Wanted<'_>) -> Planned {
+        self.plan.rollout = wanted.rollout.take();
         if wanted.groups.iter().any(|group| !group.slots.is_empty()) {
-            self.state
-                .allocs_of(&self.eval.job)
-                .filter(|alloc| alloc.is_live())
-                .for_each(|alloc| self.presence.add(alloc, 1));
             self.plan.reach = self
                 .state
                 .current_job(&self.eval.job)
                 .map(|(_, job)| self.fleet.reach_of(self.budget, job));
         }
-        let stops = wanted.groups.iter().flat_map(|group| &group.stops);
-        let claims = wanted.disk_claims.into_iter();
-        let is_whole =
-            wanted.orphans.iter().chain(stops).all(|(alloc, why)| self.stop(alloc, *why))
-                && self.take_all(claims.map(|(alloc, claim)| Step::ClaimDisk { alloc, claim }))
-                && wanted.groups.into_iter().all(|group| self.plan_group(group));
-        if is_whole {
+        let left = self.work_through(Agenda::of(wanted));
+        if left.chores.is_empty() {
             self.plan.conclusion = Conclusion::Complete { failures: self.failures };
         }
-        self.plan
+        Planned { rest: Rest::after(&self.plan, left), plan: self.plan }
     }
 
-    /// Returns false if the slice was full first, as the functions below do.
-    fn take_all(&mut self, steps: impl IntoIterator<Item = Step>) -> bool {
-        steps.into_iter().all(|step| {
-            let has_room = self.slice.room() > 0;
-            if has_room {
+    /// This never concludes the evaluation, since only reconciling can tell that nothing is left.
+    fn go_on(mut self, agenda: Agenda) -> Planned {
+        let left = self.work_through(agenda);
+        Planned { rest: Rest::after(&self.plan, left), plan: self.plan }
+    }
+
+    /// Returns what the slice had no room for.
+    fn work_through(&mut self, Agenda { mut chores, presence }: Agenda) -> Agenda {
+        self.presence = presence;
+        while let Some(chore) = chores.pop_front() {
+            if let Some(left) = self.try_chore(chore) {
+                chores.push_front(left);
+                break;
+            }
+        }
+        Agenda { chores, presence: std::mem::take(&mut self.presence) }
+    }
+
+    /// Returns what is left of it, if the slice was full first.
+    fn try_chore(&mut self, chore: Chore) -> Option<Chore> {
+        match chore {
+            Chore::Step(_) if self.slice.room() == 0 => return Some(chore),
+            Chore::Step(step) => {
+                if let Step::Stop { alloc, .. } = &step {
+                    self.state.alloc(*alloc).into_iter().for_each(|alloc| self.leave(alloc));
+                }
                 self.take(step);
             }
-            has_room
-        })
+            Chore::SuitsNoNode(group) => {
+                let spec = group.find(self.state)?;
+                let placer = Placer::new(self.budget, self.state, spec, &self.presence);
+                let seeker = Seeker { index: 0, leaving: None };
+                self.fail(&spec.group.name, placer.failure(self.fleet, seeker, &[], 0));
+            }
+            Chore::Place(mut places) => {
+                let spec = places.group.find(self.state)?;
+                if !self.place_all(spec, &mut places) {
+                    return Some(Chore::Place(places));
+                }
+            }
+        }
+        None
     }
 
     fn take(&mut self, step: Step) {
         self.slice.add(&step);
         self.plan.steps.push(step);
-    }
-
-    fn stop(&mut self, alloc: &Alloc, reason: StopReason) -> bool {
-        self.leave(alloc);
-        self.take_all([Step::Stop { alloc: alloc.id, reason }])
     }
 
     fn leave(&mut self, alloc: &Alloc) {
@@ -243,45 +275,20 @@ impl<'a> Planner<'a> {
         self.allowance?.shortfall(wanted(), freed_by(replaced))
     }
 
-    fn plan_group(&mut self, wanted: GroupWanted<'a>) -> bool {
-        let GroupWanted { group, updates, delays, mut slots, deployment, suits_no_node, .. } =
-            wanted;
-        let updates = updates.into_iter().map(|alloc| Step::Update { alloc, deployment });
-        let delays = delays.into_iter().map(|(until, allocs)| Step::Delay { allocs, until });
-        if !self.take_all(updates.chain(delays)) {
+    /// Returns false if the slice was full first.
+    fn place_all(&mut self, spec: Spec<'a>, places: &mut Places) -> bool {
+        if self.slice.room() == 0 {
             return false;
         }
-        let Some((record, job)) = self.state.current_job(&self.eval.job) else { return true };
-        if suits_no_node {
-            let spec = Spec {
-                revision: record.current.revision,
-                version: record.current.number,
-                job,
-                group,
-            };
-            let placer = Placer::new(self.budget, self.state, spec, &self.presence);
-            self.fail(
-                &group.name,
-                placer.failure(self.fleet, Seeker { index: 0, leaving: None }, &[], 0),
-            );
-        }
-        slots.sort_by_key(|slot| slot.spec.version);
-        slots.chunk_by(|a, b| a.spec.version == b.spec.version).all(|slots| {
-            let is_current = slots[0].spec.version == record.current.number;
-            self.place_all(slots, deployment.filter(|_| is_current))
-        })
-    }
-
-    /// The slots are of one version of one group.
-    fn place_all(&mut self, slots: &[Slot<'a>], deployment: Option<DeploymentId>) -> bool {
-        let mut placer = Placer::new(self.budget, self.state, slots[0].spec, &self.presence);
+        let mut placer = Placer::new(self.budget, self.state, spec, &self.presence);
         placer.claims = self.claims.clone();
         let (mut unplaced, mut quota) = (Vec::new(), None);
-        for (done, slot) in slots.iter().enumerate() {
-            let remaining = (slots.len() - done).min(self.slice.room());
+        while places.len() > 0 {
+            let remaining = places.len().min(self.slice.room());
             if remaining == 0 {
                 return false;
             }
+            let Some(slot) = &places.take_next(self.state, spec) else { continue };
             let short = self.shortfall(slot, || placer.least());
             let choice = short
                 .is_none()
@@ -295,21 +302,21 @@ impl<'a> Planner<'a> {
             match choice.filter(|_| short.is_none()) {
                 Some(choice) => {
                     let has_claims = !choice.held.volumes.is_empty();
-                    self.add(slot, choice, deployment);
+                    self.add(slot, choice, places.deployment);
                     if has_claims {
                         placer.claims = self.claims.clone();
                     }
                 }
-                None => unplaced.push(slot),
+                None => unplaced.push((slot.seeker(), slot.node)),
             }
             quota = quota.or(short);
         }
-        if let Some(first) = unplaced.first() {
-            let nodes: Vec<_> = unplaced.iter().filter_map(|slot| slot.node).collect();
-            let name = first.spec.group.name.clone();
+        if let Some((seeker, _)) = unplaced.first() {
+            let nodes: Vec<_> = unplaced.iter().filter_map(|(_, node)| *node).collect();
+            let name = spec.group.name.clone();
             let count = unplaced.len() as u32
                 + self.failures.get(&name).map_or(0, |failure| failure.unplaced);
-            let failure = placer.failure(self.fleet, first.seeker(), &nodes, count);
+            let failure = placer.failure(self.fleet, *seeker, &nodes, count);
             self.fail(&name, Failure { quota, ..failure });
         }
         true

@@ -14,10 +14,11 @@ use waggon_model::acl::AccessKind;
 use waggon_model::{Eval, EvalId, EvalStatus, IdPrefix, JobKey, NodeId, Timestamp};
 use waggon_state::{Change, Conclusion, EvalStage, Ids, Plan, State};
 
+use crate::agenda::Rests;
 use crate::budget::{Effort, Overrun, QUICK_EFFORT, SLICE_EFFORT};
 use crate::costly::{CostlyJobs, CostlyPlan, CostlyPlanning};
 use crate::fleet::Fleet;
-use crate::planner::{given_up, plan};
+use crate::planner::{Planned, given_up, plan};
 use crate::slice::{SLICE_BYTES, SLICE_STEPS, size_of_plan};
 use crate::turns::Turns;
 use crate::waiting::Waiting;
@@ -36,6 +37,8 @@ pub struct Batch {
     pub evals: Vec<EvalId>,
     /// Waiting jobs that were tried, and still do not fit.
     pub misfits: usize,
+    /// The work that went into it. One is about a nanosecond of a release build.
+    pub effort: usize,
     steps: usize,
     bytes: usize,
 }
@@ -60,6 +63,7 @@ pub struct Scheduler {
     ids: Ids,
     ready: Turns,
     costly: CostlyJobs,
+    rests: Rests,
     /// The effort that went into waiting jobs in vain, less what other jobs have had since.
     wasted: Effort,
     delayed: BTreeSet<(Timestamp, JobKey)>,
@@ -82,6 +86,7 @@ impl Scheduler {
             ids: Ids::new(seed),
             ready: Turns::default(),
             costly: CostlyJobs::default(),
+            rests: Rests::default(),
             wasted: 0,
             delayed: BTreeSet::new(),
             waiting: Waiting::default(),
@@ -186,7 +191,8 @@ impl Scheduler {
             let (outcome, spent) = match self.costly.has(&job) {
                 true => (Err(Overrun::Time), 0),
                 false => {
-                    plan(&self.state, &mut self.fleet, &eval, now, &mut self.ids, QUICK_EFFORT)
+                    let Self { state, fleet, rests, ids, .. } = self;
+                    plan(state, fleet, &eval, rests.take(&job), now, ids, QUICK_EFFORT)
                 }
             };
             effort += TURN + spent;
@@ -199,14 +205,16 @@ impl Scheduler {
                 self.busy.insert(job);
                 continue;
             }
-            let plan = outcome.unwrap_or_else(|overrun| given_up(&self.state, &eval, overrun));
+            let Planned { plan, rest } =
+                outcome.unwrap_or_else(|overrun| given_up(&self.state, &eval, overrun));
+            self.rests.keep(&self.state, &job, rest);
             self.wasted = match eval.status == EvalStatus::Blocked && is_still_blocked(&plan) {
                 true => self.wasted + TURN + spent,
                 false => self.wasted.saturating_sub(TURN + spent),
             };
             self.add_plan(&mut batch, &eval, plan, self.gains);
         }
-        batch
+        Batch { effort, ..batch }
     }
 
     /// Hands out the next job that is too costly for a batch. One at a time bounds their memory.
@@ -219,7 +227,8 @@ impl Scheduler {
             };
             let (state, fleet, gains) = (self.state.clone(), self.fleet.clone(), self.gains);
             let ids = Ids::new([self.ids.number(), self.ids.number()]);
-            return Some(CostlyPlanning { state, fleet, eval, now, ids, gains });
+            let rest = self.rests.take(&job);
+            return Some(CostlyPlanning { state, fleet, eval, rest, now, ids, gains });
         }
         None
     }
@@ -227,8 +236,9 @@ impl Scheduler {
     /// Returns what there is to commit for a costly job.
     pub fn finish_costly(&mut self, mut planned: CostlyPlan) -> Batch {
         self.costly.finish(&self.state, &mut planned);
-        let CostlyPlan { eval, plan, gains, .. } = planned;
-        let mut batch = Batch::default();
+        let CostlyPlan { eval, plan, rest, gains, effort } = planned;
+        self.rests.keep(&self.state, &eval.job, rest);
+        let mut batch = Batch { effort, ..Batch::default() };
         self.add_plan(&mut batch, &eval, plan, gains);
         if batch.plans.is_empty() {
             self.resume(&eval.job);
@@ -331,6 +341,7 @@ impl Scheduler {
     }
 
     fn follow(&mut self, changed: &Eval) {
+        self.rests.forget_if_closed(&self.state, &changed.job);
         match self.state.eval(changed.id).filter(|eval| eval.status.is_open()).cloned() {
             Some(eval) => self.take_up(&eval),
             None if self.state.evals_in(&changed.job, EvalStage::Blocked).next().is_some() => {}

@@ -13,8 +13,8 @@ use crate::budget::{Budget, Effort, Overrun, SLICE_EFFORT};
 
 pub(crate) const SLICE_STEPS: usize = 1000;
 pub(crate) const SLICE_BYTES: usize = 4 << 20;
-/// Each slice starts by reading all of its job's allocations. So that this does not cost their square,
-/// a slice may have one step for every so many.
+/// While something keeps happening to a job, each slice starts by reading all of its allocations. So that
+/// this does not cost their square, a slice may have one step for every so many.
 const ALLOCS_PER_STEP: usize = 8;
 /// What cannot be cut may be this large: about 20,000 plain allocations with `all_at_once`.
 const MAX_PLAN: usize = 16 << 20;
@@ -76,7 +76,7 @@ impl<'a> Slice<'a> {
 
     pub(crate) fn add(&mut self, step: &Step) {
         if self.steps == 0 {
-            // The next slice will repeat what led up to this step, so a slice goes on for as long again.
+            // The next slice may repeat what led up to this step, so a slice goes on for as long again.
             let spent = self.budget.spent();
             self.ends_at = SLICE_EFFORT.max(spent + spent.min(self.budget.left() / 2));
         }

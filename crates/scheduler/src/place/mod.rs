@@ -6,6 +6,7 @@
 mod neighbours;
 mod preempt;
 mod shortlist;
+mod tally;
 
 use std::collections::BTreeMap;
 
@@ -124,8 +125,9 @@ impl<'a> Placer<'a> {
     }
 
     fn count_copies(&mut self, node: NodeId, copies: i32) {
-        let changed = self.neighbours.add(self.state, node, copies);
-        self.shortlist.regroup(&self.neighbours, changed);
+        if let Some(changed) = self.neighbours.add(self.state, node, copies) {
+            self.shortlist.regroup(&self.neighbours, &changed);
+        }
     }
 
     fn varies_by_index(&self) -> bool {
@@ -185,7 +187,7 @@ impl<'a> Placer<'a> {
         let host = fleet.host(node).filter(|host| self.requirements.admit(host))?;
         let inherits = self.inheritance(slot, host);
         let rest = inherits.map(|previous| {
-            self.budget.spend(2 * host.usage.entries());
+            self.budget.spend(cost::FIT + cost::COUNT * host.usage.copied_for_heir());
             host.usage.beside_heir([previous])
         });
         let usage = rest.as_ref().unwrap_or(&host.usage);

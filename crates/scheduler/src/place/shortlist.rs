@@ -5,12 +5,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::rc::Rc;
 
-use smol_str::SmolStr;
 use waggon_model::{NodeId, NodeInfo};
 use waggon_state::Usage;
 
 use super::neighbours::{Neighbours, Profile};
+use super::tally::{ABSENT, Tally, Value};
 use super::{Choice, Placer};
 use crate::budget::cost;
 use crate::fleet::Fleet;
@@ -28,13 +29,7 @@ type Rank = i32;
 type Ranked = BinaryHeap<(Rank, Reverse<NodeId>)>;
 
 /// What a profile's bonus depends on: its liking, and for each tally its value or only that one's count.
-type Tier = (i32, Vec<Option<Share>>);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-enum Share {
-    Count(u32),
-    Value(SmolStr),
-}
+type Tier = (i32, Rc<[u32]>);
 
 struct Listed {
     profile: Profile,
@@ -50,25 +45,24 @@ pub(super) struct Shortlist {
     /// The positions in `listed` of the profiles that still have a node, by that node's rank.
     tiers: BTreeMap<Tier, BTreeSet<(Rank, usize)>>,
     /// For each tally that tiers know only by count, the profiles that have each of its values.
-    sharers: Vec<Option<BTreeMap<SmolStr, Vec<usize>>>>,
+    sharers: Vec<Option<Vec<Vec<usize>>>>,
     pub(super) drawn: usize,
 }
 
 impl Shortlist {
     fn new(neighbours: &Neighbours<'_>, profiles: BTreeMap<Profile, Ranked>) -> Self {
-        let sharers_of = |tally| {
-            let mut sharers = BTreeMap::<_, Vec<_>>::new();
+        let sharers_of = |(at, tally): (usize, &Tally<'_>)| {
+            let mut sharers = vec![Vec::new(); tally.count_values()];
             for (position, profile) in profiles.keys().enumerate() {
-                if let Some(value) = &profile.values[tally] {
-                    sharers.entry(SmolStr::clone(value)).or_default().push(position);
+                if profile.values[at] != ABSENT {
+                    sharers[profile.values[at] as usize].push(position);
                 }
             }
             // A tally of few values makes few tiers anyway, and each change would move many profiles.
-            let is_wide = sharers.len().pow(2) > profiles.len();
-            (is_wide && neighbours.goes_by_count(tally)).then_some(sharers)
+            let values = sharers.iter().filter(|profiles| !profiles.is_empty()).count();
+            (values.pow(2) > profiles.len() && tally.goes_by_count()).then_some(sharers)
         };
-        let tallies = profiles.keys().next().map_or(0, |profile| profile.values.len());
-        let sharers = (0..tallies).map(sharers_of).collect();
+        let sharers = neighbours.tallies().iter().enumerate().map(sharers_of).collect();
         let mut list = Self { sharers, ..Self::default() };
         for (profile, nodes) in profiles {
             list.drawn += nodes.len();
@@ -80,11 +74,10 @@ impl Shortlist {
     }
 
     fn tier_of(&self, neighbours: &Neighbours<'_>, profile: &Profile) -> Tier {
-        let parts = profile.values.iter().enumerate().map(|(tally, value)| {
-            value.as_ref().map(|value| match self.sharers[tally] {
-                Some(_) => Share::Count(neighbours.count_of(tally, value)),
-                None => Share::Value(value.clone()),
-            })
+        let tallies = neighbours.tallies().iter().zip(&self.sharers);
+        let parts = tallies.zip(&*profile.values).map(|((tally, sharers), &value)| match sharers {
+            Some(_) if value != ABSENT => ABSENT + 1 + tally.count(value),
+            _ => value,
         });
         (profile.liking, parts.collect())
     }
@@ -109,10 +102,13 @@ impl Shortlist {
     }
 
     /// Moves the profiles that have any of these values, one for each tally, whose counts have changed.
-    pub(super) fn regroup(&mut self, neighbours: &Neighbours<'_>, changed: Vec<Option<SmolStr>>) {
+    pub(super) fn regroup(&mut self, neighbours: &Neighbours<'_>, changed: &[Value]) {
         let sharers = self.sharers.iter().zip(changed);
-        let moved = sharers.filter_map(|(sharers, value)| sharers.as_ref()?.get(&value?));
-        for position in BTreeSet::from_iter(moved.flatten().copied()) {
+        let moved = sharers.filter_map(|(sharers, value)| sharers.as_ref()?.get(*value as usize));
+        let mut moved = Vec::from_iter(moved.flatten().copied());
+        moved.sort_unstable();
+        moved.dedup();
+        for position in moved {
             let tier = self.tier_of(neighbours, &self.listed[position].profile);
             self.edit(position, |listed| listed.tier = tier);
         }
@@ -165,7 +161,7 @@ impl<'a> Placer<'a> {
                 *so_far += if self.neighbours.copies_on(id) == 0 { SHARED_PER_FRESH } else { 1 };
                 unfilled -= usize::from(*so_far >= quota);
                 let rank = self.rank(host.info(), &host.usage);
-                self.budget.spend(cost::FIT * profile.values.len());
+                self.budget.spend(cost::ITEM * profile.values.len());
                 profiles.entry(profile).or_default().push((rank, Reverse(id)));
             }
         }
@@ -182,8 +178,9 @@ impl<'a> Placer<'a> {
         }
         let suited =
             fleet.classes().filter(|(class, node)| self.requirements.admit_class(*class, || node));
-        let profiles = suited.map(|(_, node)| self.neighbours.profile_of(node));
-        profiles.filter(|profile| !self.neighbours.is_full(profile)).collect::<BTreeSet<_>>().len()
+        let profiles: BTreeSet<_> =
+            suited.map(|(_, node)| self.neighbours.profile_of_example(node)).collect();
+        profiles.iter().filter(|profile| !self.neighbours.is_full(profile)).count()
     }
 
     /// The best listed node that is not `special`.

@@ -21,7 +21,7 @@ pub(super) fn reconcile<'a>(scene: GroupContext<'a>, allocs: &[&'a Alloc]) -> Gr
     let count = scene.spec.group.count;
     let members = classify(scene, allocs);
     let pace = RolloutRules::of(scene, &members, |canaries| if count > 0 { canaries } else { 0 });
-    let mut group = Counted { scene, pace, wanted: GroupWanted::new(scene.spec.group) };
+    let mut group = Counted { scene, pace, wanted: GroupWanted::new(scene.spec) };
     let (mut regular, mut canaries) = group.split(members);
 
     group.trim(&mut regular, count);

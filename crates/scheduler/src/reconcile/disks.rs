@@ -3,19 +3,15 @@
 
 use std::collections::BTreeSet;
 
-use waggon_model::{AllocId, DiskClaim, JobKey};
+use waggon_model::{AllocId, DiskClaim};
 use waggon_state::State;
 
 use super::Wanted;
 
 /// The claims that have to change.
-pub(super) fn claims(
-    state: &State,
-    job: &JobKey,
-    wanted: &Wanted<'_>,
-) -> Vec<(AllocId, Option<DiskClaim>)> {
+pub(super) fn claims(state: &State, wanted: &Wanted<'_>) -> Vec<(AllocId, Option<DiskClaim>)> {
     let claimants: Vec<_> =
-        state.allocs_of(job).filter(|alloc| alloc.disk.is_some() && alloc.next.is_none()).collect();
+        wanted.allocs.iter().filter(|alloc| alloc.disk.is_some() && alloc.next.is_none()).collect();
     if claimants.is_empty() {
         return Vec::new();
     }
@@ -23,7 +19,8 @@ pub(super) fn claims(
     let stopping: BTreeSet<_> = stops.map(|(alloc, _)| alloc.id).collect();
     let mut replaced = BTreeSet::<AllocId>::new();
     let mut parked = BTreeSet::<AllocId>::new();
-    for group in wanted.groups.iter().filter(|wanted| wanted.group.ephemeral_disk.is_sticky()) {
+    for group in wanted.groups.iter().filter(|wanted| wanted.spec.group.ephemeral_disk.is_sticky())
+    {
         replaced.extend(group.slots.iter().filter_map(|slot| Some(slot.previous?.id)));
         replaced.extend(&group.awaiting_heir);
         parked.extend(&group.parked);

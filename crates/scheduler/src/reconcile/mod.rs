@@ -28,6 +28,8 @@ use crate::volumes::Seeker;
 
 #[derive(Default)]
 pub(crate) struct Wanted<'a> {
+    /// All of the job's allocations.
+    pub(crate) allocs: Vec<&'a Alloc>,
     pub(crate) groups: Vec<GroupWanted<'a>>,
     /// Allocations of a job or a group that is no longer to run.
     pub(crate) orphans: Vec<(&'a Alloc, StopReason)>,
@@ -37,7 +39,8 @@ pub(crate) struct Wanted<'a> {
 }
 
 pub(crate) struct GroupWanted<'a> {
-    pub(crate) group: &'a Group,
+    /// The current version.
+    pub(crate) spec: Spec<'a>,
     pub(crate) stops: Vec<(&'a Alloc, StopReason)>,
     /// The allocations to update in place.
     pub(crate) updates: Vec<AllocId>,
@@ -66,6 +69,8 @@ pub(crate) struct Spec<'a> {
     pub(crate) version: u64,
     pub(crate) job: &'a Job,
     pub(crate) group: &'a Group,
+    /// Where the group stands among that version's.
+    pub(crate) position: usize,
 }
 
 /// An allocation that is to be placed.
@@ -108,9 +113,9 @@ impl<'a> Slot<'a> {
 }
 
 impl<'a> GroupWanted<'a> {
-    fn new(group: &'a Group) -> Self {
+    fn new(spec: Spec<'a>) -> Self {
         Self {
-            group,
+            spec,
             stops: Vec::new(),
             updates: Vec::new(),
             delays: BTreeMap::new(),
@@ -136,8 +141,6 @@ struct GroupContext<'a> {
     record: &'a JobRecord,
     /// The current version.
     spec: Spec<'a>,
-    /// Where the group stands among that version's.
-    position: usize,
 }
 
 impl<'a> GroupContext<'a> {
@@ -150,12 +153,14 @@ impl<'a> GroupContext<'a> {
     fn spec_in(&self, revision: RevisionId, version: u64) -> Option<Spec<'a>> {
         let (job, name) = (self.state.revision(revision)?, &self.spec.group.name);
         // Groups seldom move between versions, so a job of many is seldom searched.
-        let unmoved = job.groups.get(self.position).filter(|group| group.name == *name);
-        let group = unmoved.or_else(|| {
+        let is_this = |group: &Group| group.name == *name;
+        let unmoved =
+            Some(self.spec.position).filter(|at| job.groups.get(*at).is_some_and(is_this));
+        let position = unmoved.or_else(|| {
             self.budget.spend(cost::ITEM / 4 * job.groups.len());
-            job.group(name.as_str())
-        });
-        Some(Spec { revision, version, job, group: group? })
+            job.groups.iter().position(is_this)
+        })?;
+        Some(Spec { revision, version, job, group: &job.groups[position], position })
     }
 
     /// The version that takes an allocation's place while the current one may not spread. That is
@@ -186,21 +191,22 @@ pub(crate) fn reconcile<'a>(
 ) -> Wanted<'a> {
     budget.spend(cost::ALLOC * state.count_allocs_of(&eval.job));
     let mut by_group: BTreeMap<_, Vec<&Alloc>> = BTreeMap::new();
-    for alloc in state.allocs_of(&eval.job) {
+    let mut wanted = Wanted::default();
+    wanted.allocs.extend(state.allocs_of(&eval.job).map(|alloc| &**alloc));
+    for &alloc in &wanted.allocs {
         by_group.entry(&alloc.group).or_default().push(alloc);
     }
-    let mut wanted = Wanted::default();
     let current = state.current_job(&eval.job).filter(|(record, _)| !record.current.stop);
     if let Some((record, job)) = current.filter(|(_, job)| !job.is_launcher()) {
         let (revision, version) = (record.current.revision, record.current.number);
         for (position, group) in job.groups.iter().enumerate() {
             budget.spend(cost::BLOCK);
-            let spec = Spec { revision, version, job, group };
-            let scene = GroupContext { budget, state, eval, now, record, spec, position };
+            let spec = Spec { revision, version, job, group, position };
+            let scene = GroupContext { budget, state, eval, now, record, spec };
             let mut allocs = by_group.remove(&group.name).unwrap_or_default();
             // What a purged job of this name has finished with is not this job's history.
             allocs.retain(|alloc| alloc.is_holding() || alloc.create_index > record.create_index);
-            allocs.sort_by_key(|alloc| (alloc.index, alloc.create_index));
+            allocs.sort_by_cached_key(|alloc| (alloc.index, alloc.create_index));
             wanted.groups.push(match job.kind.is_system() {
                 true => per_node::reconcile(scene, fleet, &allocs),
                 false => counted::reconcile(scene, &allocs),
@@ -211,6 +217,6 @@ pub(crate) fn reconcile<'a>(
     let reason = if current.is_some() { StopReason::NotNeeded } else { StopReason::JobStopped };
     let orphans = by_group.into_values().flatten().filter(|alloc| alloc.is_live());
     wanted.orphans = orphans.map(|alloc| (alloc, reason)).collect();
-    wanted.disk_claims = disks::claims(state, &eval.job, &wanted);
+    wanted.disk_claims = disks::claims(state, &wanted);
     wanted
 }

@@ -20,7 +20,7 @@ pub(super) fn reconcile<'a>(
     allocs: &[&'a Alloc],
 ) -> GroupWanted<'a> {
     let group = scene.spec.group;
-    let mut wanted = GroupWanted::new(group);
+    let mut wanted = GroupWanted::new(scene.spec);
     let mut requirements = Requirements::of(scene.budget, scene.state, scene.spec.job, group);
     let hosts = fleet.hosts().filter(|host| group.count > 0 && requirements.admit(host));
     // Each node that can take an allocation now, with the last to have left it.

@@ -169,14 +169,14 @@ pub(super) fn next_step(
         for wanted in groups {
             if let Some(rollout) = wanted.progress.opening.take() {
                 wanted.deployment = Some(id);
-                parts.insert(wanted.group.name.clone(), rollout);
+                parts.insert(wanted.spec.group.name.clone(), rollout);
             }
         }
         return (!parts.is_empty()).then_some(RolloutStep::Start { id, groups: parts });
     };
     let mut parts = Vec::new();
     for wanted in groups.iter_mut().filter(|_| deployment.status.is_active()) {
-        if let Some(rollout) = deployment.groups.get(&wanted.group.name) {
+        if let Some(rollout) = deployment.groups.get(&wanted.spec.group.name) {
             wanted.deployment = Some(deployment.id);
             parts.push((rollout, &wanted.progress));
         }

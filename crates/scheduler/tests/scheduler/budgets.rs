@@ -11,7 +11,7 @@ use waggon_state::Command;
 
 use crate::world::{NONE, World, job, key};
 
-fn roomy(nodes: u8) -> World {
+pub(crate) fn roomy(nodes: u8) -> World {
     let mut world = World::new(1, 0);
     world.checks_each_command = false;
     for number in 0..nodes {
@@ -29,7 +29,7 @@ fn plain(name: &str, count: u32) -> Job {
     job(name, NONE, json!({"Count": count}), NONE)
 }
 
-fn ports(count: usize) -> Value {
+pub(crate) fn ports(count: usize) -> Value {
     let ports = (0..count).map(|number| json!({"Label": format!("{number:0100}")}));
     json!([{"DynamicPorts": Value::from_iter(ports)}])
 }

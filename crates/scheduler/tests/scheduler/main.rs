@@ -3,6 +3,7 @@
 mod addresses;
 mod budgets;
 mod host_networks;
+mod large_jobs;
 mod lifecycle;
 mod model;
 mod placement;

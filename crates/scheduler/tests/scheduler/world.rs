@@ -19,6 +19,8 @@ pub(crate) struct World {
     pub(crate) checks_each_command: bool,
     /// How often a job has been planned, with or without a result.
     pub(crate) attempts: usize,
+    /// The work that went into the batches which were committed.
+    pub(crate) effort: usize,
 }
 
 pub(crate) fn key(name: &str) -> JobKey {
@@ -65,6 +67,7 @@ impl World {
             scheduler,
             checks_each_command: true,
             attempts: 0,
+            effort: 0,
         };
         world.change_leader();
         (0..nodes).for_each(|number| world.add_node(number, |_| {}));
@@ -132,6 +135,7 @@ impl World {
     }
 
     pub(crate) fn commit(&mut self, batch: Batch) {
+        self.effort += batch.effort;
         self.apply(Command::ApplyPlans(batch.plans)).unwrap();
         self.scheduler.settle(&batch.evals);
     }
