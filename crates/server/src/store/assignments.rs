@@ -22,6 +22,10 @@ use crate::store::{Store, Update};
 /// The time between messages, over all nodes. A message costs far more than one more allocation in
 /// it. A node waits for one turn at most, which is a second when 5,000 nodes all have news.
 const SPACING: Duration = Duration::from_micros(200);
+/// A node that had a message this recently is likely to have more news soon, which one message can carry.
+const RECENT: Duration = Duration::from_millis(500);
+/// So further messages to such nodes are spaced wider, but for no longer than `RECENT`.
+const REPEAT_SPACING: Duration = Duration::from_millis(1);
 /// Messages that go at once after a quiet time.
 const BURST: u32 = 256;
 /// A message with more bytes of jobs than this also takes a turn for those. Each is copied for its node,
@@ -39,6 +43,7 @@ pub(crate) struct Mailboxes {
     by_node: Mutex<BTreeMap<NodeId, Vec<Weak<Mailbox>>>>,
     pace: Mutex<SendPacer>,
     heavy_pace: Mutex<SendPacer>,
+    repeat_pace: Mutex<SendPacer>,
     packed: Mutex<PackedJobs>,
 }
 
@@ -56,9 +61,25 @@ struct SendPacer(Option<Instant>);
 impl SendPacer {
     /// Returns the time of the next turn, or `None` if it is now.
     fn take_turn(&mut self, now: Instant, length: Duration) -> Option<Instant> {
-        let end = self.0.map_or(now, |end| end.max(now)) + length;
+        let end = self.end_after(now, length);
         self.0 = Some(end);
         (end > now + SPACING * BURST).then(|| end - SPACING * BURST)
+    }
+
+    /// As `take_turn`, for a node whose last message was at `last`. If no turn is free until that is no
+    /// longer recent, it takes none.
+    fn take_repeat_turn(&mut self, now: Instant, last: Instant) -> Option<Instant> {
+        let (end, burst) = (self.end_after(now, REPEAT_SPACING), REPEAT_SPACING * BURST);
+        let wait = end.saturating_duration_since(now + burst);
+        let longest = (last + RECENT).saturating_duration_since(now);
+        if wait < longest {
+            self.0 = Some(end);
+        }
+        Some(now + wait.min(longest)).filter(|turn| *turn > now)
+    }
+
+    fn end_after(&self, now: Instant, length: Duration) -> Instant {
+        self.0.map_or(now, |end| end.max(now)) + length
     }
 }
 
@@ -147,12 +168,12 @@ pub(crate) fn assignments(store: Arc<Store>, node: NodeId) -> impl Stream<Item =
     boxes.retain(|earlier| earlier.strong_count() > 0);
     boxes.push(Arc::downgrade(&mailbox));
     drop(all);
-    futures::stream::unfold((store, mailbox, true), move |(store, mailbox, is_first)| async move {
-        let assignment = match is_first {
-            true => whole(&store, node),
-            false => next_changes(&store, &mailbox).await,
+    futures::stream::unfold((store, mailbox, None), move |(store, mailbox, last)| async move {
+        let assignment = match last {
+            None => whole(&store, node),
+            Some(last) => next_changes(&store, &mailbox, last).await,
         };
-        Some((assignment?, (store, mailbox, false)))
+        Some((assignment?, (store, mailbox, Some(Instant::now()))))
     })
 }
 
@@ -174,9 +195,14 @@ fn whole(store: &Store, node: NodeId) -> Option<Assignment> {
     Some(Assignment { whole: true, ..assignment(store, &state, state.allocs_on(node))? })
 }
 
-async fn next_changes(store: &Store, mailbox: &Mailbox) -> Option<Assignment> {
+/// `last` is the time of the node's last message.
+async fn next_changes(store: &Store, mailbox: &Mailbox, last: Instant) -> Option<Assignment> {
     while mailbox.news.lock().is_empty() {
         mailbox.arrived.notified().await;
+    }
+    let turn = store.mailboxes.repeat_pace.lock().take_repeat_turn(Instant::now(), last);
+    if let Some(turn) = turn {
+        sleep_until(turn).await;
     }
     let turn = store.mailboxes.pace.lock().take_turn(Instant::now(), SPACING);
     if let Some(turn) = turn {
@@ -233,5 +259,18 @@ mod tests {
         assert_eq!(pace.take_turn(start, SPACING), Some(start + SPACING));
         assert_eq!(pace.take_turn(start, SPACING), Some(start + SPACING * 2));
         assert_eq!(pace.take_turn(start + SPACING * 3, SPACING), None);
+    }
+
+    #[test]
+    fn in_a_storm_a_node_that_just_had_a_message_waits_a_bounded_time_and_a_quiet_one_does_not() {
+        let (mut pace, quiet_since) = (SendPacer::default(), Instant::now());
+        let now = quiet_since + RECENT;
+        assert!((0..BURST).all(|_| pace.take_repeat_turn(now, now).is_none()));
+        assert_eq!(pace.take_repeat_turn(now, now), Some(now + REPEAT_SPACING));
+        let latest = (0..10_000).map(|_| pace.take_repeat_turn(now, now)).max();
+        assert_eq!(latest, Some(Some(now + RECENT)));
+        assert_eq!(pace.take_repeat_turn(now, quiet_since), None);
+        // Those that found no turn have left no debt.
+        assert_eq!(pace.take_repeat_turn(now + RECENT, now + RECENT), None);
     }
 }
