@@ -155,7 +155,8 @@ impl Amounts {
     }
 
     fn share_of(&self, heir: AllocId, held_by: impl Fn(AllocId) -> Capacity) -> Capacity {
-        held_by(heir).zip(partners(&self.handovers, heir).map(&held_by).sum(), u64::min)
+        let awaited: Capacity = partners(&self.handovers, heir).map(&held_by).sum();
+        if awaited == Capacity::default() { awaited } else { held_by(heir).zip(awaited, u64::min) }
     }
 
     /// Gives the totals as they would be without these allocations, and no list.

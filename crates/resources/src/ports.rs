@@ -4,7 +4,9 @@
 //! at most on a host network, since a task may listen on every address; a pool is the exception.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 use smol_str::SmolStr;
@@ -26,7 +28,11 @@ pub fn ports_of(group: &Group) -> impl Iterator<Item = (Option<&TaskName>, &Port
 
 /// The ports that are held. A port is listed twice while it is being handed over.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ports(Sorted<HeldPort>);
+pub(crate) struct Ports {
+    held: Arc<Sorted<HeldPort>>,
+    /// Those of `held` that do not count, because an heir is being tried in their place.
+    leaving: Sorted<HeldPort>,
+}
 
 /// A number, its address, and the host network that gave that.
 type HeldPort = (u16, IpAddr, SmolStr);
@@ -34,6 +40,15 @@ type HeldPort = (u16, IpAddr, SmolStr);
 fn own_ports(held: &Held) -> impl Iterator<Item = HeldPort> {
     let own = held.ports.iter().filter(|port| !port.shared);
     own.map(|port| (port.host_port, port.host_ip, port.network.clone()))
+}
+
+fn with_number(ports: &Sorted<HeldPort>, port: u16) -> impl Iterator<Item = &HeldPort> {
+    ports.after(move |held| held.0 < port).take_while(move |held| held.0 == port)
+}
+
+/// Says whether a task on this address could collide with one that holds that port.
+fn collides(address: &HostAddress, (_, ip, network): &HeldPort) -> bool {
+    address.may_collide_with(*ip, network)
 }
 
 impl Resource for Ports {
@@ -69,7 +84,7 @@ impl Resource for Ports {
         held: &mut Held,
     ) -> Result<(), Rejection> {
         held.ports.reserve_exact(asks.len());
-        let mut binder = Binder { node, taken: self, own: Ports::default(), luck };
+        let mut binder = Binder { node, taken: self, own: Sorted::default(), luck };
         for ask in asks {
             held.ports.last().into_iter().for_each(|earlier| binder.note(earlier));
             held.ports.push(binder.bind(ask)?);
@@ -81,11 +96,21 @@ impl Resource for Ports {
         // A missing network is a reason of its own, which the scheduler's feasibility check gives.
         let has_network =
             |ask: &&PortAsk<'_>| node.networks.addresses_of(&ask.network_on(node)).next().is_some();
-        let mut binder = Binder { node, taken: self, own: Ports::default(), luck: 0 };
+        let mut binder = Binder { node, taken: self, own: Sorted::default(), luck: 0 };
+        // To find that a network has no dynamic port left takes a search of its whole range.
+        let mut used_up = BTreeSet::new();
         for ask in asks.iter().filter(has_network) {
+            let dynamic = ask.port.fixed().is_none().then(|| ask.network_on(node));
+            if dynamic.as_ref().is_some_and(|network| used_up.contains(network)) {
+                reasons.push(Rejection::NoDynamicPort { label: ask.port.label.as_str().into() });
+                continue;
+            }
             match binder.bind(ask) {
                 Ok(binding) => binder.note(&binding),
-                Err(reason) => reasons.push(reason),
+                Err(reason) => {
+                    used_up.extend(dynamic);
+                    reasons.push(reason);
+                }
             }
         }
     }
@@ -95,37 +120,40 @@ impl Resource for Ports {
         own_ports(held).all(|(port, ip, _)| {
             networks.addresses.iter().any(|address| address.ip == ip)
                 && !networks.is_reserved(ip, port)
-                && self.holders_of(port).all(|(holder, _)| holder != ip)
+                && self.holders_of(port).all(|(_, holder, _)| *holder != ip)
         })
     }
 
     fn hold(&mut self, alloc: &Alloc) {
-        own_ports(&alloc.held).for_each(|port| self.0.insert(port));
+        own_ports(&alloc.held).for_each(|port| Arc::make_mut(&mut self.held).insert(port));
     }
 
     fn release(&mut self, alloc: &Alloc) {
-        own_ports(&alloc.held).for_each(|port| self.0.remove(&port));
+        own_ports(&alloc.held).for_each(|port| Arc::make_mut(&mut self.held).remove(&port));
     }
 }
 
 impl Ports {
     pub(crate) fn count(&self) -> usize {
-        self.0.len()
+        self.held.len()
     }
 
-    pub(crate) fn copy_cost(&self) -> usize {
-        self.0.copy_cost()
+    /// Gives the ports as they would be without these holders, and copies no other port.
+    pub(crate) fn beside_heir<'a>(&self, holders: impl Iterator<Item = &'a Alloc>) -> Self {
+        let mut rest = self.clone();
+        holders.flat_map(|alloc| own_ports(&alloc.held)).for_each(|port| rest.leaving.insert(port));
+        rest
     }
 
     /// Returns each address on which a port is held, with the host network that gave it.
-    fn holders_of(&self, port: u16) -> impl Iterator<Item = (IpAddr, &str)> {
-        let rest = self.0.after(move |held| held.0 < port);
-        rest.take_while(move |held| held.0 == port).map(|(_, ip, network)| (*ip, network.as_str()))
+    fn holders_of(&self, port: u16) -> impl Iterator<Item = &HeldPort> {
+        let mut leaving = with_number(&self.leaving, port).peekable();
+        with_number(&self.held, port).filter(move |held| leaving.next_if_eq(held).is_none())
     }
 
     /// Says whether a task that is given this port could collide with one that holds it.
     fn contests(&self, address: &HostAddress, port: u16) -> bool {
-        self.holders_of(port).any(|(ip, network)| address.may_collide_with(ip, network))
+        self.holders_of(port).any(|held| collides(address, held))
     }
 
     /// Says whether each port is on an address of its host network, and could collide with no other.
@@ -158,14 +186,14 @@ struct Binder<'a> {
     node: &'a NodeInfo,
     taken: &'a Ports,
     /// The allocation's earlier ports.
-    own: Ports,
+    own: Sorted<HeldPort>,
     /// Where in the range the search for the next dynamic port starts.
     luck: u64,
 }
 
 impl Binder<'_> {
     fn note(&mut self, binding: &Binding) {
-        self.own.0.insert((binding.host_port, binding.host_ip, binding.network.clone()));
+        self.own.insert((binding.host_port, binding.host_ip, binding.network.clone()));
     }
 
     fn bind(&mut self, ask: &PortAsk<'_>) -> Result<Binding, Rejection> {
@@ -175,11 +203,11 @@ impl Binder<'_> {
         let may_take = |address: &HostAddress, number| {
             !node.networks.is_reserved(address.ip, number)
                 && !taken.contests(address, number)
-                && !own.contests(address, number)
+                && !with_number(own, number).any(|held| collides(address, held))
         };
         // Such a number is safe even between tasks of two networks that listen on every address.
         let is_unused = |number| {
-            taken.holders_of(number).chain(own.holders_of(number)).next().is_none()
+            taken.holders_of(number).chain(with_number(own, number)).next().is_none()
                 && !node
                     .networks
                     .addresses

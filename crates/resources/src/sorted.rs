@@ -36,11 +36,6 @@ impl<T> Sorted<T> {
         self.len
     }
 
-    /// Says how many items and runs it takes at most to make a copy and edit it once.
-    pub(crate) fn copy_cost(&self) -> usize {
-        self.earlier.len() + self.len.min(2 * LONGEST_RUN)
-    }
-
     /// Lists the items from the first for which `is_before` does not hold.
     pub(crate) fn after(&self, is_before: impl Fn(&T) -> bool) -> impl Iterator<Item = &T> {
         let (mut run, position) = self.locate(is_before);
@@ -153,6 +148,5 @@ mod tests {
         (0..10_000).for_each(|number| list.insert(Counted(number)));
         list.clone().remove(&Counted(5000));
         assert!((1..=2 * LONGEST_RUN).contains(&CLONES.get()), "{}", CLONES.get());
-        assert!(list.copy_cost() < 500);
     }
 }

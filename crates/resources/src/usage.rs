@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use waggon_model::{Alloc, AllocId, Capacity, Held, NodeInfo};
 
 use crate::kinds::{Demand, Usage};
+use crate::resource::Resource;
 
 impl Usage {
     /// Says whether no allocation is counted.
@@ -18,11 +19,6 @@ impl Usage {
     /// Says how many allocations and ports it lists.
     pub fn entries(&self) -> usize {
         self.amounts.count() + self.ports.count()
-    }
-
-    /// Says about how many items `beside_heir` copies.
-    pub fn copied_for_heir(&self) -> usize {
-        self.ports.copy_cost()
     }
 
     /// Counts what an allocation holds, unless it is counted already.
@@ -45,9 +41,10 @@ impl Usage {
         let counted = leaving.into_iter().filter(|alloc| self.amounts.has_holder(alloc.id));
         let leaving: BTreeMap<_, _> = counted.map(|alloc| (alloc.id, alloc)).collect();
         let amounts = self.amounts.totals_without(&leaving.keys().copied().collect());
-        let mut rest = Self { amounts, cores: self.cores.clone(), ports: self.ports.clone() };
-        leaving.into_values().for_each(|alloc| rest.release_each(alloc));
-        rest
+        let ports = self.ports.beside_heir(leaving.values().copied());
+        let mut cores = self.cores.clone();
+        leaving.into_values().for_each(|alloc| cores.release(alloc));
+        Self { amounts, cores, ports }
     }
 
     /// Returns a whole copy that does not count these allocations.

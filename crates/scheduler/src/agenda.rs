@@ -16,12 +16,14 @@ use waggon_model::{
 use waggon_state::{EvalStage, Plan, RolloutStep, State, Step};
 
 use crate::budget::{Budget, cost};
-use crate::place::CopiesByNode;
+use crate::place::{CopiesByNode, Readings};
 use crate::reconcile::{GroupWanted, Slot, Spec, Wanted};
 
-/// How much all jobs together may have left over, in steps and counts: under 100 MB. A job that finds no
-/// room here is reconciled again.
-const MAX_KEPT: usize = 1_000_000;
+/// The bytes that all jobs together may have left over, which is about a million steps. A job that finds
+/// no room here is reconciled again.
+const MAX_KEPT: usize = 128 << 20;
+/// About what one step or one count takes.
+const ITEM_BYTES: usize = 128;
 
 pub(crate) struct Agenda {
     pub(crate) chores: VecDeque<Chore>,
@@ -48,6 +50,7 @@ pub(crate) struct GroupRef {
 pub(crate) struct Places {
     pub(crate) group: GroupRef,
     pub(crate) deployment: Option<DeploymentId>,
+    pub(crate) readings: Readings,
     slots: std::vec::IntoIter<SlotRef>,
 }
 
@@ -94,6 +97,7 @@ impl Agenda {
             self.chores.push_back(Chore::Place(Box::new(Places {
                 group: GroupRef::of(slots[0].spec),
                 deployment: deployment.filter(|_| slots[0].spec.version == spec.version),
+                readings: Readings::default(),
                 slots: Vec::from_iter(slots.iter_mut().map(SlotRef::of)).into_iter(),
             })));
         }
@@ -182,7 +186,12 @@ impl Rest {
             _ => plan.deployment,
         };
         let Plan { eval, seen, leader_index, job_index, .. } = *plan;
-        let (weight, placed) = (steps + agenda.presence.len(), placed.collect());
+        let readings = match agenda.chores.front() {
+            Some(Chore::Place(places)) => places.readings.size(),
+            _ => 0,
+        };
+        let weight = ITEM_BYTES * (steps + agenda.presence.len()) + readings;
+        let placed = placed.collect();
         Some(Self { agenda, weight, eval, seen, leader_index, job_index, deployment, placed })
     }
 

@@ -280,12 +280,14 @@ impl<'a> Planner<'a> {
         if self.slice.room() == 0 {
             return false;
         }
-        let mut placer = Placer::new(self.budget, self.state, spec, &self.presence);
+        let readings = std::mem::take(&mut places.readings);
+        let mut placer = Placer::resume(self.budget, self.state, spec, &self.presence, readings);
         placer.claims = self.claims.clone();
         let (mut unplaced, mut quota) = (Vec::new(), None);
         while places.len() > 0 {
             let remaining = places.len().min(self.slice.room());
             if remaining == 0 {
+                places.readings = placer.into_readings();
                 return false;
             }
             let Some(slot) = &places.take_next(self.state, spec) else { continue };

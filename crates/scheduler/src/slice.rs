@@ -9,7 +9,7 @@ use waggon_model::storage::Source;
 use waggon_model::{Failure, GroupName, Reach, Rejected};
 use waggon_state::{Conclusion, Plan, RolloutStep, Step};
 
-use crate::budget::{Budget, Effort, Overrun, SLICE_EFFORT};
+use crate::budget::{Budget, Effort, Overrun, QUICK_EFFORT, SLICE_EFFORT, cost};
 
 pub(crate) const SLICE_STEPS: usize = 1000;
 pub(crate) const SLICE_BYTES: usize = 4 << 20;
@@ -33,6 +33,8 @@ pub(crate) struct Slice<'a> {
     budget: &'a Budget,
     extent: Extent,
     most_steps: usize,
+    /// A large job's slices are longer, since each wakes every node that it touches.
+    usual_effort: Effort,
     steps: usize,
     bytes: usize,
     failure_bytes: usize,
@@ -57,6 +59,7 @@ impl<'a> Slice<'a> {
             budget,
             extent,
             most_steps,
+            usual_effort: (cost::ALLOC * allocs).clamp(SLICE_EFFORT, QUICK_EFFORT / 2),
             steps: 0,
             bytes: 0,
             failure_bytes: 0,
@@ -78,7 +81,7 @@ impl<'a> Slice<'a> {
         if self.steps == 0 {
             // The next slice may repeat what led up to this step, so a slice goes on for as long again.
             let spent = self.budget.spent();
-            self.ends_at = SLICE_EFFORT.max(spent + spent.min(self.budget.left() / 2));
+            self.ends_at = self.usual_effort.max(spent + spent.min(self.budget.left() / 2));
         }
         self.steps += 1;
         self.add_bytes(size_of_step(step));

@@ -52,7 +52,12 @@ pub fn assert_sound(state: &State) {
     for (node, usage) in &state.indexes.usage {
         for count in 1..4 {
             let leaving = || state.allocs_on(*node).map(AsRef::as_ref).take(count);
-            assert_eq!(usage.beside_heir(leaving()).used(), usage.without(leaving()).used());
+            let (quick, whole) = (usage.beside_heir(leaving()), usage.without(leaving()));
+            assert_eq!(quick.used(), whole.used());
+            let Some(info) = state.node(*node).map(|node| &node.info) else { continue };
+            for alloc in state.allocs_on(*node).take(2 * count) {
+                assert_eq!(quick.admits(info, &alloc.held), whole.admits(info, &alloc.held));
+            }
         }
     }
 }

@@ -174,8 +174,10 @@ impl State {
         if !self.admits_claims(claims, alloc, leaving, &node.info) {
             return false;
         }
-        let nothing = Usage::default();
-        let usage = usage.unwrap_or(&nothing);
+        let usage = match usage {
+            Some(usage) => usage,
+            None => &Usage::default(),
+        };
         let fits_beside = |usage: &Usage| {
             usage.admits(&node.info, &alloc.held)
                 && (!self.has_reached(ADDRESS_LEVEL)

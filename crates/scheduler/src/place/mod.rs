@@ -17,8 +17,8 @@ use waggon_model::{
 use waggon_resources::Demand;
 use waggon_state::{Claims, Ids, State, Usage};
 
-pub(crate) use self::neighbours::CopiesByNode;
 use self::neighbours::Neighbours;
+pub(crate) use self::neighbours::{CopiesByNode, Readings};
 pub(crate) use self::preempt::evictable_on;
 use self::shortlist::Shortlist;
 use crate::budget::{Budget, cost};
@@ -66,6 +66,17 @@ impl<'a> Placer<'a> {
         spec: Spec<'a>,
         presence: &CopiesByNode,
     ) -> Self {
+        Self::resume(budget, state, spec, presence, Readings::default())
+    }
+
+    /// `readings` are from the last slice's placer of this same `spec`.
+    pub(crate) fn resume(
+        budget: &'a Budget,
+        state: &'a State,
+        spec: Spec<'a>,
+        presence: &CopiesByNode,
+        readings: Readings,
+    ) -> Self {
         let config = state.scheduler_config();
         let pool =
             state.pool(&spec.job.node_pool).and_then(|pool| pool.scheduler).unwrap_or_default();
@@ -78,7 +89,7 @@ impl<'a> Placer<'a> {
             may_preempt: config.preemption.allows(spec.job.kind),
             requirements: Requirements::of(budget, state, spec.job, spec.group),
             demand: Demand::of(spec.group),
-            neighbours: Neighbours::new(budget, state, spec, presence),
+            neighbours: Neighbours::new(budget, state, spec, presence, readings),
             claims: state.claims().clone(),
             shortlist: Shortlist::default(),
             is_exhausted: false,
@@ -117,6 +128,10 @@ impl<'a> Placer<'a> {
             held: Held { may_burst: self.may_burst, ..choice.held },
             ..choice
         })
+    }
+
+    pub(crate) fn into_readings(self) -> Readings {
+        self.neighbours.into_readings(self.state)
     }
 
     /// The capacity that an allocation needs on any node.
@@ -187,7 +202,7 @@ impl<'a> Placer<'a> {
         let host = fleet.host(node).filter(|host| self.requirements.admit(host))?;
         let inherits = self.inheritance(slot, host);
         let rest = inherits.map(|previous| {
-            self.budget.spend(cost::FIT + cost::COUNT * host.usage.copied_for_heir());
+            self.budget.spend(cost::FIT * (1 + previous.held.ports.len()));
             host.usage.beside_heir([previous])
         });
         let usage = rest.as_ref().unwrap_or(&host.usage);

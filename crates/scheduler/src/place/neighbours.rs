@@ -2,13 +2,13 @@
 //! `distinct_property`, `spread` and `affinity`.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use waggon_model::job::{Affinity, Constraint, Operator};
 use waggon_model::{Alloc, GroupName, NodeId, NodeInfo, Rejection};
 use waggon_state::State;
 
-use super::tally::{Tally, Value};
+use super::tally::{Numbering, Tally, Value};
 use crate::budget::{Budget, cost};
 use crate::constraint::ConstraintTest;
 use crate::feasibility::own_constraints;
@@ -52,7 +52,22 @@ pub(super) struct Profile {
 }
 
 /// A node's value for each tally.
-pub(super) type Values = Rc<[Value]>;
+pub(super) type Values = Arc<[Value]>;
+
+/// What the tallies of one group have read from nodes, which its next slice need not read again.
+#[derive(Default)]
+pub(crate) struct Readings {
+    numberings: Vec<Numbering>,
+    nodes: Vec<(Arc<NodeInfo>, Values)>,
+}
+
+impl Readings {
+    /// About how many bytes it has.
+    pub(crate) fn size(&self) -> usize {
+        let of_nodes = self.nodes.iter().map(|(_, values)| 64 + size_of_val(&**values));
+        of_nodes.chain(self.numberings.iter().map(Numbering::size)).sum()
+    }
+}
 
 pub(super) struct Neighbours<'a> {
     budget: &'a Budget,
@@ -75,6 +90,7 @@ impl<'a> Neighbours<'a> {
         state: &State,
         spec: Spec<'a>,
         presence: &CopiesByNode,
+        readings: Readings,
     ) -> Self {
         let Spec { job, group, .. } = spec;
         let on_nodes = |whole_job: bool| {
@@ -107,6 +123,13 @@ impl<'a> Neighbours<'a> {
         }
         let properties = tallies.len();
         tallies.extend(job.spreads.iter().chain(&group.spreads).map(Tally::of_spread));
+        for (tally, numbering) in tallies.iter_mut().zip(readings.numberings) {
+            tally.adopt(budget, numbering);
+        }
+        budget.spend(cost::TEST * readings.nodes.len());
+        let unchanged = readings.nodes.into_iter().filter(|(info, _)| {
+            state.node(info.id).is_some_and(|node| Arc::ptr_eq(&node.info, info))
+        });
         let of_tasks = group.tasks.iter().flat_map(|task| &task.affinities);
         let affinities = job.affinities.iter().chain(&group.affinities).chain(of_tasks);
         let test_of = |wish: &'a Affinity| {
@@ -119,7 +142,7 @@ impl<'a> Neighbours<'a> {
             rivals,
             tallies,
             properties,
-            values: BTreeMap::new(),
+            values: unchanged.map(|(info, values)| (info.id, values)).collect(),
             no_values: Values::default(),
             affinities: affinities.map(test_of).collect(),
         };
@@ -140,6 +163,13 @@ impl<'a> Neighbours<'a> {
             }
         }
         neighbours
+    }
+
+    pub(super) fn into_readings(self, state: &State) -> Readings {
+        let nodes = self.values.into_iter();
+        let nodes = nodes.filter_map(|(id, values)| Some((state.node(id)?.info.clone(), values)));
+        let numberings = self.tallies.into_iter().map(Tally::into_numbering).collect();
+        Readings { numberings, nodes: nodes.collect() }
     }
 
     /// Counts allocations that come to a node, or leave it. Returns the values whose counts have changed.

@@ -37,6 +37,31 @@ struct Listed {
     tier: Tier,
 }
 
+/// The positions of the profiles that have each value of one tally, as a chain for each value.
+struct Sharers {
+    /// For each value, the last profile that has it.
+    last: Vec<Option<u32>>,
+    /// For each profile, the one before it with the same value.
+    before: Vec<Option<u32>>,
+}
+
+impl Sharers {
+    fn of(tally: &Tally<'_>, values: impl Iterator<Item = Value>) -> Self {
+        let mut last = vec![None; tally.count_values()];
+        let link = |(value, position)| match value {
+            ABSENT => None,
+            _ => last[value as usize].replace(position),
+        };
+        Self { before: values.zip(0..).map(link).collect(), last }
+    }
+
+    fn with(&self, value: Value) -> impl Iterator<Item = usize> {
+        let last = self.last.get(value as usize).copied().flatten();
+        let chain = std::iter::successors(last, |position| self.before[*position as usize]);
+        chain.map(|position| position as usize)
+    }
+}
+
 /// Profiles of one tier have one bonus, so only the best of each tier is scored. A spread over racks or
 /// nodes has thousands of profiles, and only a few tiers.
 #[derive(Default)]
@@ -45,22 +70,17 @@ pub(super) struct Shortlist {
     /// The positions in `listed` of the profiles that still have a node, by that node's rank.
     tiers: BTreeMap<Tier, BTreeSet<(Rank, usize)>>,
     /// For each tally that tiers know only by count, the profiles that have each of its values.
-    sharers: Vec<Option<Vec<Vec<usize>>>>,
+    sharers: Vec<Option<Sharers>>,
     pub(super) drawn: usize,
 }
 
 impl Shortlist {
     fn new(neighbours: &Neighbours<'_>, profiles: BTreeMap<Profile, Ranked>) -> Self {
         let sharers_of = |(at, tally): (usize, &Tally<'_>)| {
-            let mut sharers = vec![Vec::new(); tally.count_values()];
-            for (position, profile) in profiles.keys().enumerate() {
-                if profile.values[at] != ABSENT {
-                    sharers[profile.values[at] as usize].push(position);
-                }
-            }
+            let sharers = Sharers::of(tally, profiles.keys().map(|profile| profile.values[at]));
             // A tally of few values makes few tiers anyway, and each change would move many profiles.
-            let values = sharers.iter().filter(|profiles| !profiles.is_empty()).count();
-            (values.pow(2) > profiles.len() && tally.goes_by_count()).then_some(sharers)
+            let is_wide = sharers.last.iter().flatten().count().pow(2) > profiles.len();
+            (is_wide && tally.goes_by_count()).then_some(sharers)
         };
         let sharers = neighbours.tallies().iter().enumerate().map(sharers_of).collect();
         let mut list = Self { sharers, ..Self::default() };
@@ -104,8 +124,8 @@ impl Shortlist {
     /// Moves the profiles that have any of these values, one for each tally, whose counts have changed.
     pub(super) fn regroup(&mut self, neighbours: &Neighbours<'_>, changed: &[Value]) {
         let sharers = self.sharers.iter().zip(changed);
-        let moved = sharers.filter_map(|(sharers, value)| sharers.as_ref()?.get(*value as usize));
-        let mut moved = Vec::from_iter(moved.flatten().copied());
+        let moved = sharers.filter_map(|(sharers, value)| Some(sharers.as_ref()?.with(*value)));
+        let mut moved = Vec::from_iter(moved.flatten());
         moved.sort_unstable();
         moved.dedup();
         for position in moved {

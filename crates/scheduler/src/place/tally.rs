@@ -32,6 +32,16 @@ pub(super) struct Tally<'a> {
     floor: u32,
 }
 
+/// The numbers that a tally has given, for the same tally in a job's next slice.
+pub(super) struct Numbering(BTreeMap<SmolStr, Value>, Vec<Counted>);
+
+impl Numbering {
+    /// About how many bytes it has.
+    pub(super) fn size(&self) -> usize {
+        self.0.keys().map(|text| 64 + text.len()).sum()
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Counted {
     count: u32,
@@ -66,6 +76,17 @@ impl<'a> Tally<'a> {
     fn new(attribute: &'a str, rule: Rule<'a>) -> Self {
         let (attribute, by_value) = (Operand::new(attribute), vec![Counted::default()]);
         Self { attribute, rule, numbers: BTreeMap::new(), by_value, floor: 0 }
+    }
+
+    pub(super) fn into_numbering(self) -> Numbering {
+        Numbering(self.numbers, self.by_value)
+    }
+
+    /// Takes the numbers, and none of the counts.
+    pub(super) fn adopt(&mut self, budget: &Budget, numbering: Numbering) {
+        Numbering(self.numbers, self.by_value) = numbering;
+        budget.spend(cost::COUNT * self.by_value.len());
+        self.by_value.iter_mut().for_each(|counted| counted.count = 0);
     }
 
     pub(super) fn value_on(&mut self, budget: &Budget, node: &NodeInfo) -> Value {

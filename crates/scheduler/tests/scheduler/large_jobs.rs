@@ -180,3 +180,26 @@ fn a_hundred_different_spreads_cost_a_placement_little_and_keep_it_even() {
     let (one, hundred) = (effort_with(1), effort_with(100));
     assert!(hundred < one + 99 * 150, "{one} to {hundred}");
 }
+
+#[test]
+fn spreads_read_a_node_once_for_all_slices_and_again_when_it_changes() {
+    let mut world = roomy(200);
+    let spread = |number| json!({"Attribute": format!("{number}${{meta.rack}}")});
+    let mut spreads: Vec<_> = (0..30).map(spread).collect();
+    spreads.push(json!({"Attribute": "${meta.side}", "Weight": 100}));
+    let rule = json!({"LTarget": "${meta.rack}", "Operand": "distinct_property", "RTarget": "250"});
+    let group = json!({"Count": 5000, "Spreads": spreads, "Constraints": [rule]});
+    world.register(job("big", NONE, group, NONE));
+    let efforts = [(); 2].map(|()| {
+        let before = world.effort;
+        let steps = slice(&mut world).len();
+        (world.effort - before) / steps
+    });
+    assert!(efforts[1] < efforts[0] - 1000, "{efforts:?}");
+
+    world.add_node(0, |node| node.total = waggon_model::Capacity::new(1 << 40, 1 << 40, 1 << 40));
+    let before = world.state.count_allocs_on(World::node_id(0));
+    world.schedule();
+    assert_eq!(world.state.count_allocs_on(World::node_id(0)), before, "it has no rack now");
+    assert_eq!(world.live("big").len(), 5000);
+}

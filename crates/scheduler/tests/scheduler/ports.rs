@@ -131,3 +131,18 @@ fn a_port_keeps_the_origin_that_it_was_chosen_by() {
     let origin = world.live("web")[0].held.ports[0].origin.clone().unwrap();
     assert_eq!((&*origin.rule, origin.dynamic_ports), ("rule pool", 100..=104));
 }
+
+#[test]
+fn an_explanation_names_each_dynamic_port_that_its_own_network_has_no_number_for() {
+    let mut world = one_node(|node| node.networks.dynamic_ports = 2000..=2000);
+    let on = |label, network| json!({"Label": label, "HostNetwork": network});
+    let ports = [on("a", "default"), on("b", "default"), on("c", "six"), on("d", "default")];
+    let wide = job("wide", NONE, json!({"Networks": [{"DynamicPorts": ports}]}), NONE);
+    world.submit(wide.clone());
+    let verdicts = waggon_scheduler::explain(&world.state, &wide.key(), &[&wide.groups[0]], 100);
+    let reasons = Vec::from_iter(verdicts.unwrap()[0][0].1.iter().map(ToString::to_string));
+    assert_eq!(
+        reasons,
+        ["b", "d"].map(|label| format!("network: no dynamic port left for {label}"))
+    );
+}
