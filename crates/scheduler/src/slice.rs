@@ -9,13 +9,15 @@ use waggon_model::storage::Source;
 use waggon_model::{Failure, GroupName, Reach, Rejected};
 use waggon_state::{Conclusion, Plan, RolloutStep, Step};
 
-use crate::budget::{Budget, Effort, Overrun, QUICK_EFFORT, SLICE_EFFORT, cost};
+use crate::budget::{Budget, Effort, Overrun, QUICK_EFFORT, SLICE_EFFORT};
 
 pub(crate) const SLICE_STEPS: usize = 1000;
 pub(crate) const SLICE_BYTES: usize = 4 << 20;
 /// While something keeps happening to a job, each slice starts by reading all of its allocations. So that
 /// this does not cost their square, a slice may have one step for every so many.
 const ALLOCS_PER_STEP: usize = 8;
+/// The effort of a large job's slice. It leaves room for one dear step within the quick budget.
+const LONGEST_SLICE: Effort = QUICK_EFFORT / 4 * 3;
 /// What cannot be cut may be this large: about 20,000 plain allocations with `all_at_once`.
 const MAX_PLAN: usize = 16 << 20;
 /// Why groups do not fit is told for each class of nodes, and stored in two evaluations.
@@ -59,7 +61,7 @@ impl<'a> Slice<'a> {
             budget,
             extent,
             most_steps,
-            usual_effort: (cost::ALLOC * allocs).clamp(SLICE_EFFORT, QUICK_EFFORT / 2),
+            usual_effort: (SLICE_EFFORT / SLICE_STEPS * most_steps).min(LONGEST_SLICE),
             steps: 0,
             bytes: 0,
             failure_bytes: 0,

@@ -65,7 +65,7 @@ impl Readings {
     /// About how many bytes it has.
     pub(crate) fn size(&self) -> usize {
         let of_nodes = self.nodes.iter().map(|(_, values)| 64 + size_of_val(&**values));
-        of_nodes.chain(self.numberings.iter().map(Numbering::size)).sum()
+        of_nodes.chain(self.numberings.iter().map(|numbering| numbering.size)).sum()
     }
 }
 

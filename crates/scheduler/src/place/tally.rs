@@ -26,20 +26,17 @@ pub(super) const ABSENT: Value = 0;
 pub(super) struct Tally<'a> {
     pub(super) attribute: Operand<'a>,
     rule: Rule<'a>,
-    numbers: BTreeMap<SmolStr, Value>,
-    by_value: Vec<Counted>,
+    numbering: Numbering,
     /// The lowest count among the values that still have room somewhere.
     floor: u32,
 }
 
-/// The numbers that a tally has given, for the same tally in a job's next slice.
-pub(super) struct Numbering(BTreeMap<SmolStr, Value>, Vec<Counted>);
-
-impl Numbering {
+/// The values that a tally has seen. The same tally takes them over in a job's next slice.
+pub(super) struct Numbering {
+    numbers: BTreeMap<SmolStr, Value>,
+    by_value: Vec<Counted>,
     /// About how many bytes it has.
-    pub(super) fn size(&self) -> usize {
-        self.0.keys().map(|text| 64 + text.len()).sum()
-    }
+    pub(super) size: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -74,19 +71,20 @@ impl<'a> Tally<'a> {
     }
 
     fn new(attribute: &'a str, rule: Rule<'a>) -> Self {
-        let (attribute, by_value) = (Operand::new(attribute), vec![Counted::default()]);
-        Self { attribute, rule, numbers: BTreeMap::new(), by_value, floor: 0 }
+        let by_value = vec![Counted::default()];
+        let numbering = Numbering { numbers: BTreeMap::new(), by_value, size: 0 };
+        Self { attribute: Operand::new(attribute), rule, numbering, floor: 0 }
     }
 
     pub(super) fn into_numbering(self) -> Numbering {
-        Numbering(self.numbers, self.by_value)
+        self.numbering
     }
 
     /// Takes the numbers, and none of the counts.
     pub(super) fn adopt(&mut self, budget: &Budget, numbering: Numbering) {
-        Numbering(self.numbers, self.by_value) = numbering;
-        budget.spend(cost::COUNT * self.by_value.len());
-        self.by_value.iter_mut().for_each(|counted| counted.count = 0);
+        self.numbering = numbering;
+        budget.spend(cost::COUNT * self.numbering.by_value.len());
+        self.numbering.by_value.iter_mut().for_each(|counted| counted.count = 0);
     }
 
     pub(super) fn value_on(&mut self, budget: &Budget, node: &NodeInfo) -> Value {
@@ -99,26 +97,28 @@ impl<'a> Tally<'a> {
             },
             _ => (text, None),
         };
-        *self.numbers.entry(text.into()).or_insert_with_key(|text| {
+        let Numbering { numbers, by_value, size } = &mut self.numbering;
+        *numbers.entry(text.into()).or_insert_with_key(|text| {
             // A tally keeps its values, and only an unusually long one counts for much.
             budget.hold(text.len().saturating_sub(MAX_NAME));
-            self.by_value.push(Counted { count: 0, percent });
-            (self.by_value.len() - 1) as Value
+            *size += 64 + text.len();
+            by_value.push(Counted { count: 0, percent });
+            (by_value.len() - 1) as Value
         })
     }
 
     /// Every number that it has given is less than this.
     pub(super) fn count_values(&self) -> usize {
-        self.by_value.len()
+        self.numbering.by_value.len()
     }
 
     pub(super) fn count(&self, value: Value) -> u32 {
-        self.by_value[value as usize].count
+        self.numbering.by_value[value as usize].count
     }
 
     pub(super) fn add(&mut self, value: Value, copies: i32) {
         if value != ABSENT {
-            let count = &mut self.by_value[value as usize].count;
+            let count = &mut self.numbering.by_value[value as usize].count;
             *count = count.saturating_add_signed(copies);
         }
     }
@@ -137,7 +137,7 @@ impl<'a> Tally<'a> {
         let Rule::AtMost(most) = self.rule else { return false };
         let Some(text) = value_on(budget, &self.attribute, node) else { return true };
         budget.spend(cost::TEST);
-        self.numbers.get(&*text).map_or(0, |value| self.count(*value)) >= most
+        self.numbering.numbers.get(&*text).map_or(0, |value| self.count(*value)) >= most
     }
 
     /// An even spread favours the emptiest of these values.
@@ -149,7 +149,7 @@ impl<'a> Tally<'a> {
     /// Returns a spread's score from -1 to 1, and its weight. `total` is the group's count.
     pub(super) fn score(&self, value: Value, total: u32) -> Option<(f32, i32)> {
         let Rule::Spread { weight, .. } = self.rule else { return None };
-        let score = match self.by_value[value as usize] {
+        let score = match self.numbering.by_value[value as usize] {
             _ if value == ABSENT => -1.0,
             Counted { count, percent: None } => even_score(count, self.floor),
             Counted { count, percent: Some(percent) } => target_score(count, percent, total),

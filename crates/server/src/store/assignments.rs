@@ -23,7 +23,7 @@ use crate::store::{Store, Update};
 /// it. A node waits for one turn at most, which is a second when 5,000 nodes all have news.
 const SPACING: Duration = Duration::from_micros(200);
 /// A node that had a message this recently is likely to have more news soon, which one message can carry.
-const RECENT: Duration = Duration::from_millis(500);
+const RECENT: Duration = Duration::from_secs(1);
 /// So further messages to such nodes are spaced wider, but for no longer than `RECENT`.
 const REPEAT_SPACING: Duration = Duration::from_millis(1);
 /// Messages that go at once after a quiet time.
