@@ -10,14 +10,15 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use waggon_model::{
-    AllocId, DeploymentId, DeploymentStatus, Eval, EvalId, JobKey, NodeId, Reschedule, RevisionId,
-    StopReason,
+    Alloc, AllocId, DeploymentId, DeploymentStatus, Eval, EvalId, JobKey, NodeId, Reschedule,
+    RevisionId, StopReason,
 };
 use waggon_state::{EvalStage, Plan, RolloutStep, State, Step};
 
 use crate::budget::{Budget, cost};
 use crate::place::{CopiesByNode, Readings};
 use crate::reconcile::{GroupWanted, Slot, Spec, Wanted};
+use crate::slice::SLICE_STEPS;
 
 /// The bytes that all jobs together may have left over, which is about a million steps. A job that finds
 /// no room here is reconciled again.
@@ -77,7 +78,9 @@ impl Agenda {
             .groups
             .sort_by_cached_key(|group| group.slots.iter().all(|slot| slot.previous.is_none()));
         let stops = wanted.orphans.iter().chain(wanted.groups.iter().flat_map(|it| &it.stops));
-        let stops = stops.map(|(alloc, reason)| Step::Stop { alloc: alloc.id, reason: *reason });
+        let mut stops = Vec::from_iter(stops.copied());
+        gather_by_node(&mut stops, |(alloc, _)| Some(alloc));
+        let stops = stops.into_iter().map(|(alloc, reason)| Step::Stop { alloc: alloc.id, reason });
         let claims = wanted.disk_claims.into_iter();
         let claims = claims.map(|(alloc, claim)| Step::ClaimDisk { alloc, claim });
         let mut agenda = Self { chores: stops.chain(claims).map(Chore::Step).collect(), presence };
@@ -86,12 +89,18 @@ impl Agenda {
     }
 
     fn add_group(&mut self, wanted: GroupWanted<'_>) {
-        let GroupWanted { spec, updates, delays, mut slots, deployment, suits_no_node, .. } =
+        let GroupWanted { spec, mut updates, delays, mut slots, deployment, suits_no_node, .. } =
             wanted;
-        let updates = updates.into_iter().map(|alloc| Step::Update { alloc, deployment });
+        gather_by_node(&mut updates, |alloc| Some(alloc));
+        let updates = updates.into_iter().map(|alloc| Step::Update { alloc: alloc.id, deployment });
         let delays = delays.into_iter().map(|(until, allocs)| Step::Delay { allocs, until });
         self.chores.extend(updates.chain(delays).map(Chore::Step));
         self.chores.extend(suits_no_node.then(|| Chore::SuitsNoNode(GroupRef::of(spec).into())));
+        // Other slots keep their order, which says who gets the last room.
+        let is_update = |slot: &Slot<'_>| slot.stops_previous == Some(StopReason::Updated);
+        for alike in slots.chunk_by_mut(|a, b| is_update(a) && is_update(b)) {
+            gather_by_node(alike, |slot| slot.previous);
+        }
         slots.sort_by_key(|slot| slot.spec.version);
         for slots in slots.chunk_by_mut(|a, b| a.spec.version == b.spec.version) {
             self.chores.push_back(Chore::Place(Box::new(Places {
@@ -107,6 +116,14 @@ impl Agenda {
         let steps_of =
             |chore: &Chore| if let Chore::Place(places) = chore { places.len() } else { 1 };
         self.chores.iter().map(steps_of).sum()
+    }
+}
+
+/// Orders the work of several slices by node. A node then gets one message and sends one report for
+/// all of its allocations, and not one for each slice.
+fn gather_by_node<T>(work: &mut [T], alloc_of: impl Fn(&T) -> Option<&Alloc>) {
+    if work.len() > SLICE_STEPS {
+        work.sort_by_cached_key(|item| alloc_of(item).map(|alloc| alloc.node));
     }
 }
 

@@ -336,7 +336,7 @@ impl<'a> Counted<'a> {
             .occupants
             .iter()
             .filter(|member| member.standing == Standing::Running(Age::Updatable));
-        self.wanted.updates.extend(updatable.map(|member| member.alloc.id));
+        self.wanted.updates.extend(updatable.map(|member| member.alloc));
         let allowance = match self.pace.is_holding() {
             true => 0,
             false => self.pace.allowance(&regular.occupants, self.wanted.slots.len()),

@@ -43,7 +43,7 @@ pub(crate) struct GroupWanted<'a> {
     pub(crate) spec: Spec<'a>,
     pub(crate) stops: Vec<(&'a Alloc, StopReason)>,
     /// The allocations to update in place.
-    pub(crate) updates: Vec<AllocId>,
+    pub(crate) updates: Vec<&'a Alloc>,
     /// Failed allocations, by the time at which they are to be replaced.
     pub(crate) delays: BTreeMap<Timestamp, Vec<AllocId>>,
     pub(crate) slots: Vec<Slot<'a>>,

@@ -102,7 +102,7 @@ pub(super) fn reconcile<'a>(
     wanted.deferred = (obsolete.len() - allowance) as u32;
     let updatable =
         occupants.iter().filter(|member| member.standing == Standing::Running(Age::Updatable));
-    wanted.updates = updatable.map(|member| member.alloc.id).collect();
+    wanted.updates = updatable.map(|member| member.alloc).collect();
     wanted.kept = (occupants.len() - allowance - wanted.updates.len()) as u32;
     pace.sum_up(&mut wanted, &occupants, total);
     wanted

@@ -203,3 +203,29 @@ fn spreads_read_a_node_once_for_all_slices_and_again_when_it_changes() {
     assert_eq!(world.state.count_allocs_on(World::node_id(0)), before, "it has no rack now");
     assert_eq!(world.live("big").len(), 5000);
 }
+
+#[test]
+fn a_node_is_not_woken_by_every_slice_that_updates_replaces_or_stops_a_job() {
+    let mut world = roomy(100);
+    let spread = json!([{"Attribute": "${node.unique.id}"}]);
+    let group = json!({"Count": 4000, "Spreads": spread, "Update": {"MaxParallel": 0}});
+    let version = |priority, command| {
+        let task = json!({"Config": {"command": command}});
+        job("big", json!({"Priority": priority}), group.clone(), task)
+    };
+    world.submit(version(50, "a"));
+    for next in [Some(version(60, "a")), Some(version(60, "b")), None] {
+        match next {
+            Some(job) => world.register(job),
+            None => drop(world.stop("big", false).unwrap()),
+        }
+        let mut messages = 0;
+        while world.state.open_evals_of(&key("big")).next().is_some() {
+            slice(&mut world);
+            let told = world.state.allocs_of(&key("big"));
+            let told = told.filter(|alloc| alloc.assign_index == world.state.index());
+            messages += BTreeSet::from_iter(told.map(|alloc| alloc.node)).len();
+        }
+        assert!((100..120).contains(&messages), "{messages}");
+    }
+}
