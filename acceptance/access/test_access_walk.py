@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(IS_NOMAD, reason="Nomad does not list its routes
 OPEN = """GET /v1/agent/health, GET /v1/regions, GET /v1/status/leader, GET /v1/status/peers,
     GET /v1/acl/auth-methods, PUT /v1/acl/bootstrap, PUT /v1/acl/login,
     PUT /v1/acl/oidc/auth-url, PUT /v1/acl/oidc/complete-auth,
-    GET /v1/openapi.json, GET /v1/volumes, GET /v1/plugins,
+    GET /v1/openapi.json,
     GET /.well-known/jwks.json, GET /.well-known/openid-configuration"""
 # These refuse a wrong token, and show any other caller only what is its own.
 FILTERED = """GET /v1/namespaces, GET /v1/node/pools, GET /v1/acl/policies, GET /v1/acl/roles,
@@ -57,6 +57,7 @@ def attempt(server, alloc, pattern):
         "scaling": server.get("/v1/scaling/policies?namespace=ours")[0]["ID"],
         "keyring": UNKNOWN,
         "join-token": UNKNOWN,
+        "claim": UNKNOWN,
     }
     name = next((known[part] for part in pattern.split("/") if part in known), "web")
     query = (
@@ -80,6 +81,9 @@ def attempt(server, alloc, pattern):
         body = {"Action": "allow"}
     if "/raft/" in pattern:
         query = f"id={UNKNOWN}"
+    if pattern.startswith(("/v1/volume", "/v1/plugin")):
+        query = f"namespace=ours&type=csi&plugin_id=p&snapshot_id=s&node={alloc['NodeID']}"
+        body = {"Volumes": [{"ID": name}], "Volume": {"Name": name}, "Snapshots": []}
     if "/scaling/" in pattern:
         query = "namespace=ours"
     if pattern.endswith("/snapshot/keys"):

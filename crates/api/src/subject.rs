@@ -15,8 +15,10 @@ impl Subject {
     pub(crate) fn note(&self, body: &Map<String, Value>) {
         const NAMES: [&str; 6] =
             ["ID", "Name", "Namespace", "JobID", "AccessorID", "AuthMethodName"];
-        let job = body.iter().find(|(key, _)| key.eq_ignore_ascii_case("Job"));
-        let named = job.and_then(|(_, job)| job.as_object()).unwrap_or(body).iter();
+        let is_wrapper =
+            |key: &str| ["Job", "Volume"].iter().any(|it| it.eq_ignore_ascii_case(key));
+        let inner = body.iter().find(|(key, _)| is_wrapper(key));
+        let named = inner.and_then(|(_, inner)| inner.as_object()).unwrap_or(body).iter();
         let named = named.filter(|(key, value)| {
             NAMES.iter().any(|name| name.eq_ignore_ascii_case(key))
                 && value.as_str().is_some_and(|text| (1..=LONGEST_NAME).contains(&text.len()))

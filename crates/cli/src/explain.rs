@@ -1,13 +1,16 @@
-//! Implements `explain node|alloc|job`.
+//! Implements `explain node|alloc|job|volume`.
 
 use anyhow::Result;
-use waggon_api::endpoints::{EXPLAIN_ALLOC, EXPLAIN_JOB, EXPLAIN_NODE};
+use waggon_api::endpoints::{
+    EXPLAIN_ALLOC, EXPLAIN_CSI_VOLUME, EXPLAIN_HOST_VOLUME, EXPLAIN_JOB, EXPLAIN_NODE,
+};
 use waggon_protocol::explain::Explanation;
 
 use crate::command::{Command, Exit};
 use crate::connection::Connection;
 use crate::format::Format;
 use crate::output;
+use crate::volume::Kind;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum ExplainCommand {
@@ -17,6 +20,8 @@ pub(crate) enum ExplainCommand {
     Alloc(Subject),
     /// Its ports, and for work that waits, every reason that each node fails
     Job(Subject),
+    /// Where it is attached, who holds it, and the last error of each step
+    Volume(Subject),
 }
 
 #[derive(clap::Args)]
@@ -35,8 +40,17 @@ impl Command for ExplainCommand {
                 agent.ask(EXPLAIN_ALLOC, [&agent.find_alloc(&subject.id)?.id])?
             }
             Self::Job(subject) => agent.find_job(&subject.id)?.ask(EXPLAIN_JOB)?,
+            Self::Volume(subject) => {
+                let volume = agent.find_volume(None, &subject.id)?;
+                let is_csi = volume.kind == Kind::Csi;
+                let endpoint = if is_csi { EXPLAIN_CSI_VOLUME } else { EXPLAIN_HOST_VOLUME };
+                volume.agent.ask(endpoint, [&volume.id])?
+            }
         };
-        let (Self::Node(subject) | Self::Alloc(subject) | Self::Job(subject)) = self;
+        let (Self::Node(subject)
+        | Self::Alloc(subject)
+        | Self::Job(subject)
+        | Self::Volume(subject)) = self;
         if subject.format.is_data() {
             return subject.format.print(&explanation).map(|()| Exit::OK);
         }

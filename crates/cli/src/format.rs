@@ -93,6 +93,10 @@ pub(crate) struct Paging {
 }
 
 impl Paging {
+    pub(crate) fn is_set(&self) -> bool {
+        self.filter.is_some() || self.per_page.is_some() || self.page_token.is_some()
+    }
+
     pub(crate) fn read<T: DeserializeOwned>(&self, call: Call<'_, T>) -> Result<T> {
         self.fetch(call)?.decode()
     }

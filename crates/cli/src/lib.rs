@@ -29,6 +29,7 @@ mod monitor;
 mod namespaces;
 mod node;
 mod operator;
+mod plugin;
 mod scaling;
 mod scheduler;
 mod server;
@@ -37,6 +38,7 @@ mod status;
 mod tls;
 mod ui;
 mod var;
+mod volume;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -72,6 +74,10 @@ enum Cli {
     Deployment(Family<deployment::DeploymentCommand>),
     /// Store and read secrets and settings
     Var(Family<var::VarCommand>),
+    /// Make, inspect and delete CSI volumes and host volumes
+    Volume(Family<volume::VolumeCommand>),
+    /// Inspect CSI plugins
+    Plugin(Family<plugin::PluginCommand>),
     /// Inspect the service catalog
     Service(Family<service::ServiceCommand>),
     /// Decide which services may call which in the mesh
@@ -180,6 +186,8 @@ impl Cli {
             Self::Eval(command) => command.run(),
             Self::Deployment(command) => command.run(),
             Self::Var(command) => command.run(),
+            Self::Volume(command) => command.run(),
+            Self::Plugin(command) => command.run(),
             Self::Service(command) => command.run(),
             Self::Intention(command) => command.run(),
             Self::Scaling(command) => command.run(),

@@ -69,6 +69,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("layout", |input| as_text(input, text::layout)),
     ("config", |input| as_text(input, text::config)),
     ("small_file", |input| as_text(input, text::small_file)),
+    ("volume_file", |input| as_text(input, text::volume_file)),
     ("template", |input| as_text(input, text::template)),
     ("address_template", |input| as_text(input, text::address_template)),
     ("dns_standby", waggon_client::fuzz::standby_message),

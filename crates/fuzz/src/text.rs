@@ -8,7 +8,7 @@ use waggon_model::filter::Filter;
 use waggon_model::version::{Requirement, Scheme, Version};
 use waggon_model::{Duration, IdPrefix, interpolation};
 use waggon_spec::job::{Options, parse};
-use waggon_spec::{Diagnostics, Source, access, agent, format, pool, variable};
+use waggon_spec::{Diagnostics, Source, access, agent, format, pool, variable, volume};
 use waggon_template::sockaddr::{self, InterfaceAddress};
 use waggon_template::{Host, Query, STACK_BYTES, Template};
 
@@ -50,6 +50,10 @@ pub(crate) fn small_file(text: &str) -> bool {
         | is_accepted(access::parse_quota(&file))
         | is_accepted(pool::parse(&file))
         | is_accepted(variable::parse(&file))
+}
+
+pub(crate) fn volume_file(text: &str) -> bool {
+    is_accepted(volume::parse(&Source::new("volume", text)))
 }
 
 pub(crate) fn filter(text: &str) -> bool {

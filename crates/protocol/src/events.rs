@@ -17,6 +17,9 @@ waggon_model::words!(Topic {
     AclRole = "ACLRole",
     AclAuthMethod = "ACLAuthMethod",
     AclBindingRule = "ACLBindingRule",
+    CsiVolume = "CSIVolume",
+    CsiPlugin = "CSIPlugin",
+    HostVolume = "HostVolume",
 });
 
 /// The stream ends with an error if events that it should give are no longer kept.
@@ -50,7 +53,7 @@ pub struct Event {
     /// Other keys by which it can be asked for.
     pub filter_keys: Vec<String>,
     pub index: u64,
-    /// The object, under the topic's name.
+    /// The object, under the topic's name, or under `Volume` or `Plugin`.
     pub payload: serde_json::Value,
 }
 

@@ -47,6 +47,7 @@ pub mod usage;
 pub mod variables;
 pub mod versions;
 pub mod views;
+pub mod volumes;
 
 pub use call::{Answer, Call, Caller, Options, Page, Service};
 pub use error::{Error, ErrorKind};

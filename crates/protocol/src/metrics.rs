@@ -56,11 +56,13 @@ fn samples<'a, const N: usize>(
 }
 
 impl Metrics {
-    /// Leaves out the samples of jobs that the caller may not read. Each of those has a namespace.
+    /// Leaves out the samples of jobs that the caller may not read, each of which has a namespace,
+    /// and those of CSI plugins unless the caller may list them.
     pub fn keep_readable(&mut self, grants: &Grants) {
         let is_readable = |sample: &Sample| {
             let namespace = sample.labels.get("namespace").map(Namespace::new);
             namespace.is_none_or(|namespace| grants.allows(&namespace, Capability::ReadJob))
+                && (!sample.labels.contains_key("plugin") || grants.lists_plugins())
         };
         self.gauges.retain(is_readable);
         self.counters.retain(is_readable);

@@ -35,6 +35,8 @@ pub enum Need<'a> {
     Agent(Access),
     Operator(Access),
     Quotas(Access),
+    ListPlugins,
+    ReadPlugins,
     Management,
     /// The caller is this node, and proves it by its secret. The handler is given no grants.
     BeNode(NodeId, &'a Secret),
@@ -75,6 +77,8 @@ impl Need<'_> {
             Self::Agent(access) => grants.allows_area(Area::Agent, access),
             Self::Operator(access) => grants.allows_area(Area::Operator, access),
             Self::Quotas(access) => grants.allows_area(Area::Quota, access),
+            Self::ListPlugins => grants.lists_plugins(),
+            Self::ReadPlugins => grants.allows_area(Area::Plugin, Access::Read),
             Self::Management => grants.is_management,
             Self::BeNode(..) | Self::BeServer => false,
         }

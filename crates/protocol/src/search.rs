@@ -16,9 +16,9 @@ waggon_model::words!(SearchContext {
     Namespaces = "namespaces",
     ScalingPolicies = "scaling_policy",
     Variables = "vars",
-    /// waggon has none of these two, and tools ask for them.
     Plugins = "plugins",
     Volumes = "volumes",
+    HostVolumes = "host_volumes",
 });
 
 /// Finds IDs and names that start with a text.

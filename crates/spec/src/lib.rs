@@ -21,6 +21,7 @@ mod small_file;
 mod source;
 mod value;
 pub mod variable;
+pub mod volume;
 
 pub use diagnostic::{Diagnostic, Diagnostics, Location, Severity};
 pub use files::{FileKind, Files};

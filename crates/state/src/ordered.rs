@@ -11,6 +11,7 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use smol_str::{SmolStr, ToSmolStr};
 use waggon_model::acl::Token;
+use waggon_model::storage::{CsiVolume, DynamicVolume, StickyClaim, StickyKey, VolumeKey};
 use waggon_model::{
     AccessorId, Alloc, AllocId, Deployment, DeploymentId, Eval, EvalId, Id, IdPrefix, JobId,
     JobKey, JobRecord, Namespace, Node, NodeId, NodePool, Variable, VariableKey,
@@ -186,6 +187,29 @@ impl State {
         let from = walk.from.clone().map(|(namespace, path)| VariableKey::new(namespace, path));
         let range = named(only, |namespace, path| VariableKey::new(namespace, path));
         Walk { from, reverse: walk.reverse }.over_table(&self.variables, range)
+    }
+
+    /// Walks the CSI volumes by namespace and ID, as [`Self::walk_jobs`] does the jobs.
+    pub fn walk_csi_volumes(
+        &self,
+        only: Option<(&Namespace, &str)>,
+        walk: &Walk<VolumeKey>,
+    ) -> Ordered<'_, &Arc<CsiVolume>> {
+        walk.over_table(&self.csi_volumes, named(only, |space, id| VolumeKey::new(space, id)))
+    }
+
+    /// Walks the dynamic host volumes by namespace and ID, as [`Self::walk_jobs`] does the jobs.
+    pub fn walk_host_volumes(
+        &self,
+        only: Option<(&Namespace, &str)>,
+        walk: &Walk<VolumeKey>,
+    ) -> Ordered<'_, &Arc<DynamicVolume>> {
+        walk.over_table(&self.host_volumes, named(only, |space, id| VolumeKey::new(space, id)))
+    }
+
+    /// Walks the sticky claims of every namespace by their keys.
+    pub fn walk_sticky_claims(&self, walk: &Walk<StickyKey>) -> Ordered<'_, &Arc<StickyClaim>> {
+        walk.over_table(&self.sticky_claims, (Unbounded, Unbounded))
     }
 }
 

@@ -11,10 +11,11 @@ use crate::{PageContext, Settings};
 const ICON: &str = "data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16' \
     fill='%23c2571a'%3E%3Crect x='1' y='3' width='14' height='7' rx='1'/%3E%3Ccircle cx='4.5' cy='12.5' \
     r='2'/%3E%3Ccircle cx='11.5' cy='12.5' r='2'/%3E%3C/svg%3E";
-const SECTIONS: [(&str, &str); 7] = [
+const SECTIONS: [(&str, &str); 8] = [
     ("jobs", "Jobs"),
     ("services", "Services"),
     ("variables", "Variables"),
+    ("storage", "Storage"),
     ("clients", "Nodes"),
     ("topology", "Capacity"),
     ("servers", "Servers"),

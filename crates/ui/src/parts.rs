@@ -30,10 +30,12 @@ pub(crate) fn badge(word: impl Display) -> Markup {
     let word = word.to_string();
     let mood = match word.as_str() {
         "running" | "ready" | "alive" | "passing" | "success" | "successful" | "healthy"
-        | "stable" | "allow" | "leader" => "good",
+        | "stable" | "allow" | "leader" | "attached" => "good",
         "pending" | "paused" | "blocked" | "initializing" | "warning" | "unknown" | "draining"
-        | "ineligible" | "canary" | "disconnected" => "warn",
-        "failed" | "failure" | "lost" | "down" | "critical" | "unhealthy" | "deny" => "bad",
+        | "ineligible" | "canary" | "disconnected" | "creating" | "expanding" | "deleting"
+        | "waiting" | "attaching" | "detaching" => "warn",
+        "failed" | "failure" | "lost" | "down" | "critical" | "unhealthy" | "deny"
+        | "unavailable" => "bad",
         _ => "",
     };
     html! { span class={ "badge " (mood) } { (word) } }

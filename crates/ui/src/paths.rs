@@ -6,6 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use waggon_model::{AllocId, JobId, Namespace, NodeId};
 
 pub(crate) const SIGN_IN: &str = "/ui/settings/tokens";
+pub(crate) const STORAGE: &str = "/ui/storage";
 const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// Makes text one segment of a path, or one value of a query.
@@ -40,4 +41,13 @@ pub(crate) fn service(namespace: &Namespace, name: &str) -> String {
 
 pub(crate) fn variable(namespace: &Namespace, path: &str) -> String {
     format!("/ui/variables/var/{}@{}", segments(path), escaped(namespace))
+}
+
+/// `kind` is `csi` or `host`.
+pub(crate) fn volume(kind: &str, namespace: impl Display, id: &str) -> String {
+    format!("{STORAGE}/volumes/{kind}/{}@{}", escaped(id), escaped(namespace))
+}
+
+pub(crate) fn plugin(id: &str) -> String {
+    format!("{STORAGE}/plugins/{}", escaped(id))
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 use waggon_protocol::{
     acl, admission, agent, agent_control, alloc_control, alloc_fs, allocs, deployments, evals,
     explain, identity, imports, jobs, members, mesh, namespaces, nodes, operator, root_keys,
-    scheduling, search, services, status, usage, variables, versions,
+    scheduling, search, services, status, usage, variables, versions, volumes,
 };
 
 use super::{Custom, Endpoint, Method, placeholders};
@@ -122,6 +122,30 @@ endpoints! {
     PUT_INTENTION = Put "/v1/connect/intentions/exact" -> mesh::PutIntention;
     DELETE_INTENTION = Delete "/v1/connect/intentions/exact" -> mesh::DeleteIntention;
     CHECK_INTENTION = Get "/v1/connect/intentions/check" -> mesh::CheckIntention;
+
+    // CSI volumes, their plugins and snapshots, and dynamic host volumes.
+    LIST_VOLUMES = Get "/v1/volumes" -> Custom<Value>;
+    GET_CSI_VOLUME = Get "/v1/volume/csi/{}" -> volumes::GetCsiVolume;
+    REGISTER_CSI_VOLUME = Put "/v1/volume/csi/{}" -> volumes::PutCsiVolumes;
+    DEREGISTER_CSI_VOLUME = Delete "/v1/volume/csi/{}" -> volumes::DeregisterCsiVolume;
+    CREATE_CSI_VOLUME = Put "/v1/volume/csi/{}/create" -> volumes::PutCsiVolumes;
+    DELETE_CSI_VOLUME = Delete "/v1/volume/csi/{}/delete" -> volumes::DeleteCsiVolume;
+    DETACH_CSI_VOLUME = Delete "/v1/volume/csi/{}/detach" -> volumes::DetachCsiVolume;
+    EXPLAIN_CSI_VOLUME = Get "/v1/volume/csi/{}/explain" -> explain::ExplainVolume;
+    LIST_EXTERNAL_VOLUMES = Get "/v1/volumes/external" -> volumes::ListExternalVolumes;
+    LIST_VOLUME_SNAPSHOTS = Get "/v1/volumes/snapshot" -> volumes::ListVolumeSnapshots;
+    CREATE_VOLUME_SNAPSHOTS = Put "/v1/volumes/snapshot" -> volumes::CreateVolumeSnapshots;
+    DELETE_VOLUME_SNAPSHOT = Delete "/v1/volumes/snapshot" -> volumes::DeleteVolumeSnapshot;
+    LIST_PLUGINS = Get "/v1/plugins" -> Custom<Vec<waggon_protocol::views::PluginStub>>;
+    GET_PLUGIN = Get "/v1/plugin/csi/{}" -> volumes::GetPlugin;
+    CREATE_HOST_VOLUME = Put "/v1/volume/host/create" -> volumes::CreateHostVolume;
+    REGISTER_HOST_VOLUME = Put "/v1/volume/host/register" -> volumes::RegisterHostVolume;
+    GET_HOST_VOLUME = Get "/v1/volume/host/{}" -> volumes::GetHostVolume;
+    DELETE_HOST_VOLUME = Delete "/v1/volume/host/{}/delete" -> volumes::DeleteHostVolume;
+    DELETE_HOST_VOLUME_ALIAS = Delete "/v1/volume/host/{}" -> volumes::DeleteHostVolume;
+    EXPLAIN_HOST_VOLUME = Get "/v1/volume/host/{}/explain" -> explain::ExplainVolume;
+    LIST_STICKY_CLAIMS = Get "/v1/volumes/claims" -> volumes::ListStickyClaims;
+    DELETE_STICKY_CLAIM = Delete "/v1/volumes/claim/{}" -> volumes::DeleteStickyClaim;
 
     // Variables and root keys.
     LIST_VARIABLES = Get "/v1/vars" -> variables::ListVariables;

@@ -1,5 +1,4 @@
-//! Routes of Nomad for what waggon does not have. Each says so, and a listing of such things is
-//! empty, because tools ask for those in passing.
+//! Routes of Nomad for what waggon does not have. Each says so.
 
 use std::future::ready;
 
@@ -9,9 +8,6 @@ use crate::endpoints::Method;
 use crate::table::Table;
 
 const ABSENT: &[(&str, &str)] = &[
-    ("/v1/volume/{*}", "CSI or dynamic host volumes"),
-    ("/v1/volumes/{*}", "CSI or dynamic host volumes"),
-    ("/v1/plugin/{*}", "CSI plugins"),
     ("/v1/deployment/unblock/{}", "multiregion deployments"),
     ("/v1/agent/pprof/{*}", "Go profiler"),
     ("/v1/client/allocation/{}/snapshot", "route for Nomad's own agents to move a disk"),
@@ -20,9 +16,6 @@ const ABSENT: &[(&str, &str)] = &[
 ];
 
 pub(super) fn add(table: &mut Table) {
-    for pattern in ["/v1/volumes", "/v1/plugins"] {
-        table.custom(Method::Get, pattern, |http| ready(http.json(&[(); 0], None)));
-    }
     for &(pattern, what) in ABSENT {
         for method in [Method::Get, Method::Put, Method::Delete] {
             let refusal =

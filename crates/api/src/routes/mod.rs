@@ -21,6 +21,7 @@ mod services;
 mod tasks;
 mod variables;
 mod versions;
+mod volumes;
 
 use crate::endpoints::DESCRIBE_API;
 use crate::table::Table;
@@ -47,6 +48,7 @@ pub(crate) fn all() -> Table {
     services::add(&mut table);
     intentions::add(&mut table);
     versions::add(&mut table);
+    volumes::add(&mut table);
     tasks::add(&mut table);
     table.handle(
         DESCRIBE_API,

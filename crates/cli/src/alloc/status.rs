@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use waggon_api::endpoints::{GET_ALLOC, GET_ALLOC_STATS, LIST_ALLOCS};
+use waggon_model::job::VolumeType;
 use waggon_model::{ClientStatus, TaskName, TaskState};
 use waggon_protocol::usage::AllocStats;
 use waggon_protocol::views::{AllocView, PortView};
@@ -62,6 +63,7 @@ impl Command for Status {
         for (name, task) in tasks {
             output::heading(format_args!("Task {name:?} is {:?}", task.state.as_str()));
             self.show_resources(&alloc, name, stats.as_ref().and_then(Option::as_ref));
+            show_volumes(&alloc, name);
             show_events(task);
         }
         Ok(Exit::OK)
@@ -178,6 +180,25 @@ fn show_addresses(alloc: &AllocView) {
     });
     output::heading("Allocation Addresses:");
     output::table("Label|Dynamic|Address", rows);
+}
+
+fn show_volumes(alloc: &AllocView, task: &TaskName) {
+    let group = alloc.job.as_ref().and_then(|job| job.body.group(alloc.stub.task_group.as_str()));
+    let Some(group) = group else { return };
+    let task = group.tasks.iter().find(|own| own.name == *task);
+    for (kind, title) in [(VolumeType::Host, "Host Volumes:"), (VolumeType::Csi, "CSI Volumes:")] {
+        let mounts = task.into_iter().flat_map(|task| &task.volume_mounts);
+        let rows = Vec::from_iter(mounts.filter_map(|mount| {
+            let volume = group.volumes.get(&mount.volume).filter(|volume| volume.kind == kind)?;
+            let claimed = alloc.claimed_volumes.get(mount.volume.as_str());
+            let id = claimed.map_or(volume.source.as_str(), |id| id.as_str());
+            Some(row![mount.volume, id, mount.destination, mount.read_only || volume.read_only])
+        }));
+        if !rows.is_empty() {
+            output::heading(title);
+            output::table("Name|ID|Destination|Read Only", rows);
+        }
+    }
 }
 
 fn show_events(task: &TaskState) {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use waggon_api::endpoints::{GET_HOST_STATS, GET_NODE, LIST_NODES};
-use waggon_model::{Attributes, Capacity, NodeId, NodeStatus};
+use waggon_model::{Attributes, Capacity, Namespace, NodeId, NodeStatus};
 use waggon_protocol::usage::HostStats;
 use waggon_protocol::views::{AllocView, FlatResources, NodeStub, NodeView};
 
@@ -13,6 +13,8 @@ use crate::connection::{Body, Connection};
 use crate::format::{Format, Paging};
 use crate::listings;
 use crate::output::{self, Detail};
+use crate::volume::find::if_allowed;
+use crate::volume::status::list_csi;
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Status {
@@ -106,6 +108,11 @@ impl Status {
             Some(deadline) => format!("true; {} deadline", output::time(deadline)),
             None => "true; no deadline".to_owned(),
         });
+        // Only a node with a node plugin can have a CSI volume.
+        let listing = agent.in_namespace(&Namespace::new("*"));
+        let listed = (!node.node_plugins.is_empty())
+            .then(|| if_allowed(listing.csi_volumes().with("node_id", id).read()));
+        let volumes = listed.transpose()?.flatten().unwrap_or_default();
         output::facts([
             row!["ID", stub.id],
             row!["Name", stub.name],
@@ -115,6 +122,9 @@ impl Status {
             row!["Drain", drain.as_deref().unwrap_or("false")],
             row!["Eligibility", stub.scheduling_eligibility],
             row!["Status", stub.status],
+            row!["CSI Controllers", Vec::from_iter(node.controllers.keys().cloned()).join(",")],
+            row!["CSI Drivers", Vec::from_iter(node.node_plugins.keys().cloned()).join(",")],
+            row!["CSI Volumes", Vec::from_iter(volumes.iter().map(|it| &*it.id)).join(",")],
             row!["Host Volumes", stub.host_volumes.keys().cloned().collect::<Vec<_>>().join(",")],
             row!["Host Networks", node.host_networks.keys().cloned().collect::<Vec<_>>().join(",")],
             row!["Driver Status", healthy.collect::<Vec<_>>().join(",")],
@@ -123,6 +133,10 @@ impl Status {
             return Ok(());
         }
         if self.detail.verbose {
+            if !volumes.is_empty() {
+                output::heading("CSI Volumes");
+                list_csi(&volumes);
+            }
             show_setup(&node);
         }
         output::heading("Node Events");

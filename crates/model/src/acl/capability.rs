@@ -22,7 +22,7 @@ words!(
         /// Entering a task that has no isolation from its node.
         AllocNodeExec = "alloc-node-exec",
         AllocLifecycle = "alloc-lifecycle",
-        // These guard features that waggon lacks. Policies that name them still apply.
+        // These two guard features that waggon lacks. Policies that name them still apply.
         SentinelOverride = "sentinel-override",
         SubmitRecommendation = "submit-recommendation",
         CsiRegisterPlugin = "csi-register-plugin",
@@ -70,26 +70,33 @@ impl Capability {
     pub fn of_level(level: Level) -> Option<Vec<Self>> {
         use Capability::*;
         let scaling = [ListScalingPolicies, ReadScalingPolicy, ReadJobScaling];
-        let read = [&scaling[..], &[ListJobs, ParseJob, ReadJob]].concat();
+        let volumes = [CsiListVolume, CsiReadVolume, HostVolumeRead];
+        let read = [&scaling[..], &[ListJobs, ParseJob, ReadJob], &volumes].concat();
         let write = [SubmitJob, DispatchJob, ScaleJob, ReadLogs, ReadFs, AllocExec, AllocLifecycle];
+        // To register a host volume is to choose any path of a node, so no level includes it.
+        let storage = [CsiMountVolume, CsiWriteVolume, HostVolumeCreate, HostVolumeDelete];
         match level {
             Level::Deny => Some(vec![Deny]),
             Level::Scale => Some([&scaling[..], &[ScaleJob]].concat()),
             Level::Read => Some(read),
-            Level::Write => Some([&read[..], &write].concat()),
+            Level::Write => Some([&read[..], &write, &storage].concat()),
             Level::List => None,
         }
     }
 
-    /// The wider capability that also opens all that this one does.
-    pub(super) fn wider(self) -> Self {
+    /// The wider capabilities, each of which also opens all that this one does.
+    pub(super) fn wider(self) -> &'static [Self] {
+        use Capability::*;
         match self {
-            Self::ReadLogs => Self::ReadFs,
-            Self::ScaleJob | Self::ParseJob => Self::SubmitJob,
-            Self::ReadJobScaling | Self::ListScalingPolicies | Self::ReadScalingPolicy => {
-                Self::ReadJob
-            }
-            other => other,
+            ReadLogs => &[ReadFs],
+            ScaleJob | ParseJob => &[SubmitJob],
+            ReadJobScaling | ListScalingPolicies | ReadScalingPolicy => &[ReadJob],
+            CsiListVolume => &[CsiReadVolume, CsiMountVolume, CsiWriteVolume, ListJobs, ReadJob],
+            CsiReadVolume => &[CsiMountVolume, CsiWriteVolume, ReadJob],
+            HostVolumeRead => &[HostVolumeCreate, HostVolumeRegister, HostVolumeWrite],
+            HostVolumeCreate => &[HostVolumeRegister, HostVolumeWrite],
+            HostVolumeRegister | HostVolumeDelete => &[HostVolumeWrite],
+            _ => &[],
         }
     }
 }

@@ -65,6 +65,10 @@ fn holds<T: Ord + Default>(granted: Option<&BTreeSet<T>>, any_of: &[T]) -> bool 
     })
 }
 
+fn opens(granted: Option<&BTreeSet<Capability>>, capability: Capability) -> bool {
+    holds(granted, &[capability]) || holds(granted, capability.wider())
+}
+
 impl Grants {
     /// What every caller has while access control is off.
     pub fn everything() -> Self {
@@ -95,14 +99,13 @@ impl Grants {
     /// Tells whether the caller has this capability in the namespace.
     pub fn allows(&self, namespace: &Namespace, capability: Capability) -> bool {
         let granted = || closest(&self.rules.namespaces, namespace.as_str());
-        self.is_management || holds(granted(), &[capability, capability.wider()])
+        self.is_management || opens(granted(), capability)
     }
 
     /// Whether some namespace, which need not exist, would allow it.
     pub fn allows_somewhere(&self, capability: Capability) -> bool {
         let mut all = self.rules.namespaces.values();
-        self.is_management
-            || all.any(|granted| holds(Some(granted), &[capability, capability.wider()]))
+        self.is_management || all.any(|granted| opens(Some(granted), capability))
     }
 
     /// Whether anything at all is granted there, so that the caller may know of the namespace.
@@ -182,6 +185,12 @@ impl Grants {
         self.is_management || holds(closest(&self.rules.volumes, volume), any_of)
     }
 
+    /// Tells whether the caller may list CSI plugins, which is less than reading them.
+    pub fn lists_plugins(&self) -> bool {
+        self.allows_area(Area::Plugin, Access::Read)
+            || self.rules.areas.get(&Area::Plugin) == Some(&Level::List)
+    }
+
     /// Tells whether the caller has this access to an area outside namespaces, such as nodes.
     pub fn allows_area(&self, area: Area, access: Access) -> bool {
         self.is_management
@@ -237,6 +246,23 @@ mod tests {
     fn the_notes_on_imports_are_nobodys_variables() {
         let path = format!("{}acl/token/1", VariableKey::IMPORT_NOTES);
         assert!(!Grants::everything().allows_variable(&Namespace::default(), &path, List));
+    }
+
+    #[test]
+    fn no_level_lets_a_caller_run_a_plugin_or_choose_a_path_of_a_node() {
+        use Capability::*;
+        let asked = [CsiReadVolume, CsiWriteVolume, CsiRegisterPlugin];
+        let asked =
+            [&asked[..], &[HostVolumeCreate, HostVolumeRegister, HostVolumeDelete]].concat();
+        let opened = |granted: Vec<Capability>| {
+            let granted = granted.into_iter().collect();
+            Vec::from_iter(asked.iter().copied().filter(|it| opens(Some(&granted), *it)))
+        };
+        assert_eq!(opened(Capability::of_level(Level::Read).unwrap()), [CsiReadVolume]);
+        let write = opened(Capability::of_level(Level::Write).unwrap());
+        assert_eq!(write, [CsiReadVolume, CsiWriteVolume, HostVolumeCreate, HostVolumeDelete]);
+        assert_eq!(opened(vec![HostVolumeWrite]), asked[3..]);
+        assert_eq!(opened(vec![HostVolumeWrite, Deny]), []);
     }
 
     #[test]

@@ -49,6 +49,7 @@ pub use self::service::*;
 pub use self::sidecar::*;
 pub use self::task::*;
 pub use self::template::*;
+pub use self::validate::check_constraint;
 use crate::interpolation::Literal;
 use crate::schema::{Kind, Typed};
 use crate::{JobId, JobKey, Namespace, Region, not_interpolated, words};

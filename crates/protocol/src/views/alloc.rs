@@ -192,6 +192,9 @@ pub struct AllocView {
     pub previous_allocation: Option<AllocId>,
     #[serde(default)]
     pub network_status: NetworkStatusView,
+    /// The ID of each CSI volume and dynamic host volume that it has, by the label of its block.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub claimed_volumes: BTreeMap<SmolStr, SmolStr>,
     pub alloc_modify_index: u64,
 }
 
@@ -231,6 +234,9 @@ impl AllocView {
                 address: inside.map(|network| network.address),
                 dns: (),
             },
+            claimed_volumes: (alloc.held.volumes.iter())
+                .map(|claim| (claim.label.clone(), claim.volume.clone()))
+                .collect(),
             alloc_modify_index: alloc.assign_index,
             stub,
         }

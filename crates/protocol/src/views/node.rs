@@ -8,10 +8,10 @@ use smol_str::SmolStr;
 use waggon_model::serde_forms::{empty_if_none, null_if_empty, rfc3339};
 use waggon_model::{
     Attributes, CpuMhz, DEFAULT_HOST_NETWORK, DiskMb, Drain, DrainPhase, DriverStatus, Eligibility,
-    HostAddress, HostVolume, MemoryMb, Node, NodeId, NodeInfo, NodeStatus, PortSet, Timestamp,
+    HostAddress, MemoryMb, Node, NodeId, NodeInfo, NodeStatus, PortSet, Timestamp,
 };
 
-use super::{FlatResources, NetworkView};
+use super::{FlatResources, NetworkView, PluginOnNode};
 
 /// A node as a listing shows it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct NodeStub {
     pub status_description: String,
     pub drivers: BTreeMap<SmolStr, DriverStatus>,
     #[serde(with = "null_if_empty")]
-    pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+    pub host_volumes: BTreeMap<SmolStr, NodeVolume>,
     pub last_drain: Option<LastDrain>,
     #[serde(default, with = "null_if_empty")]
     pub attributes: Attributes,
@@ -43,6 +43,17 @@ pub struct NodeStub {
     pub reserved_resources: Option<NodeResources>,
     pub create_index: u64,
     pub modify_index: u64,
+}
+
+/// A host volume of a node: one from its configuration, or a dynamic one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct NodeVolume {
+    pub path: String,
+    pub read_only: bool,
+    /// Only a dynamic volume has an ID.
+    #[serde(rename = "ID", default, skip_serializing_if = "str::is_empty")]
+    pub id: SmolStr,
 }
 
 /// A node in full.
@@ -65,6 +76,10 @@ pub struct NodeView {
     pub host_networks: BTreeMap<SmolStr, HostNetworkView>,
     #[serde(default, with = "null_if_empty")]
     pub unmatched_host_networks: Vec<UnmatchedNetworkView>,
+    #[serde(rename = "CSIControllerPlugins", default, with = "null_if_empty")]
+    pub controllers: BTreeMap<SmolStr, PluginOnNode>,
+    #[serde(rename = "CSINodePlugins", default, with = "null_if_empty")]
+    pub node_plugins: BTreeMap<SmolStr, PluginOnNode>,
     pub drain_strategy: Option<DrainStrategy>,
     /// When the status last changed, in seconds since 1970.
     pub status_updated_at: i64,
@@ -214,6 +229,10 @@ impl NodeStub {
         let info = &node.info;
         let default_ip =
             || info.networks.addresses_of(DEFAULT_HOST_NETWORK).next().map(|address| address.ip);
+        let volumes = info.host_volumes.iter().map(|(name, it)| {
+            let (path, id) = (it.path.clone(), SmolStr::default());
+            (name.clone(), NodeVolume { path, read_only: it.read_only, id })
+        });
         Self {
             id: info.id,
             address: info.http.map(|http| http.socket().ip()).or_else(default_ip),
@@ -227,7 +246,7 @@ impl NodeStub {
             status: node.status,
             status_description: String::new(),
             drivers: info.drivers.clone(),
-            host_volumes: info.host_volumes.clone(),
+            host_volumes: volumes.collect(),
             last_drain: node.drain.as_ref().map(last_drain),
             attributes: Attributes::new(),
             node_resources: None,
@@ -286,6 +305,12 @@ impl NodeView {
             reserved: info.reserved.into(),
             host_networks: host_networks(info),
             unmatched_host_networks: unmatched.collect(),
+            controllers: (info.storage.controllers.iter())
+                .map(|(id, it)| (id.clone(), PluginOnNode::controller(node, id, it)))
+                .collect(),
+            node_plugins: (info.storage.nodes.iter())
+                .map(|(id, it)| (id.clone(), PluginOnNode::node(node, id, it)))
+                .collect(),
             drain_strategy: node.active_drain().map(drain_strategy),
             status_updated_at: node.status_time.as_seconds(),
             events: events.collect(),

@@ -3,11 +3,13 @@
 //! A reader is only an index into that history, so a stalled one costs nothing. One that asks for changes
 //! which are gone, or falls that far behind, is told so.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use serde_json::json;
+use serde_json::{Value, json};
+use smol_str::SmolStr;
 use waggon_model::acl::{AccessRecord, Holder};
 use waggon_model::job::Job;
 use waggon_model::{Namespace, Node};
@@ -21,6 +23,7 @@ use waggon_state::{Change, Delta, State};
 
 use crate::Server;
 use crate::handlers::views::{alloc_view, eval_view};
+use crate::handlers::volumes::{csi_view, host_view, plugin_stub};
 use crate::server::lanes::{caller_of, is_remote, ready_to_send};
 use crate::store::{HistoryEntry, SMALL_BYTES, Subject};
 
@@ -57,13 +60,35 @@ fn check_topics(request: &WatchEvents, grants: &Grants) -> Result<(), Error> {
     let is_open = |topic| match topic {
         Topic::Node => Need::Nodes(Access::Read).is_met_by(grants, None),
         Topic::NodePool => grants.is_management || !grants.rules.pools.is_empty(),
+        Topic::CsiPlugin => Need::ReadPlugins.is_met_by(grants, None),
         _ if is_about_access(topic) => grants.is_management,
-        _ => Need::Listing(&request.scope, Capability::ReadJob).is_met_by(grants, None),
+        _ => Need::Listing(&request.scope, capability_for(topic)).is_met_by(grants, None),
     };
-    let any = || [Topic::Job, Topic::Node, Topic::NodePool].into_iter().any(is_open);
+    let any = || {
+        use Topic::*;
+        [Job, Node, NodePool, CsiVolume, CsiPlugin, HostVolume].into_iter().any(is_open)
+    };
     match request.wanted.iter().all(|(topic, _)| topic.map_or_else(any, is_open)) {
         true => Ok(()),
         false => Err(Error::denied()),
+    }
+}
+
+/// Gives what a caller needs in a namespace to see its events of this topic.
+fn capability_for(topic: Topic) -> Capability {
+    match topic {
+        Topic::CsiVolume => Capability::CsiReadVolume,
+        Topic::HostVolume => Capability::HostVolumeRead,
+        _ => Capability::ReadJob,
+    }
+}
+
+/// Gives the member of an event's payload that holds the object.
+fn member_of(topic: Topic) -> &'static str {
+    match topic {
+        Topic::CsiVolume | Topic::HostVolume => "Volume",
+        Topic::CsiPlugin => "Plugin",
+        _ => topic.as_str(),
     }
 }
 
@@ -74,7 +99,8 @@ fn is_about_access(topic: Topic) -> bool {
 
 fn may_see(grants: &Grants, topic: Topic, namespace: Option<&Namespace>, key: &str) -> bool {
     match (namespace, topic) {
-        (Some(namespace), _) => grants.allows(namespace, Capability::ReadJob),
+        (Some(namespace), _) => grants.allows(namespace, capability_for(topic)),
+        (None, Topic::CsiPlugin) => Need::ReadPlugins.is_met_by(grants, None),
         (None, Topic::Node) => Need::Nodes(Access::Read).is_met_by(grants, None),
         (None, Topic::NodePool) => grants.allows_pool(key, PoolAccess::Read),
         (None, _) => grants.is_management,
@@ -140,12 +166,7 @@ fn events_of(
     grants: &Grants,
 ) -> Vec<Event> {
     let (index, mut jobs) = (entry.commit.index, entry.jobs.iter());
-    let events = entry.commit.changes.iter().filter_map(|change| {
-        let job = matches!(change, Change::Job(_))
-            .then(|| jobs.next())
-            .flatten()
-            .and_then(Option::as_ref);
-        let (topic, kind, namespace, keys) = describe(change)?;
+    let event = |(topic, kind, namespace, keys): Description<'_>, payload: &dyn Fn() -> Value| {
         let fits = |(wanted, key): &(Option<Topic>, Option<String>)| {
             wanted.is_none_or(|wanted| wanted == topic)
                 && key.as_ref().is_none_or(|key| keys.contains(key))
@@ -163,15 +184,46 @@ fn events_of(
             namespace: namespace.map(Namespace::to_string).unwrap_or_default(),
             filter_keys: keys[1..].to_vec(),
             index,
-            payload: json!({topic.as_str(): payload(state, change, job)}),
+            payload: json!({member_of(topic): payload()}),
         })
-    });
-    events.collect()
+    };
+    let mut events = Vec::new();
+    for change in entry.commit.changes.iter() {
+        let job = matches!(change, Change::Job(_))
+            .then(|| jobs.next())
+            .flatten()
+            .and_then(Option::as_ref);
+        let own = describe(change);
+        events.extend(own.and_then(|own| event(own, &|| payload(state, grants, change, job))));
+        for id in changed_plugins(change) {
+            let description = (Topic::CsiPlugin, "CSIPluginUpdated", None, vec![id.to_string()]);
+            events.extend(event(description, &|| json!(plugin_stub(state, id))));
+        }
+    }
+    events
 }
 
-/// Returns a change's topic, type, namespace and keys, the first of which is its own, or `None` if
-/// it is no event.
-fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>, Vec<String>)> {
+/// A plugin has no row of its own. It changes when one of its nodes reports so, or changes status.
+fn changed_plugins(change: &Change) -> BTreeSet<&SmolStr> {
+    let Change::Node(delta) = change else { return BTreeSet::new() };
+    let sides = [delta.before(), delta.after()];
+    let storages = sides.into_iter().flatten().map(|node| &node.info.storage);
+    let ids = storages.flat_map(|storage| storage.nodes.keys().chain(storage.controllers.keys()));
+    let has_changed = |id: &&SmolStr| {
+        let [before, after] = sides.map(|side| {
+            let (node, storage) = side.map(|node| (node, &node.info.storage))?;
+            Some((node.status, storage.nodes.get(*id), storage.controllers.get(*id)))
+        });
+        before != after
+    };
+    ids.filter(has_changed).collect()
+}
+
+/// An event's topic, type, namespace and keys, the first of which is its own.
+type Description<'a> = (Topic, &'static str, Option<&'a Namespace>, Vec<String>);
+
+/// Describes a change, or returns `None` if it is no event.
+fn describe(change: &Change) -> Option<Description<'_>> {
     Some(match change {
         Change::Job(delta) => {
             let (record, before) = (delta.row(), delta.before().map(|record| record.current.index));
@@ -263,8 +315,24 @@ fn describe(change: &Change) -> Option<(Topic, &'static str, Option<&Namespace>,
                 vec![delta.row().key().1.into()],
             )
         }
-        Change::CsiVolume(_) | Change::HostVolume(_) | Change::StickyClaim(_) => return None,
-        Change::Attachment(_) | Change::VolumeUser(_) | Change::Claims(_) => return None,
+        Change::CsiVolume(delta) => {
+            let kind = delta.after().map_or("CSIVolumeDeregistered", |_| "CSIVolumeRegistered");
+            let spec = &delta.row().spec;
+            let keys = [&spec.key.id, &spec.name, &spec.plugin].map(SmolStr::to_string);
+            (Topic::CsiVolume, kind, Some(&spec.key.namespace), keys.into())
+        }
+        Change::Attachment(delta) => {
+            let (volume, plugin) = (&delta.row().volume, &delta.row().plugin);
+            let keys = [&volume.id, plugin].map(SmolStr::to_string);
+            (Topic::CsiVolume, "CSIVolumeClaim", Some(&volume.namespace), keys.into())
+        }
+        Change::HostVolume(delta) => {
+            let kind = delta.after().map_or("HostVolumeDeleted", |_| "HostVolumeRegistered");
+            let (key, spec) = (&delta.row().key, &delta.row().spec);
+            let keys = [&key.id, &spec.name, &spec.plugin].map(SmolStr::to_string);
+            (Topic::HostVolume, kind, Some(&key.namespace), keys.into())
+        }
+        Change::StickyClaim(_) | Change::VolumeUser(_) | Change::Claims(_) => return None,
         Change::Summary(_) | Change::Settings => return None,
         Change::JoinToken(_) | Change::Enrolment(_) => return None,
         Change::Server(_) | Change::AgentService(_) => return None,
@@ -282,7 +350,7 @@ fn node_event(delta: &Delta<Node>) -> &'static str {
     }
 }
 
-fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json::Value {
+fn payload(state: &State, grants: &Grants, change: &Change, job: Option<&Arc<Job>>) -> Value {
     match change {
         Change::Job(delta) => {
             let facts = JobFacts::of(delta.row(), &delta.row().current);
@@ -296,28 +364,30 @@ fn payload(state: &State, change: &Change, job: Option<&Arc<Job>>) -> serde_json
         Change::Service(delta) => json!(waggon_protocol::services::InstanceView::of(delta.row())),
         Change::Node(delta) => json!(NodeView::of(delta.row())),
         Change::Pool(delta) => json!(delta.row()),
+        Change::CsiVolume(delta) => json!(csi_view(state, grants, delta.row())),
+        Change::Attachment(delta) => {
+            json!(state.csi_volume(&delta.row().volume).map(|it| csi_view(state, grants, it)))
+        }
+        Change::HostVolume(delta) => json!(host_view(state, grants, delta.row())),
         Change::Access(delta) => match &**delta.row() {
             AccessRecord::Token(token) => json!(token.without_secret()),
             AccessRecord::Policy(policy) => json!(policy.written),
             AccessRecord::Role(role) => json!(role),
             AccessRecord::AuthMethod(method) => json!(method.clone().redacted()),
             AccessRecord::BindingRule(rule) => json!(rule),
-            AccessRecord::Quota(_) | AccessRecord::Namespace(_) => serde_json::Value::Null,
+            AccessRecord::Quota(_) | AccessRecord::Namespace(_) => Value::Null,
         },
         Change::Variable(_)
         | Change::RootKey(_)
         | Change::Intention(_)
         | Change::JoinToken(_)
         | Change::Enrolment(_)
-        | Change::CsiVolume(_)
-        | Change::HostVolume(_)
         | Change::StickyClaim(_)
-        | Change::Attachment(_)
         | Change::VolumeUser(_)
         | Change::Claims(_)
         | Change::Summary(_)
         | Change::Settings
         | Change::Server(_)
-        | Change::AgentService(_) => serde_json::Value::Null,
+        | Change::AgentService(_) => Value::Null,
     }
 }

@@ -46,6 +46,7 @@ impl Server {
             .count();
         metrics.gauge("nomad.nomad.heartbeat", &none, [("active", ready as f64)]);
         measure_work(&state, metrics);
+        measure_storage(&state, metrics);
         state.jobs().for_each(|job| measure_job(&state, job, metrics, with_dispatched_jobs));
     }
 }
@@ -74,6 +75,35 @@ fn measure_work(state: &State, metrics: &mut Metrics) {
         &none,
         [("total_ready", ready as f64), ("total_waiting", waiting as f64)],
     );
+}
+
+fn measure_storage(state: &State, metrics: &mut Metrics) {
+    for id in state.plugin_ids() {
+        let counts = crate::handlers::volumes::plugin_stub(state, id).counts;
+        metrics.gauge(
+            "waggon.csi_plugin",
+            &labels([("plugin", id)]),
+            [
+                ("controllers_healthy", counts.controllers_healthy.into()),
+                ("controllers_expected", counts.controllers_expected.into()),
+                ("nodes_healthy", counts.nodes_healthy.into()),
+                ("nodes_expected", counts.nodes_expected.into()),
+            ],
+        );
+    }
+    let failing_csi = state.csi_volumes(None).filter(|volume| {
+        let mut attachments = state.attachments_of(&volume.spec.key);
+        !volume.errors.is_empty() || attachments.any(|attachment| !attachment.errors.is_empty())
+    });
+    let failing_host = (state.host_volumes(None))
+        .filter(|volume| !volume.errors.is_empty() || state.host_volume_trouble(volume).is_some());
+    for (kind, total, failing) in [
+        ("csi", state.csi_volumes(None).count(), failing_csi.count()),
+        ("host", state.host_volumes(None).count(), failing_host.count()),
+    ] {
+        let counts = [("total", total as f64), ("failing", failing as f64)];
+        metrics.gauge("waggon.volumes", &labels([("type", &kind)]), counts);
+    }
 }
 
 fn measure_job(state: &State, record: &JobRecord, metrics: &mut Metrics, with_dispatched: bool) {

@@ -33,6 +33,7 @@ mod storage_link;
 mod variables;
 mod versions;
 mod views;
+mod volumes;
 
 use waggon_protocol::Router;
 
@@ -65,4 +66,5 @@ pub(crate) fn route(router: &mut Router<Server>) {
     storage_link::route(router);
     variables::route(router);
     versions::route(router);
+    volumes::route(router);
 }

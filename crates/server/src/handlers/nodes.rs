@@ -14,6 +14,7 @@ use waggon_state::{Command, DrainOrder, State, Table};
 
 use crate::Server;
 use crate::handlers::views::{Detail, alloc_stub_weight, alloc_view};
+use crate::handlers::volumes::add_dynamic_volumes;
 use crate::server::listing::{Listing, Rows, walk_of};
 use crate::server::reads::ReadRoutes;
 use crate::store::Subject;
@@ -21,10 +22,13 @@ use crate::store::Subject;
 pub(crate) fn route(router: &mut Router<Server>) {
     router.on(update);
     router.rows(|_| Subject::Table(Table::Nodes), list);
-    router.read(
+    router.list(
         |request: &GetNode| Subject::Node(request.0),
-        |state, request| {
-            Ok(NodeView::of(state.node(request.0).ok_or_else(|| Error::not_found("node"))?))
+        |state, request, grants| {
+            let node = state.node(request.0).ok_or_else(|| Error::not_found("node"))?;
+            let mut view = NodeView::of(node);
+            add_dynamic_volumes(state, grants, &mut view.stub);
+            Ok(view)
         },
     );
     router.rows(|request: &ListNodeAllocs| Subject::AllocsOn(request.0), allocs);
@@ -61,7 +65,7 @@ fn holdings(state: &State, _: &ListHoldings, grants: &Grants) -> Result<Vec<Hold
 fn list<'a>(
     state: &'a State,
     request: &'a ListNodes,
-    _: &'a Grants,
+    grants: &'a Grants,
     page: &'a Page,
 ) -> Result<Listing<'a, Vec<NodeStub>>, Error> {
     if request.pool.as_ref().is_some_and(|pool| state.pool(pool).is_none()) {
@@ -70,6 +74,7 @@ fn list<'a>(
     let pool = request.pool.as_ref().filter(|pool| *pool != ALL_POOLS);
     let stub = |node: &Arc<Node>| {
         let mut stub = NodeStub::of(node);
+        add_dynamic_volumes(state, grants, &mut stub);
         let os = node.info.attributes.get_key_value("os.name").filter(|_| request.with_os);
         stub.attributes.extend(os.map(|(key, value)| (key.clone(), value.clone())));
         Some(if request.with_resources { stub.with_resources(&node.info) } else { stub })

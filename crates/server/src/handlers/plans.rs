@@ -24,6 +24,7 @@ pub(crate) fn route(router: &mut Router<Server>) {
         let PlanJob { namespace, job, with_diff } = request.request;
         let grants = request.grants;
         let admitted = server.admit(namespace, job, &request.options).await?;
+        crate::handlers::volumes::check_csi_use(&grants, &admitted.job)?;
         server.cluster.read_barrier().await?;
         let (state, now, seed) = (server.founded().await?, server.platform().now(), server.seed());
         let planning = Box::new(move || {

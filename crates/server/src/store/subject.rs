@@ -29,6 +29,8 @@ pub(crate) enum Subject {
     Variable(waggon_model::VariableKey),
     /// A volume of either kind, with its claims and attachments.
     Volume(VolumeKey),
+    /// All volumes, and the nodes, on which their health and their plugins depend.
+    Storage,
 }
 
 impl Subject {
@@ -36,6 +38,7 @@ impl Subject {
         match self {
             Self::Everything => state.index(),
             Self::Volume(_) => state.table_index(Table::Volumes),
+            Self::Storage => state.table_index(Table::Volumes).max(state.table_index(Table::Nodes)),
             Self::Table(table) => state.table_index(*table),
             Self::Job(job) => state.index_of_row(state.job(job).map(|record| record.modify_index)),
             Self::Summary(job) => {
@@ -81,7 +84,7 @@ impl Subject {
             }
             Self::Everything | Self::Table(_) | Self::Job(_) | Self::Summary(_) => false,
             Self::Alloc(_) | Self::Eval(_) | Self::Deployment(_) => false,
-            Self::Node(_) | Self::Variable(_) | Self::Volume(_) => false,
+            Self::Node(_) | Self::Variable(_) | Self::Volume(_) | Self::Storage => false,
         }
     }
 
@@ -90,7 +93,7 @@ impl Subject {
         let is_light = |revision| state.revision_weight(revision) <= SMALL_BYTES;
         let has_light_job = |job| state.job(job).is_none_or(|job| is_light(job.current.revision));
         match self {
-            Self::Everything | Self::Table(_) | Self::Volume(_) => false,
+            Self::Everything | Self::Table(_) | Self::Volume(_) | Self::Storage => false,
             Self::Job(job) | Self::Summary(job) => has_light_job(job),
             Self::AllocsOf(job) | Self::EvalsOf(job) | Self::DeploymentsOf(job) => {
                 has_light_job(job) && !self.has_many_rows(state)
@@ -109,6 +112,9 @@ impl Subject {
     pub(crate) fn each_touched_by(change: &Change, mut each: impl FnMut(Self)) {
         each(Self::Everything);
         each(Self::Table(change.table()));
+        if matches!(change.table(), Table::Volumes | Table::Nodes) {
+            each(Self::Storage);
+        }
         match change {
             Change::Job(delta) => {
                 let job = &delta.row().key;

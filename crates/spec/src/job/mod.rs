@@ -5,7 +5,7 @@
 
 mod flaws;
 mod json;
-mod rewrite;
+pub(crate) mod rewrite;
 
 use waggon_model::job::{Job, JobDraft, Problem};
 use waggon_model::schema::{Key, Path, Step};

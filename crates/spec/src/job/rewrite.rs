@@ -8,7 +8,7 @@ use crate::document::{Data, Entry, Form};
 use crate::placed::{Fields, Placed, Shape};
 use crate::source::Fault;
 
-pub(super) const LANGUAGE: &Language = &Language {
+pub(crate) const LANGUAGE: &Language = &Language {
     rewrite,
     has_own_label: |key| key == Task::SCALING_POLICIES,
     is_unchecked: |block, dialect| {

@@ -16,6 +16,7 @@ pub(crate) mod node;
 mod search;
 mod servers;
 mod services;
+mod storage;
 mod token;
 pub(crate) mod variables;
 mod versions;
@@ -51,6 +52,7 @@ pub(crate) async fn render(context: &PageContext) -> Rendered {
         ["variables", "var", ..] => variables::show(context).boxed(),
         ["variables"] => variables::list(context, &[]).boxed(),
         ["variables", "path", prefix @ ..] => variables::list(context, prefix).boxed(),
+        ["storage" | "csi", rest @ ..] => storage::show(context, rest).boxed(),
         ["namespaces"] => namespaces::list(context).boxed(),
         ["settings", ..] => token::page(context).boxed(),
         ["search"] => search::results(context).boxed(),

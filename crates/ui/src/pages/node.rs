@@ -132,6 +132,13 @@ async fn overview(context: &PageContext, node: &NodeView) -> Result<Markup, Erro
     let volumes = stub.host_volumes.iter().map(|(name, volume)| {
         row![name, code(&volume.path), if volume.read_only { "read" } else { "read and write" }]
     });
+    let plugins = [("controller", &node.controllers), ("node", &node.node_plugins)];
+    let plugins = Vec::from_iter(plugins.iter().flat_map(|(part, all)| {
+        all.iter().map(move |(id, copy)| {
+            let health = badge(if copy.healthy { "healthy" } else { "unhealthy" });
+            row![link(context.to(paths::plugin(id)), id), part, health, copy.health_description]
+        })
+    }));
     let events = node.events.iter().rev().map(|event| {
         row![event.timestamp.map(moment).unwrap_or_default(), event.subsystem, event.message]
     });
@@ -142,6 +149,7 @@ async fn overview(context: &PageContext, node: &NodeView) -> Result<Markup, Erro
         (section("Allocations", super::alloc::list(context, allocs.iter().map(|alloc| &alloc.stub).collect())))
         (section("Drivers", table("Driver|Status|Description", drivers)))
         @if !stub.host_volumes.is_empty() { (section("Host volumes", table("Name|Path|Access", volumes))) }
+        @if !plugins.is_empty() { (section("CSI plugins", table("Plugin|Type|Status|Description", plugins))) }
         (section("Events", table("When, in UTC|Subsystem|What happened", events)))
         (folded("meta", "Metadata", pairs(&node.meta)))
         (folded("attributes", "Attributes", pairs(&stub.attributes)))

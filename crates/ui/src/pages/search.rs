@@ -12,7 +12,7 @@ use crate::parts::*;
 use crate::paths;
 
 /// The kinds of match, in the order shown, each with its heading.
-const KINDS: [(&str, &str); 10] = [
+const KINDS: [(&str, &str); 13] = [
     ("jobs", "Jobs"),
     ("nodes", "Nodes"),
     ("services", "Services"),
@@ -20,6 +20,9 @@ const KINDS: [(&str, &str); 10] = [
     ("tasks", "Tasks"),
     ("allocs", "Allocations"),
     ("vars", "Variables"),
+    ("volumes", "CSI volumes"),
+    ("host_volumes", "Host volumes"),
+    ("plugins", "CSI plugins"),
     ("namespaces", "Namespaces"),
     ("images", "Images"),
     ("commands", "Commands"),
@@ -30,6 +33,9 @@ fn page_of_match(kind: &str, FuzzyMatch { name, scope }: &FuzzyMatch) -> String 
         ("nodes", [id]) => format!("/ui/clients/{id}"),
         ("allocs", [.., id]) => format!("/ui/allocations/{id}"),
         ("vars", [namespace, path]) => paths::variable(&Namespace::new(namespace), path),
+        ("volumes", [namespace, id]) => paths::volume("csi", namespace, id),
+        ("host_volumes", [namespace, id]) => paths::volume("host", namespace, id),
+        ("plugins", _) => paths::plugin(name),
         (_, [namespace, job, ..]) => paths::job(&Namespace::new(namespace), &JobId::new(job)),
         _ => paths::jobs(name),
     }

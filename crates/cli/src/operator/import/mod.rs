@@ -7,6 +7,7 @@ mod additions;
 mod jobs;
 mod notes;
 mod records;
+mod volumes;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -75,9 +76,15 @@ impl Source {
             [StatusCode::NOT_FOUND, StatusCode::NOT_IMPLEMENTED].contains(&refused.status)
                 || refused.message.contains("ACL support disabled")
         };
-        match self.read(path, namespace) {
+        let answer = self.0.query(path).with_some("namespace", namespace).send();
+        // Nomad answers a kind of volume that it does not know with no body.
+        let read = answer.and_then(|answer| match &*answer.bytes()? {
+            [] => Ok(None),
+            json => Ok(serde_json::from_slice::<Option<_>>(json)?),
+        });
+        match read.context("the source") {
             Err(error) if error.downcast_ref().is_some_and(is_absent) => Ok(Vec::new()),
-            read => Ok(serde_json::from_value::<Option<_>>(read?)?.unwrap_or_default()),
+            read => Ok(read?.unwrap_or_default()),
         }
     }
 }
@@ -196,6 +203,7 @@ impl Command for Import {
         let mut run = Importer { source, here: agent, start, is_dry, forced, gone, tally };
         run.import_records(now);
         run.import_variables();
+        run.import_volumes();
         run.import_jobs();
         for (name, _) in std::mem::take(&mut run.forced).into_iter().filter(|(_, is_met)| !is_met) {
             run.tell(&format!("-force {name:?}"), Err(anyhow!("the source has nothing so named")));

@@ -1,4 +1,4 @@
-//! Brings over all but jobs: pools, namespaces, access control and variables.
+//! Brings over all but jobs and volumes: pools, namespaces, access control and variables.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value, json};
@@ -108,7 +108,7 @@ const KINDS: &[Kind] = &[
 ];
 
 /// Returns the value without what is unset, which two servers may spell differently.
-fn pruned(value: &Value) -> Option<Value> {
+pub(super) fn pruned(value: &Value) -> Option<Value> {
     match value {
         Value::Object(members) => {
             let members =

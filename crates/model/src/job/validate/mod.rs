@@ -98,6 +98,17 @@ fn is_plain_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
 }
 
+/// Checks a constraint that is outside a job, such as a host volume's.
+pub fn check_constraint(constraint: &Constraint) -> Result<(), String> {
+    let (mut problems, patterns) = (Problems::default(), &mut placement::Patterns::default());
+    let path = &mut Path::default();
+    placement::constraint(
+        &mut At { path, added: 0, problems: &mut problems, patterns },
+        constraint,
+    );
+    problems.errors.first().map_or(Ok(()), |problem| Err(problem.to_string()))
+}
+
 pub(super) fn job(job: &Job, problems: &mut Problems) {
     let patterns = &mut placement::Patterns::default();
     let at = &mut At { path: &mut Path::default(), added: 0, problems, patterns };

@@ -77,8 +77,9 @@ fn check_length(what: &str, text: &str) -> Result<(), Error> {
     }
 }
 
-/// Refuses a job that mounts a host volume which its submitter may not.
+/// Refuses a job that mounts a volume, or runs a CSI plugin, which its submitter may not.
 pub(crate) fn check_volumes(grants: &Grants, job: &Job) -> Result<(), Error> {
+    crate::handlers::volumes::check_csi_use(grants, job)?;
     let volumes = job.groups.iter().flat_map(|group| group.volumes.values());
     for volume in volumes.filter(|volume| volume.kind == VolumeType::Host) {
         let may_mount = |name: &str| grants.allows_volume(name, volume.read_only);

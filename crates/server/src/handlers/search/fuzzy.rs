@@ -11,7 +11,9 @@ use waggon_protocol::search::{FuzzyMatch, FuzzyMatches, FuzzySearch, Search, Sea
 use waggon_protocol::{Allowed, Answer, Capability, Error, Grants, Options, Payload};
 use waggon_state::State;
 
-use super::{MOST_MATCHES, contexts, find, known_jobs};
+use super::{
+    MOST_MATCHES, contexts, find, is_left_out, known_csi_volumes, known_host_volumes, known_jobs,
+};
 use crate::Server;
 use crate::server::lanes::{answer_in, is_remote};
 use crate::store::Subject;
@@ -107,6 +109,17 @@ impl BestMatches {
                     .filter(|name| grants.allows_pool(name, waggon_protocol::PoolAccess::Read));
                 names.for_each(|name| self.offer(kind, name, &[]));
             }
+            SearchContext::Plugins => state.plugin_ids().for_each(|id| self.offer(kind, id, &[])),
+            SearchContext::Volumes => {
+                for key in known_csi_volumes(state, scope, grants).map(|volume| &volume.spec.key) {
+                    self.offer(kind, &key.id, &[&key.namespace, &key.id]);
+                }
+            }
+            SearchContext::HostVolumes => {
+                for volume in known_host_volumes(state, scope, grants) {
+                    self.offer(kind, &volume.spec.name, &[&volume.key.namespace, &volume.key.id]);
+                }
+            }
             // These have only an ID, of which the start must match.
             _ => {
                 let found = find(state, request, grants, context);
@@ -144,6 +157,9 @@ pub(super) async fn search(
             let (text, most) = (request.text.to_lowercase(), limits.most_matches);
             let mut best = BestMatches { text, most, kinds: BTreeMap::new(), is_truncated: false };
             best.search(&state, &request, &grants, context);
+            if is_left_out(&request, context, !best.kinds.is_empty()) {
+                continue;
+            }
             reply.truncations.insert(context, best.is_truncated);
             for (kind, found) in best.kinds {
                 reply.matches.insert(kind.into(), found.into_iter().map(|found| found.2).collect());

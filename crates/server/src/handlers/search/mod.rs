@@ -5,6 +5,7 @@ mod fuzzy;
 use std::sync::Arc;
 
 use waggon_model::acl::Area;
+use waggon_model::storage::{CsiVolume, DynamicVolume};
 use waggon_model::{IdPrefix, JobKey, JobRecord};
 use waggon_protocol::search::{Matches, Search, SearchContext};
 use waggon_protocol::versions::ListScalingPolicies;
@@ -39,6 +40,7 @@ fn contexts(request: &Search, grants: &Grants) -> Result<Vec<SearchContext>, Err
         Variables,
         Plugins,
         Volumes,
+        HostVolumes,
     ];
     all.retain(|&context| {
         request.context.is_none_or(|only| only == context) && may_search(request, grants, context)
@@ -50,6 +52,9 @@ fn search(state: &State, request: &Search, grants: &Grants) -> Result<Matches, E
     let mut reply = Matches { index: state.index(), ..Matches::default() };
     for context in contexts(request, grants)? {
         let mut found = find(state, request, grants, context);
+        if is_left_out(request, context, !found.is_empty()) {
+            continue;
+        }
         reply.truncations.insert(context, found.len() > MOST_MATCHES);
         found.truncate(MOST_MATCHES);
         reply.matches.insert(context, found);
@@ -70,6 +75,30 @@ fn known_jobs<'a>(
     listed(Capability::ListJobs).chain(only_read)
 }
 
+fn known_csi_volumes<'a>(
+    state: &'a State,
+    scope: &Scope,
+    grants: &'a Grants,
+) -> impl Iterator<Item = &'a Arc<CsiVolume>> + use<'a> {
+    let all = state.csi_volumes(scope.only());
+    all.filter(|volume| grants.allows(&volume.spec.key.namespace, Capability::CsiListVolume))
+}
+
+fn known_host_volumes<'a>(
+    state: &'a State,
+    scope: &Scope,
+    grants: &'a Grants,
+) -> impl Iterator<Item = &'a Arc<DynamicVolume>> + use<'a> {
+    let all = state.host_volumes(scope.only());
+    all.filter(|volume| grants.allows(&volume.key.namespace, Capability::HostVolumeRead))
+}
+
+/// An agent of an earlier release cannot read a reply that names this context, so one that was not
+/// asked for is left out unless it has a match.
+fn is_left_out(request: &Search, context: SearchContext, has_matches: bool) -> bool {
+    context == SearchContext::HostVolumes && request.context.is_none() && !has_matches
+}
+
 fn may_search(request: &Search, grants: &Grants, context: SearchContext) -> bool {
     let holds = |capability| Need::Listing(&request.scope, capability).is_met_by(grants, None);
     match context {
@@ -79,11 +108,12 @@ fn may_search(request: &Search, grants: &Grants, context: SearchContext) -> bool
         SearchContext::Namespaces => grants.is_management || !grants.rules.namespaces.is_empty(),
         SearchContext::ScalingPolicies => holds(Capability::ListScalingPolicies),
         SearchContext::Variables => grants.lists_variables(request.scope.only()),
-        SearchContext::Plugins
-        | SearchContext::Volumes
-        | SearchContext::Evals
-        | SearchContext::Allocs
-        | SearchContext::Deployments => holds(Capability::ReadJob),
+        SearchContext::Plugins => grants.lists_plugins(),
+        SearchContext::Volumes => holds(Capability::CsiListVolume),
+        SearchContext::HostVolumes => holds(Capability::HostVolumeRead),
+        SearchContext::Evals | SearchContext::Allocs | SearchContext::Deployments => {
+            holds(Capability::ReadJob)
+        }
     }
 }
 
@@ -129,7 +159,17 @@ fn find(
                     .map(|policy| policy.id),
             )
         }
-        (SearchContext::Plugins | SearchContext::Volumes, _) => Vec::new(),
+        (SearchContext::Plugins, _) => {
+            first(state.plugin_ids().filter(|id| id.starts_with(prefix)))
+        }
+        (SearchContext::Volumes, _) => {
+            let keys = known_csi_volumes(state, scope, grants).map(|volume| &volume.spec.key);
+            first(keys.map(|key| &key.id).filter(|id| id.starts_with(prefix)))
+        }
+        (SearchContext::HostVolumes, _) => {
+            let ids = known_host_volumes(state, scope, grants).map(|volume| &volume.key.id);
+            first(ids.filter(|id| id.starts_with(prefix)))
+        }
         (SearchContext::NodePools, _) => {
             let names =
                 state.pools().map(|pool| &pool.name).filter(|name| name.starts_with(prefix));
