@@ -30,7 +30,7 @@ def validate(agent, *blocks):
         ("comand", block('task "main"', block("config", comand="/bin/true"), driver="exec")),
         ("template", UNCLOSED),
         ("nosuch", task("true", template("{{ nosuch 1 }}"))),
-        ("csi", task("true", block("csi_plugin", id="a", type="node", mount_dir="/a"))),
+        ("schedule", task("true", block("schedule", block("cron", start="0 9 * * *", end="0 17")))),
     ],
     ids=["exec-key", "template", "function", "absent-feature"],
 )

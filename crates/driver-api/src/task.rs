@@ -60,6 +60,13 @@ pub struct TaskSpec {
     pub limits: Limits,
     pub stop: Stop,
     pub mounts: Vec<Mount>,
+    /// The volumes that the task gets as block devices.
+    #[serde(default)]
+    pub block_devices: Vec<Mount>,
+    /// The directory in which a storage plugin mounts volumes. If the task may mount at all, its mounts
+    /// there reach the host, and it sees the host's `/dev`.
+    #[serde(default)]
+    pub plugin_dir: Option<Mount>,
     pub names: Names,
     /// The task's network. `None` means the host's.
     pub network: Option<OwnNetwork>,
@@ -72,6 +79,13 @@ impl TaskSpec {
     /// Where the log files go. A task can write beside it, so open it without following a link.
     pub fn log_dir(&self) -> PathBuf {
         self.shared_dir.join("logs")
+    }
+
+    /// Returns the mount of `plugin_dir` for a task that may mount, or may not.
+    pub fn plugin_mount(&self, may_mount: bool) -> Option<Mount> {
+        let propagation =
+            if may_mount { Propagation::Bidirectional } else { Propagation::HostToTask };
+        self.plugin_dir.clone().map(|dir| Mount { propagation, ..dir })
     }
 }
 
@@ -182,6 +196,8 @@ mod tests {
             limits: Limits { cores: vec![1], ..Limits::default() },
             stop: Stop { signal: Some(Signal::KILL), timeout: Duration::from_secs(5) },
             mounts: Vec::new(),
+            block_devices: Vec::new(),
+            plugin_dir: None,
             names: Names { task: "web".into(), ..Names::default() },
             network: None,
             ports: vec![Port { label: "http".into(), host, to: 80, is_own: false }],

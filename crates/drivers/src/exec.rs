@@ -189,14 +189,19 @@ impl Exec {
             return Err(StartError::Config(why.to_owned()));
         }
         self.options.denied_ids.check(task.user.as_ref())?;
+        let may_mount = bounding.contains(CapabilitySet::SYS_ADMIN);
+        let plugin_dir = task.plugin_mount(may_mount);
+        let host_devices = may_mount && plugin_dir.is_some();
         let mut files = self.name_files(task)?;
         let chroot_env = self.chroot_env_beside(&files);
         // A mount point in the task's own `etc` would turn the host's into a snapshot.
         let shows_hosts =
             self.chroot_env.get(Path::new("/etc")).is_some_and(|target| target == "/etc")
                 && Path::new(HOSTS_RESOLV_CONF).symlink_metadata().is_ok();
-        let is_laid_over =
-            |file: &mut Mount| shows_hosts && file.task_path == Path::new(HOSTS_RESOLV_CONF);
+        // Laying it over keeps a spare copy in the task's own `/dev`.
+        let is_laid_over = |file: &mut Mount| {
+            shows_hosts && !host_devices && file.task_path == Path::new(HOSTS_RESOLV_CONF)
+        };
         let resolv_conf = files.extract_if(.., is_laid_over).next().map(|file| file.host_path);
         let jail = Some(Jail {
             root: task.task_dir.clone(),
@@ -204,7 +209,9 @@ impl Exec {
             chroot_env,
             resolv_conf,
             private_paths: self.private_paths.clone(),
-            mounts: [files, task.mounts.clone()].concat(),
+            mounts: [files, task.mounts.clone(), Vec::from_iter(plugin_dir)].concat(),
+            block_devices: task.block_devices.clone(),
+            host_devices,
             private_pids,
             private_ipc,
             bounding_capabilities: bounding.bits(),

@@ -105,7 +105,7 @@ impl RawExec {
             Some(CgroupVersion::V1) => config.v1_cgroups,
             Some(CgroupVersion::V2) | None => Vec::from_iter(config.v2_cgroup),
         };
-        if !task.mounts.is_empty() {
+        if !task.mounts.is_empty() || !task.block_devices.is_empty() {
             let why = "raw_exec cannot mount volumes; use the exec driver, or the host's path";
             return Err(StartError::Config(why.to_owned()));
         }

@@ -91,6 +91,8 @@ impl Node {
             limits: Limits { memory_max_bytes: Some(32 << 20), ..Limits::default() },
             stop: Stop { signal: "usr1".parse().ok(), timeout: Duration::from_millis(200) },
             mounts: Vec::new(),
+            block_devices: Vec::new(),
+            plugin_dir: None,
             names: waggon_drivers::Names::default(),
             network: None,
             ports: Vec::new(),

@@ -47,6 +47,8 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("network_record", waggon_network::fuzz::network_record),
     ("cni_config", |input| as_text(input, waggon_network::fuzz::cni_config)),
     ("conntrack_tuple", waggon_network::fuzz::conntrack_tuple),
+    ("csi_reply", |input| waggon_csi::fuzz::reply(input) > 0),
+    ("csi_journal", waggon_csi::fuzz::journal),
     ("resolv_conf", |input| as_text(input, text::resolv_conf)),
     ("archive", disk::archive),
     ("sticky_disk", disk::sticky_disk),

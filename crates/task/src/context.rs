@@ -2,6 +2,7 @@
 //!
 //! Templates, credentials, the network and the runner all read a task through this.
 
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use waggon_allocdir::{AllocDir, TaskPaths};
@@ -13,6 +14,8 @@ use waggon_node::NodeDescription;
 
 use crate::assigned::Assigned;
 use crate::env::{EnvConfig, EnvInputs, ExposedSecrets, TaskEnv};
+
+const CSI_ENDPOINT: &str = "CSI_ENDPOINT";
 
 /// What the node adds to the environment of each of its tasks.
 pub struct NodeEnv {
@@ -46,6 +49,7 @@ pub struct TaskContext {
     pub stop_signal: Option<Signal>,
     events: Arc<dyn EventSink>,
     secrets: OnceLock<Arc<dyn SecretSource>>,
+    csi_endpoint: OnceLock<String>,
     /// The task's position in its group.
     index: usize,
 }
@@ -68,6 +72,7 @@ impl TaskContext {
             stop_signal: None,
             events,
             secrets: OnceLock::new(),
+            csi_endpoint: OnceLock::new(),
             index,
         }
     }
@@ -87,6 +92,13 @@ impl TaskContext {
         let _ = self.secrets.set(secrets);
     }
 
+    /// Has [`Self::env`] name the socket of the task's storage plugin, unless the job does that itself.
+    pub fn set_csi_socket(&self, socket: &Path) {
+        if !self.task().env.contains_key(CSI_ENDPOINT) {
+            let _ = self.csi_endpoint.set(format!("unix://{}", socket.display()));
+        }
+    }
+
     /// Builds the environment. It is not kept, because it is most of what a task would cost here.
     pub fn env(&self) -> TaskEnv {
         let mut env = TaskEnv::build(&EnvInputs {
@@ -101,6 +113,7 @@ impl TaskContext {
             isolation: self.isolation,
             user: self.user.as_ref().filter(|_| !self.task().user.is_empty()),
         });
+        env.variables.extend(self.csi_endpoint.get().map(|it| (CSI_ENDPOINT.into(), it.clone())));
         if let Some(secrets) = self.secrets.get() {
             env.add_secrets(self.task(), secrets.exposed());
         }

@@ -198,6 +198,16 @@ pub fn checks_unhealthy(why: &str, deadline: Duration) -> TaskEvent {
     event("Alloc Unhealthy", format!("By healthy_deadline of {}, {why}", go(deadline)), &[])
 }
 
+/// The task's storage plugin answers.
+pub fn plugin_healthy(id: &str) -> TaskEvent {
+    TaskEvent { kind: "Plugin became healthy".into(), ..setup(format_args!("plugin: {id}")) }
+}
+
+/// The task's storage plugin no longer answers.
+pub fn plugin_unhealthy(why: &str) -> TaskEvent {
+    TaskEvent { kind: "Plugin became unhealthy".into(), ..setup(format_args!("Error: {why}")) }
+}
+
 /// A service could not be registered or served.
 pub fn service_failure(why: &str) -> TaskEvent {
     event("Service Failure", why, &[])

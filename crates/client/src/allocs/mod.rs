@@ -73,6 +73,10 @@ impl LocalAlloc {
         self.desired.borrow().assigned.clone()
     }
 
+    pub(crate) fn has_csi_plugin(&self) -> bool {
+        self.desired.borrow().assigned.group().tasks.iter().any(|task| task.csi_plugin.is_some())
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         self.report.borrow().status.has_ended()
     }

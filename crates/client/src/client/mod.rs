@@ -173,7 +173,11 @@ impl Client {
         self.hang_up.cancel();
         self.dns.leave_no_standby();
         while self.handlers.allocs.has_work() {
-            let all = self.handlers.allocs.all();
+            // Storage plugins go last, since they unmount the volumes of the others.
+            let mut all = self.handlers.allocs.all();
+            if all.iter().any(|local| !local.has_ended() && !local.has_csi_plugin()) {
+                all.retain(|local| !local.has_csi_plugin());
+            }
             all.iter().for_each(|local| local.want(Wanted::Gone));
             join_all(all.iter().map(|local| local.ended())).await;
         }

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use waggon_allocdir::Watcher;
 use waggon_credentials::{CredentialStore, describe_vault};
+use waggon_csi::{Layout, Plugins, Volumes};
 use waggon_drivers::RunId;
 use waggon_host::networks::{Leases, OwnAddresses, set_networks};
 use waggon_host::stats::HostMeter;
@@ -44,8 +45,8 @@ use crate::requests::{self, Handlers};
 use crate::runner::Runners;
 use crate::session::{self, Session};
 use crate::steps::{
-    AnyStep, ArtifactStep, CredentialStep, MeshStep, NetworkStep, PayloadStep, TaskDirStep,
-    TemplateStep, VolumeStep,
+    AnyStep, ArtifactStep, CredentialStep, CsiPluginStep, CsiVolumeStep, MeshStep, NetworkStep,
+    PayloadStep, TaskDirStep, TemplateStep, VolumeStep,
 };
 use crate::sticky_disks::StickyDisks;
 use crate::store::{self, Store, Stored};
@@ -71,6 +72,9 @@ struct Parts {
     credentials: Arc<CredentialStore>,
     dns: Arc<TaskDns>,
     watcher: Arc<Watcher>,
+    csi_layout: Layout,
+    csi_plugins: Arc<Plugins>,
+    csi_volumes: Arc<Volumes>,
 }
 
 pub(super) async fn start(
@@ -99,6 +103,7 @@ pub(super) async fn start(
     runners.start(parts.allocs.restore(stored));
     parts.background.spawn_graceful(|shutdown| parts.dns.clone().serve(standby, shutdown));
     NetworkStep::sweep(&parts.networks, &parts.allocs).await;
+    parts.csi_volumes.sweep(|alloc| parts.allocs.is_live(alloc));
     parts.start_loops(leases, handlers.collector.clone());
     let monitor = DriverMonitor {
         description: parts.description.clone(),
@@ -151,12 +156,17 @@ impl Parts {
             }),
             Box::new(CredentialStep(self.credentials.clone())),
             Box::new(MeshStep { link: self.link.clone(), addresses: self.addresses.subscribe() }),
+            Box::new(CsiPluginStep {
+                layout: self.csi_layout.clone(),
+                plugins: self.csi_plugins.clone(),
+            }),
             Box::new(PayloadStep),
             Box::new(ArtifactStep { config: config.artifact.clone(), memory: Default::default() }),
             Box::new(TemplateStep {
                 engine: Arc::new(engine),
                 credentials: self.credentials.clone(),
             }),
+            Box::new(CsiVolumeStep(self.csi_volumes.clone())),
             Box::new(VolumeStep { host_volumes: config.host_volumes.clone() }),
         ]
     }
@@ -232,7 +242,17 @@ impl Parts {
                 runtime: runtime.clone(),
             }),
         );
+        let csi_layout =
+            Layout::new(&config.state_dir).map_err(StartError::at(&config.state_dir))?;
+        let csi_plugins = Arc::new(Plugins::new(description.clone(), background.clone()));
+        let boot = platform.machine.boot_id().map(Into::into);
+        let csi_volumes =
+            Volumes::open(csi_layout.clone(), csi_plugins.clone(), link.clone(), boot);
+        let csi_volumes = Arc::new(csi_volumes.map_err(StartError::at(&config.state_dir))?);
         Ok(Self {
+            csi_layout,
+            csi_plugins,
+            csi_volumes,
             config,
             platform,
             background,
@@ -304,6 +324,8 @@ impl Parts {
             host: HostMeter::new(self.config.alloc_dir.clone()),
             watcher: self.watcher.clone(),
             background: self.background.clone(),
+            csi_plugins: self.csi_plugins.clone(),
+            csi_volumes: self.csi_volumes.clone(),
             disable_remote_exec: self.config.disable_remote_exec,
         }
     }

@@ -1,5 +1,6 @@
 //! The requests that a client serves.
 
+mod csi;
 mod exec;
 pub(crate) mod stats;
 
@@ -41,6 +42,8 @@ pub(crate) struct Handlers {
     pub host: HostMeter,
     pub watcher: Arc<Watcher>,
     pub background: Background,
+    pub csi_plugins: Arc<waggon_csi::Plugins>,
+    pub csi_volumes: Arc<waggon_csi::Volumes>,
     pub disable_remote_exec: bool,
 }
 
@@ -99,6 +102,7 @@ pub(crate) fn router() -> Router<Handlers> {
         Ok(())
     });
     router.on(apply_meta);
+    csi::route(&mut router);
     router
 }
 

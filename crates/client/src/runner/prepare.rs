@@ -107,6 +107,8 @@ impl Runners {
             resolvers: Default::default(),
             network: None,
             mounts: Vec::new(),
+            block_devices: Vec::new(),
+            plugin_dir: None,
             limits: limits(context, self.max_processes),
             stop: Stop {
                 signal: context.stop_signal,

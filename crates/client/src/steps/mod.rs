@@ -11,6 +11,8 @@
 
 mod artifacts;
 mod credentials;
+mod csi_plugin;
+mod csi_volumes;
 mod erased;
 mod mesh;
 mod network;
@@ -20,16 +22,20 @@ mod templates;
 mod volumes;
 
 use std::error::Error;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use waggon_drivers::{Handle, TaskSpec};
 use waggon_model::job::TextMap;
+use waggon_model::storage::Claim;
 use waggon_task::{Failure, TaskContext, TaskEnv};
 use waggon_task_templates::{Change, Rendered};
 
 pub(crate) use self::artifacts::ArtifactStep;
 pub(crate) use self::credentials::CredentialStep;
+pub(crate) use self::csi_plugin::CsiPluginStep;
+pub(crate) use self::csi_volumes::CsiVolumeStep;
 pub(crate) use self::erased::AnyStep;
 pub(crate) use self::mesh::MeshStep;
 pub(crate) use self::network::{NetworkStep, served_alloc};
@@ -86,6 +92,8 @@ pub(crate) struct Preparation {
     pub variables: TextMap,
     /// What the task's templates have written, which the runner stores.
     pub rendered: Vec<Rendered>,
+    /// The group's CSI volumes, each with the host's path at which it is mounted.
+    pub csi_mounts: Vec<(Claim, PathBuf)>,
 }
 
 impl Preparation {

@@ -1,6 +1,7 @@
 //! A task's `volume_mount` blocks, from the host volumes in the node's config.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use smol_str::SmolStr;
 use waggon_drivers::{Mount, Propagation, TaskSpec};
@@ -35,17 +36,22 @@ impl VolumeStep {
         let volume = volume.ok_or_else(|| {
             Failure::permanent(format!("this node has no host volume {source:?}"))
         })?;
-        Ok(Mount {
-            host_path: volume.path.clone().into(),
-            task_path: mount.destination.clone().into(),
-            read_only: volume.read_only || claim.read_only || mount.read_only,
-            selinux_label: Some(mount.selinux_label.clone()).filter(|label| !label.is_empty()),
-            propagation: match mount.propagation_mode {
-                PropagationMode::Private => Propagation::Private,
-                PropagationMode::HostToTask => Propagation::HostToTask,
-                PropagationMode::Bidirectional => Propagation::Bidirectional,
-            },
-        })
+        Ok(task_mount(mount, volume.path.clone().into(), volume.read_only || claim.read_only))
+    }
+}
+
+/// Returns what a `volume_mount` block makes of a volume at `host_path`.
+pub(super) fn task_mount(block: &VolumeMount, host_path: PathBuf, read_only: bool) -> Mount {
+    Mount {
+        host_path,
+        task_path: block.destination.clone().into(),
+        read_only: read_only || block.read_only,
+        selinux_label: Some(block.selinux_label.clone()).filter(|label| !label.is_empty()),
+        propagation: match block.propagation_mode {
+            PropagationMode::Private => Propagation::Private,
+            PropagationMode::HostToTask => Propagation::HostToTask,
+            PropagationMode::Bidirectional => Propagation::Bidirectional,
+        },
     }
 }
 
@@ -67,7 +73,9 @@ impl Step for VolumeStep {
         spec: &mut TaskSpec,
     ) -> Result<(), Failure> {
         for mount in &env.resolved(&start.task.task().volume_mounts) {
-            spec.mounts.push(self.mount(&start.task, mount, env)?);
+            if !start.csi_mounts.iter().any(|(claim, _)| claim.label == mount.volume) {
+                spec.mounts.push(self.mount(&start.task, mount, env)?);
+            }
         }
         Ok(())
     }

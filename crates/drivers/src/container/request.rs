@@ -292,13 +292,20 @@ impl RequestBuilder<'_> {
         &self,
         config: &mut TaskConfig,
         task: &TaskSpec,
-        files: Vec<Mount>,
+        mut files: Vec<Mount>,
     ) -> Result<(), StartError> {
+        let may_mount = config.host.privileged == Some(true)
+            || config.cap_add.is_some_and(|added| added.contains(CapabilitySet::SYS_ADMIN));
+        let plugin_dir = task.plugin_mount(may_mount);
+        files.extend(plugin_dir.as_ref().filter(|_| may_mount).map(|_| volumes::host_devices()));
+        for device in &task.block_devices {
+            config.host.devices.get_or_insert_default().push(volumes::block_device(device));
+        }
         let volumes = Volumes { options: self.options, task };
         let binds = volumes.binds(&config.volumes, config.host.volume_driver.is_some());
         let mut binds = binds.map_err(|why| self.refuse("volumes", why))?;
         let plain = task.mounts.iter().filter(|mount| mount.selinux_label.is_none());
-        let mut mounts: Vec<_> = plain.map(volumes::bind).collect();
+        let mut mounts: Vec<_> = plain.chain(&plugin_dir).map(volumes::bind).collect();
         binds.extend(task.mounts.iter().filter_map(volumes::relabelled));
         for mount in config.mounts.drain(..) {
             mounts.push(volumes.mount(mount).map_err(|why| self.refuse("mount", why))?);

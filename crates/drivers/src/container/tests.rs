@@ -38,6 +38,8 @@ fn task(alloc: &Path, config: &Value) -> TaskSpec {
         },
         stop: Stop { signal: "usr1".parse().ok(), timeout: Duration::from_millis(1500) },
         mounts: Vec::new(),
+        block_devices: Vec::new(),
+        plugin_dir: None,
         names: Names {
             alloc: "a1".into(),
             task: "web".into(),

@@ -6,8 +6,8 @@
 use std::path::{Component, Path, PathBuf};
 
 use bollard::models::{
-    Mount, MountBindOptions, MountBindOptionsPropagationEnum as Spread, MountTmpfsOptions,
-    MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig,
+    DeviceMapping, Mount, MountBindOptions, MountBindOptionsPropagationEnum as Spread,
+    MountTmpfsOptions, MountType, MountVolumeOptions, MountVolumeOptionsDriverConfig,
 };
 
 use super::ContainerOptions;
@@ -172,6 +172,26 @@ pub(super) fn bind(mount: &crate::Mount) -> Mount {
         read_only: Some(mount.read_only),
         bind_options: Some(MountBindOptions { propagation, ..MountBindOptions::default() }),
         ..Mount::default()
+    }
+}
+
+/// The host's `/dev`, in which a storage plugin finds the disks that are attached later.
+pub(super) fn host_devices() -> crate::Mount {
+    crate::Mount {
+        host_path: "/dev".into(),
+        task_path: "/dev".into(),
+        read_only: false,
+        propagation: Propagation::Private,
+        selinux_label: None,
+    }
+}
+
+/// Unlike a mount of its node, this lets a container that is not privileged open a device.
+pub(super) fn block_device(device: &crate::Mount) -> DeviceMapping {
+    DeviceMapping {
+        path_on_host: Some(device.host_path.display().to_string()),
+        path_in_container: Some(target(device)),
+        cgroup_permissions: Some(if device.read_only { "r" } else { "rw" }.to_owned()),
     }
 }
 

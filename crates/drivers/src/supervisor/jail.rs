@@ -3,8 +3,9 @@
 //! A small init process builds them and holds them. The task is its sibling, not PID 1, so it gets
 //! signals as any process does.
 //!
-//! Promise: every mount lives in the task's own namespace and ends with it. Paths below the root
-//! are resolved inside it, so no link that the task left there leads out.
+//! Promise: every mount lives in the task's own namespace and ends with it, except those that a
+//! storage plugin makes for the host. Paths below the root are resolved inside it, so no link that
+//! the task left there leads out.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, OsStr, OsString};
@@ -16,7 +17,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use libc::{MOUNT_ATTR_NODEV, MOUNT_ATTR_NOSUID, MOUNT_ATTR_RDONLY};
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, Dev, FileType, Mode, OFlags};
 use rustix::mount::{
     self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
@@ -27,14 +28,15 @@ use super::launch::{Outcome, step};
 use super::private::PrivatePaths;
 use super::resolv_conf;
 use super::wire::Jail;
-use crate::Propagation;
 use crate::sys::{self, SingleThreaded};
+use crate::{Mount, Propagation};
 
 /// No mount lets a device node work, so `mknod` gives a task that runs as root nothing.
 const WRITABLE: u64 = MOUNT_ATTR_NODEV | MOUNT_ATTR_NOSUID;
 const READ_ONLY: u64 = WRITABLE | MOUNT_ATTR_RDONLY;
 const PRIVATE: u64 = MountPropagationFlags::PRIVATE.bits() as u64;
 const FOLLOWS_HOST: u64 = MountPropagationFlags::DOWNSTREAM.bits() as u64;
+const DEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NOEXEC);
 pub(super) const PLAIN: MountFlags =
     MountFlags::NOSUID.union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
@@ -105,13 +107,19 @@ fn build(alone: SingleThreaded, jail: &Jail) -> io::Result<()> {
     let mut namespaces = UnshareFlags::NEWNS;
     namespaces.set(UnshareFlags::NEWIPC, jail.private_ipc);
     step("make a mount namespace", alone.unshare(namespaces))?;
+    // A copy that is made now stays a peer of the host's mount.
+    let copy = |volume: &Mount| match volume.propagation {
+        Propagation::Bidirectional => copy_tree(open(&volume.host_path)?.as_fd()).map(Some),
+        Propagation::Private | Propagation::HostToTask => Ok(None),
+    };
+    let peers = step("share a mount with the host", jail.mounts.iter().map(copy).collect())?;
     let one_way = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
     step("keep mounts from the host", mount::mount_change("/", one_way))?;
 
     let root = step("open the task's directory", open(&jail.root))?;
     bind(root.as_fd(), &jail.root, WRITABLE, PRIVATE)?;
     let (host_root, root) = (open(Path::new("/"))?, open(&jail.root)?);
-    let sources = HostMounts::open(jail)?;
+    let sources = HostMounts::open(jail, peers)?;
 
     change_root(&root)?;
     sources.mount(jail)?;
@@ -139,20 +147,29 @@ struct HostMounts<'a> {
     system: Vec<(OwnedFd, PathBuf, &'a Path)>,
     private: PrivatePaths,
     volumes: Vec<OwnedFd>,
+    /// For each volume that is bidirectional, the tree of mounts to attach.
+    peers: Vec<Option<OwnedFd>>,
+    /// The number of each block device.
+    block_devices: Vec<Dev>,
+    host_devices: Option<OwnedFd>,
     resolv_conf: Option<OwnedFd>,
     shared: OwnedFd,
     sys: OwnedFd,
 }
 
 impl<'a> HostMounts<'a> {
-    fn open(jail: &'a Jail) -> io::Result<Self> {
+    fn open(jail: &'a Jail, peers: Vec<Option<OwnedFd>>) -> io::Result<Self> {
         let required = |path: &Path| step(format!("open {}", path.display()), open(path));
         // The default `chroot_env` lists directories that only some distributions have.
         let present = jail.chroot_env.iter().filter(|(source, _)| source.exists());
         let system = present
             .map(|(source, target)| Ok((required(source)?, source.canonicalize()?, &**target)));
         let volumes = jail.mounts.iter().map(|volume| required(&volume.host_path));
+        let number = |device: &Mount| Ok(rustix::fs::fstat(required(&device.host_path)?)?.st_rdev);
         Ok(Self {
+            peers,
+            block_devices: jail.block_devices.iter().map(number).collect::<io::Result<_>>()?,
+            host_devices: jail.host_devices.then(|| required(Path::new("/dev"))).transpose()?,
             system: system.collect::<io::Result<_>>()?,
             private: step(
                 "find the agent's own files",
@@ -173,11 +190,26 @@ impl<'a> HostMounts<'a> {
         }
         bind(self.shared.as_fd(), Path::new("/alloc"), WRITABLE, PRIVATE)?;
         step("fill /dev", mount_devices(self.resolv_conf.as_ref()))?;
-
-        let mut volumes: Vec<_> = jail.mounts.iter().zip(&self.volumes).collect();
-        volumes.sort_by_key(|(volume, _)| &volume.task_path);
         let mut covered = BTreeSet::new();
-        for (volume, source) in volumes {
+        for (index, (device, number)) in
+            jail.block_devices.iter().zip(&self.block_devices).enumerate()
+        {
+            let target = Path::new("/").join(&device.task_path);
+            let made = make_block_device(&target, *number, device.read_only, index);
+            step(format!("make {} for a volume", target.display()), made)?;
+            covered.insert(target);
+        }
+        step(
+            "seal /dev",
+            mount::mount_remount("/dev", DEV | MountFlags::BIND | MountFlags::RDONLY, ""),
+        )?;
+        if let Some(devices) = &self.host_devices {
+            bind(devices.as_fd(), Path::new("/dev"), MOUNT_ATTR_NOSUID, FOLLOWS_HOST)?;
+        }
+
+        let mut volumes: Vec<_> = jail.mounts.iter().zip(&self.volumes).zip(&self.peers).collect();
+        volumes.sort_by_key(|((volume, _), _)| &volume.task_path);
+        for ((volume, source), peer) in volumes {
             let target = Path::new("/").join(&volume.task_path);
             let made = make_mount_point(&target, kind_of(source.as_fd())?.is_dir());
             step(format!("make {} for a volume", target.display()), made)?;
@@ -186,7 +218,10 @@ impl<'a> HostMounts<'a> {
                 Propagation::Private => PRIVATE,
                 Propagation::HostToTask | Propagation::Bidirectional => FOLLOWS_HOST,
             };
-            bind(source.as_fd(), &target, access, propagation)?;
+            match peer {
+                Some(tree) => step(format!("mount {}", target.display()), attach(tree, &target))?,
+                None => bind(source.as_fd(), &target, access, propagation)?,
+            }
             covered.insert(target);
         }
 
@@ -304,20 +339,41 @@ pub(super) fn bind_read_only(source: BorrowedFd<'_>, target: &Path) -> io::Resul
 }
 
 fn bind(source: BorrowedFd<'_>, target: &Path, access: u64, propagation: u64) -> io::Result<()> {
-    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let copy = copy | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE;
-    let attach = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
     let mounted = || {
-        let tree = mount::open_tree(source, c"", copy)?;
+        let tree = copy_tree(source)?;
         sys::restrict_mounts(tree.as_fd(), access, propagation)?;
-        io::Result::Ok(mount::move_mount(&tree, c"", CWD, target, attach)?)
+        attach(&tree, target)
     };
     step(format!("mount {}", target.display()), mounted())
 }
 
+fn copy_tree(source: BorrowedFd<'_>) -> io::Result<OwnedFd> {
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let copy = copy | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE;
+    Ok(mount::open_tree(source, c"", copy)?)
+}
+
+fn attach(tree: &OwnedFd, target: &Path) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    Ok(mount::move_mount(tree, c"", CWD, target, flags)?)
+}
+
+/// Device nodes work only in `/dev`, so one that belongs elsewhere is made there and then mounted.
+fn make_block_device(target: &Path, number: Dev, read_only: bool, index: usize) -> io::Result<()> {
+    let is_in_dev = target.starts_with("/dev");
+    let node = if is_in_dev { target.to_owned() } else { format!("/dev/volume{index}").into() };
+    make_mount_point(node.parent().unwrap_or(&node), true)?;
+    let mode = Mode::from(if read_only { 0o444 } else { 0o666 });
+    rustix::fs::mknodat(CWD, &node, FileType::BlockDevice, mode, number)?;
+    if !is_in_dev {
+        make_mount_point(target, false)?;
+        bind(open(&node)?.as_fd(), target, MOUNT_ATTR_NOSUID | MOUNT_ATTR_RDONLY, PRIVATE)?;
+    }
+    Ok(())
+}
+
 fn mount_devices(resolv_conf: Option<&OwnedFd>) -> io::Result<()> {
-    let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
-    mount::mount("tmpfs", "/dev", "tmpfs", flags, c"mode=755,size=64k")?;
+    mount::mount("tmpfs", "/dev", "tmpfs", DEV, c"mode=755,size=64k")?;
     let dev = Path::new("/dev");
     for (name, major, minor) in DEVICES {
         let (kind, number) = (FileType::CharacterDevice, rustix::fs::makedev(major, minor));
@@ -331,10 +387,9 @@ fn mount_devices(resolv_conf: Option<&OwnedFd>) -> io::Result<()> {
         bind_read_only(file.as_fd(), Path::new(resolv_conf::SPARE))?;
     }
     fs::create_dir("/dev/pts")?;
-    mount::mount("devpts", "/dev/pts", "devpts", flags, c"newinstance,ptmxmode=666,mode=620")?;
+    mount::mount("devpts", "/dev/pts", "devpts", DEV, c"newinstance,ptmxmode=666,mode=620")?;
     fs::create_dir("/dev/shm")?;
-    mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777,size=65536k")?;
-    Ok(mount::mount_remount("/dev", flags | MountFlags::BIND | MountFlags::RDONLY, "")?)
+    Ok(mount::mount("shm", "/dev/shm", "tmpfs", PLAIN, c"mode=1777,size=65536k")?)
 }
 
 fn mount_proc() -> io::Result<()> {

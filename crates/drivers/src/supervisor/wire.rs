@@ -91,6 +91,11 @@ pub(crate) struct Jail {
     #[serde(default)]
     pub private_paths: Vec<PathBuf>,
     pub mounts: Vec<Mount>,
+    #[serde(default)]
+    pub block_devices: Vec<Mount>,
+    /// The task sees the host's `/dev` in place of one of its own.
+    #[serde(default)]
+    pub host_devices: bool,
     /// A host path, for where `chroot_env` shows the host's `/etc`.
     #[serde(default)]
     pub resolv_conf: Option<PathBuf>,

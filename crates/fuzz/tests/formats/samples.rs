@@ -19,6 +19,13 @@ use crate::kinds::variant_of;
 const TEXTS: &str = include_str!("samples/texts.txt");
 /// The sample values, by target. `$ID` and `$SERVER` stand for what many of them need.
 const VALUES: &str = include_str!("samples/values.json");
+/// A volume with its context and place, a page of snapshots, capabilities, and a node's ID and limit.
+const CSI_REPLIES: [&[u8]; 4] = [
+    b"\x0a\x17\x08\x01\x12\x01v\x1a\x06\x0a\x01k\x12\x01v\x2a\x08\x0a\x06\x0a\x01z\x12\x01a",
+    b"\x0a\x0d\x0a\x0b\x08\x01\x12\x01s\x22\x04\x08\x05\x10\x01\x12\x01t",
+    b"\x0a\x04\x0a\x02\x08\x01\x0a\x04\x0a\x02\x08\x03",
+    b"\x0a\x04node\x10\x08",
+];
 
 pub(crate) fn of(target: &str) -> Vec<Vec<u8>> {
     let samples = match target {
@@ -45,6 +52,7 @@ pub(crate) fn of(target: &str) -> Vec<Vec<u8>> {
         "network_record" => files("data/client/networks/*.json"),
         "container_output" => vec![b"\x01\0\0\0\0\0\0\x03out\x02\0\0\0\0\0\0\x03err".into()],
         "conntrack_tuple" => vec![conntrack_tuple()],
+        "csi_reply" => CSI_REPLIES.map(Vec::from).into(),
         "archive" => vec![tar(), zip()],
         "sticky_disk" => vec![sticky_disk()],
         "dns_packet" => texts(target).iter().map(|name| dns_query(name)).collect(),

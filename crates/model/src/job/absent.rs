@@ -56,7 +56,6 @@ const IN_JOB: &[Row<Job>] = &[
 
 #[rustfmt::skip]
 const IN_GROUP: &[Row<Group>] = &[
-    (Group::VOLUMES, "CSI volumes", Blocks, |group| has_volume(group, VolumeType::Csi)),
     (Group::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |group| is_tuned(&group.consul)),
     (Group::SECRETS, "secret plugins", Blocks, |group| !group.secrets.iter().all(Secret::is_built_in)),
 ];
@@ -65,7 +64,6 @@ const IN_GROUP: &[Row<Group>] = &[
 const IN_TASK: &[Row<Task>] = &[
     (Task::TEMPLATES, "some template functions that read Consul or Vault", Blocks, |task| task.templates.iter().any(Template::uses_absent_function)),
     (Task::VAULT, "a second Vault cluster", Blocks, |task| task.vault.as_ref().is_some_and(|vault| !["", "default"].contains(&vault.cluster.as_str()))),
-    (Task::CSI_PLUGIN, "CSI plugins", Blocks, |task| task.csi_plugin.is_some()),
     (Task::SCALING_POLICIES, "scaling of a task's resources", Ignored, |task| !task.scaling_policies.is_empty()),
     (Task::CONSUL, "Consul namespaces, partitions and clusters", Ignored, |task| is_tuned(&task.consul)),
     (Task::SCHEDULE, "task schedules", Blocks, |task| task.schedule.is_some()),
@@ -98,10 +96,6 @@ const IN_SERVICE: &[Row<Service>] = &[
 
 fn is_tuned<T: Default + PartialEq>(block: &Option<T>) -> bool {
     block.as_ref().is_some_and(|block| *block != T::default())
-}
-
-fn has_volume(group: &Group, kind: VolumeType) -> bool {
-    group.volumes.values().any(|volume| volume.kind == kind)
 }
 
 fn has_connect(service: &Service, test: fn(&Connect) -> bool) -> bool {

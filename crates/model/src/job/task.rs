@@ -170,10 +170,25 @@ pub struct CsiPlugin {
     pub kind: CsiPluginType,
     #[key(default = "/csi".into())]
     pub mount_dir: String,
-    #[key(default = "/local/csi".into())]
+    #[key(default = CsiPlugin::BASE_DIR.into())]
     pub stage_publish_base_dir: String,
-    #[key(default = Duration::from_secs(30))]
+    #[key(default = CsiPlugin::TIME_TO_BECOME_HEALTHY)]
     pub health_timeout: Duration,
+}
+
+impl CsiPlugin {
+    /// The default of `stage_publish_base_dir`.
+    pub const BASE_DIR: &str = "/local/csi";
+    const TIME_TO_BECOME_HEALTHY: Duration = Duration::from_secs(30);
+
+    /// Returns the time in which the plugin must become healthy. Zero stands for the default.
+    pub fn time_to_become_healthy(&self) -> Duration {
+        if self.health_timeout > Duration::default() {
+            self.health_timeout
+        } else {
+            Self::TIME_TO_BECOME_HEALTHY
+        }
+    }
 }
 
 words!(CsiPluginType { Monolith = "monolith", Node = "node", Controller = "controller" });

@@ -80,6 +80,7 @@ fn each_rule_names_its_cause() {
         ("template {\ndata = \"x\"\ndestination = \"../../x\"\n}", "", "", "leads out of"),
         ("volume_mount { volume = \"v\" }", "", "", "has no volume \"v\""),
         ("constraint { distinct_hosts = true }", "", "", "belongs in a group"),
+        ("csi_plugin {\nid = \"a\\nb\"\ntype = \"node\"\n}", "", "", "a control character"),
         ("lifecycle {}", "", "", "hook: is required"),
         ("service { name = \"a_b\" }", "", "", "must suit DNS"),
         ("", "count = -1", "", "count: must not be negative"),
@@ -109,6 +110,25 @@ fn each_rule_names_its_cause() {
     ] {
         assert_refused(&job(in_task, in_group, in_job), phrase);
     }
+}
+
+#[test]
+fn a_csi_volume_that_its_group_could_never_use_is_refused() {
+    let with = |count: u32, access: &str, attachment: &str, more: &str| {
+        let modes = format!("access_mode = \"{access}\"\nattachment_mode = \"{attachment}\"");
+        let volume =
+            format!("volume \"v\" {{\ntype = \"csi\"\nsource = \"s\"\n{modes}\n{more}\n}}");
+        job("", &format!("count = {count}\n{volume}"), "")
+    };
+    let (files, options) = ("file-system", "mount_options { fs_type = \"xfs\" }");
+    assert_refused(&with(1, "single-node-writer", "block-device", options), "a block device");
+    assert_refused(&with(1, "multi-node-reader-only", files, ""), "read_only: must be true");
+    for access in ["single-node-writer", "multi-node-single-writer"] {
+        assert_refused(&with(2, access, files, ""), "admits one such allocation");
+        read(&with(2, access, files, "per_alloc = true")).unwrap();
+    }
+    read(&with(2, "multi-node-single-writer", files, "read_only = true")).unwrap();
+    read(&with(2, "single-node-multi-writer", files, options)).unwrap();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::DiskMb;
+use crate::storage::VolumeUse;
 
 const LEAST_DISK: DiskMb = DiskMb(10);
 
@@ -90,8 +91,35 @@ fn volume(at: &mut At, volume: &Volume, group: &Group, kind: JobType) {
         VolumeType::Csi => {
             at.require(Volume::ACCESS_MODE, volume.access_mode.as_str());
             at.require(Volume::ATTACHMENT_MODE, volume.attachment_mode.as_str());
+            csi_volume(at, volume, group);
         }
     }
+}
+
+fn csi_volume(at: &mut At, volume: &Volume, group: &Group) {
+    let (usage, mode) = (VolumeUse::of(volume), volume.access_mode);
+    let has_options =
+        volume.mount_options.as_ref().is_some_and(|it| *it != MountOptions::default());
+    at.refuse_key(
+        Volume::MOUNT_OPTIONS,
+        has_options && volume.attachment_mode == AttachmentMode::BlockDevice,
+        "cannot be used with a block device",
+    );
+    at.refuse_key(
+        Volume::READ_ONLY,
+        usage.read_only && !volume.read_only,
+        format_args!("must be true with the access mode {mode}"),
+    );
+    // A reference may give each allocation a volume of its own.
+    let is_shared = group.count > 1 && !volume.per_alloc && !has_reference(&volume.source);
+    at.refuse_key(
+        Volume::ACCESS_MODE,
+        is_shared && mode != AccessMode::Unset && usage.conflicts_with(usage, VolumeType::Csi, true),
+        format_args!(
+            "{mode} admits one such allocation, and the count is {}; per_alloc gives each its own volume",
+            group.count
+        ),
+    );
 }
 
 /// The ports of a group so far. A label is unique within the group's network and one task's.

@@ -54,7 +54,7 @@ pub(super) fn task(at: &mut At, task: &Task, group: &Group, kind: JobType) {
             "must not hold \"root\"",
         );
     });
-    at.some(Task::CSI_PLUGIN, &task.csi_plugin, |at, plugin| at.require(CsiPlugin::ID, &plugin.id));
+    at.some(Task::CSI_PLUGIN, &task.csi_plugin, csi_plugin);
     let mut names = BTreeSet::new();
     at.each(Task::ACTIONS, &task.actions, |at, action| {
         at.refuse(!is_plain_name(&action.name), format_args!("the name {PLAIN_NAME}"));
@@ -75,6 +75,29 @@ pub(super) fn task(at: &mut At, task: &Task, group: &Group, kind: JobType) {
         stays_inside(at, Identity::FILEPATH, &identity.filepath);
     });
     at.each(Task::SECRETS, &task.secrets, secret);
+}
+
+fn csi_plugin(at: &mut At, plugin: &CsiPlugin) {
+    /// A socket's path has at most 107 bytes, and this one ends with `/csi.sock`.
+    const MAX_MOUNT_DIR: usize = 98;
+    at.require(CsiPlugin::ID, &plugin.id);
+    at.refuse_key(
+        CsiPlugin::ID,
+        plugin.id.contains(char::is_control),
+        "cannot hold a control character",
+    );
+    at.refuse_key(
+        CsiPlugin::MOUNT_DIR,
+        plugin.mount_dir.len() > MAX_MOUNT_DIR,
+        format_args!("has at most {MAX_MOUNT_DIR} bytes, so that the path of its socket fits"),
+    );
+    let is_same =
+        plugin.mount_dir.trim_matches('/') == plugin.stage_publish_base_dir.trim_matches('/');
+    at.warn_key(
+        CsiPlugin::STAGE_PUBLISH_BASE_DIR,
+        is_same && plugin.kind != CsiPluginType::Controller,
+        "is the same as mount_dir, and one would hide the other",
+    );
 }
 
 pub(super) fn secret(at: &mut At, secret: &Secret) {
