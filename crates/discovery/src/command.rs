@@ -4,38 +4,21 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::process::Child;
+use waggon_support::program::{self, OUTPUT_LIMIT, Output, ProgramError};
 
 use crate::secrets::{self, REDACTED};
 use crate::{EntryError, Found, LookupError};
 
 /// A cloud's own command line can take several seconds on a machine that is booting.
 pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(30);
-/// This is the limit on each of the two outputs. It holds over a thousand addresses.
-const OUTPUT_LIMIT: u64 = 64 << 10;
 /// A shorter piece of an argument is no secret, and hiding it would garble the command's errors.
 const SHORTEST_SECRET: usize = 4;
 
 pub(crate) struct Command {
     program: String,
     arguments: Vec<String>,
-}
-
-/// A command in a process group of its own. Unless it was seen to end, dropping it kills the group.
-struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        // A child has an ID only until it is reaped, so that ID cannot be another process's.
-        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            let _ = kill_process_group(group, Signal::KILL);
-        }
-    }
 }
 
 impl Command {
@@ -46,20 +29,20 @@ impl Command {
     }
 
     pub(crate) async fn run(&self, time_limit: Duration) -> Result<Vec<Found>, LookupError> {
-        let output = tokio::time::timeout(time_limit, self.output()).await;
-        let output = output.map_err(|_| LookupError::TimedOut(time_limit))??;
+        let output = self.output(time_limit).await?;
         let read = |word| address(word).ok_or_else(|| LookupError::NotAnAddress(self.quote(word)));
         output.split_whitespace().map(read).collect()
     }
 
-    async fn output(&self) -> Result<String, LookupError> {
+    async fn output(&self, time_limit: Duration) -> Result<String, LookupError> {
         let mut command = tokio::process::Command::new(&self.program);
-        command.args(&self.arguments).process_group(0);
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut running = Running(command.spawn().map_err(cannot_run)?);
-        let (stdout, stderr) = (running.0.stdout.take(), running.0.stderr.take());
-        let (stdout, stderr) = tokio::try_join!(read_all(stdout), read_all(stderr))?;
-        let status = running.0.wait().await.map_err(cannot_run)?;
+        command.args(&self.arguments);
+        let Output { status, stdout, stderr } =
+            program::run(command, time_limit).await.map_err(|error| match error {
+                ProgramError::CannotRun(cause) => LookupError::CannotRun(cause.to_string()),
+                ProgramError::TimedOut(limit) => LookupError::TimedOut(limit),
+                ProgramError::TooMuchOutput => LookupError::TooMuchOutput(OUTPUT_LIMIT),
+            })?;
         if status.success() {
             return Ok(stdout);
         }
@@ -76,21 +59,6 @@ impl Command {
         let pieces: Vec<_> = pieces.filter(|piece| piece.len() >= SHORTEST_SECRET).collect();
         secrets::quote(text, &pieces)
     }
-}
-
-fn cannot_run(cause: std::io::Error) -> LookupError {
-    LookupError::CannotRun(cause.to_string())
-}
-
-async fn read_all(pipe: Option<impl AsyncRead + Unpin>) -> Result<String, LookupError> {
-    let mut bytes = Vec::new();
-    if let Some(pipe) = pipe {
-        pipe.take(OUTPUT_LIMIT + 1).read_to_end(&mut bytes).await.map_err(cannot_run)?;
-    }
-    if bytes.len() as u64 > OUTPUT_LIMIT {
-        return Err(LookupError::TooMuchOutput(OUTPUT_LIMIT));
-    }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn address(word: &str) -> Option<Found> {

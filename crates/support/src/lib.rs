@@ -7,6 +7,7 @@ pub mod connections;
 pub mod descriptors;
 pub mod http;
 pub mod lane;
+pub mod program;
 pub mod replace;
 pub mod terminal;
 pub mod tls;

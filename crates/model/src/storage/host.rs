@@ -18,6 +18,12 @@ pub fn host_plugin_attribute(plugin: &str) -> SmolStr {
     smol_str::format_smolstr!("plugins.host_volume.{plugin}.version")
 }
 
+/// Tells whether a name can only be that of a file in the directory of plugins.
+pub fn is_plugin_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !name.starts_with('.') && name.chars().all(is_plain)
+}
+
 /// What a volume file asks of a host volume.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostSpec {
@@ -54,8 +60,7 @@ impl HostSpec {
     /// Finds the first key that is missing or wrong.
     pub fn check(&self) -> Result<(), BadVolume> {
         check_name("name", &self.name)?;
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        let is_path = self.plugin.starts_with('.') || !self.plugin.chars().all(is_plain);
+        let is_path = !self.plugin.is_empty() && !is_plugin_name(&self.plugin);
         refuse("plugin_id", is_path, "must be a file's name of letters, digits and -_.")?;
         for capability in &self.capabilities {
             refuse("access_mode", capability.access == AccessMode::Unset, "is required")?;

@@ -18,7 +18,9 @@ use smol_str::SmolStr;
 pub use self::attachment::{Attachment, AttachmentPhase, VolumeUser};
 pub use self::claim::{Claim, Source, StickyClaim, StickyKey, VolumeCapability, VolumeUse};
 pub use self::csi::{CsiSpec, CsiVolume, Provisioned, Topology, TopologyRequest, VolumeSecrets};
-pub use self::host::{DynamicVolume, HostSpec, MKDIR_PLUGIN, host_plugin_attribute};
+pub use self::host::{
+    DynamicVolume, HostSpec, MKDIR_PLUGIN, host_plugin_attribute, is_plugin_name,
+};
 pub use self::plugin::{ControllerService, NodeService, NodeStorage, PluginInstance};
 use crate::schema::MAX_NAME;
 use crate::{Namespace, Timestamp};

@@ -12,5 +12,6 @@ mod rollouts;
 mod services;
 mod succession;
 mod virtual_addresses;
+mod volumes;
 mod waiting;
 mod world;
