@@ -13,7 +13,7 @@ use waggon_protocol::storage_link::{
 use waggon_state::{State, StorageEdit};
 
 use super::calls::unexpected;
-use super::{is_refusal, still_open};
+use super::{Try, is_refusal, still_open};
 use crate::Server;
 use crate::server::volume_turns::Turn;
 
@@ -162,7 +162,7 @@ impl Server {
                 new.operation = Some(Operation::Expand(size));
                 new.spec = CsiSpec { size: old.spec.size, ..spec };
             }
-            None => new.spec = spec,
+            None => (new.spec, new.operation) = (spec, None),
         }
         Ok(new)
     }
@@ -176,8 +176,10 @@ impl Server {
         row.secrets = self.seal_volume_secrets(turn.key(), secrets).await?;
         row.has_mount_flags = !secrets.mount_flags.is_empty();
         let grows = matches!(row.operation, Some(Operation::Expand(_)));
+        let before = self.state().csi_volume(turn.key()).and_then(|old| old.operation);
+        let which = Try::after(before.filter(|before| Some(*before) == row.operation));
         self.put_csi_row(row).await?;
-        self.finish_csi_operation(turn).await.map_err(still_open)?;
+        self.finish_csi_operation(turn, which).await.map_err(still_open)?;
         if grows {
             let on_nodes = self.advance_attachments(turn).await;
             on_nodes.map_err(|error| still_open(Error::interrupted(error)))?;
@@ -203,7 +205,7 @@ impl Server {
         self.check_controller(&old.spec.plugin)?;
         if old.operation == Some(Operation::Create) {
             // Only the plugin's answer tells what there is to delete.
-            self.finish_csi_operation(&turn).await?;
+            self.finish_csi_operation(&turn, Try::Again).await?;
         }
         let old =
             self.state().csi_volume(&key).cloned().ok_or_else(|| Error::not_found("volume"))?;
@@ -212,7 +214,8 @@ impl Server {
         let (secrets, operation) =
             (self.seal_volume_secrets(&key, &secrets).await?, Some(Operation::Delete));
         self.put_csi_row(CsiVolume { secrets, operation, ..(*old).clone() }).await?;
-        let outcome = self.finish_csi_operation(&turn).await;
+        let which = Try::after(old.operation.filter(|before| *before == Operation::Delete));
+        let outcome = self.finish_csi_operation(&turn, which).await;
         let kept = self.state().csi_volume(&key).filter(|kept| kept.operation.is_none()).cloned();
         if let Some(kept) = kept {
             self.put_csi_row(CsiVolume { secrets: old.secrets.clone(), ..(*kept).clone() }).await?;
@@ -258,8 +261,8 @@ impl Server {
         }
     }
 
-    /// Tries the operation that the volume's row names. A plugin's refusal undoes the order.
-    pub(super) async fn finish_csi_operation(&self, turn: &Turn) -> Result<(), Error> {
+    /// Tries the operation that the volume's row names.
+    pub(super) async fn finish_csi_operation(&self, turn: &Turn, which: Try) -> Result<(), Error> {
         let key = turn.key().clone();
         let Some(row) = self.state().csi_volume(&key).cloned() else { return Ok(()) };
         let Some(operation) = row.operation else { return Ok(()) };
@@ -276,7 +279,7 @@ impl Server {
                     outcome => return outcome,
                 }
             }
-            Err(error) => error,
+            Err(error) => which.judge(error),
         };
         if is_refusal(&error) && operation == Operation::Create {
             self.edit_storage(remove).await?;

@@ -11,7 +11,7 @@ use waggon_protocol::Error;
 use waggon_protocol::storage_link::{MadeHostVolume, MakeHostVolume, RemoveHostVolume};
 use waggon_state::{State, StorageEdit};
 
-use super::{is_refusal, still_open};
+use super::{Try, is_refusal, still_open};
 use crate::Server;
 use crate::server::volume_turns::Turn;
 
@@ -116,7 +116,7 @@ impl Server {
         };
         drop(state);
         self.put_host_row(row).await?;
-        let outcome = self.finish_host_operation(&turn).await;
+        let outcome = self.finish_host_operation(&turn, Try::First).await;
         let after = self.state().host_volume(&key).cloned();
         if let (Err(error), Some(old), Some(new)) = (&outcome, before, &after)
             && is_refusal(error)
@@ -177,7 +177,10 @@ impl Server {
         } else if is_up {
             let operation = Some(Operation::Delete);
             self.put_host_row(DynamicVolume { operation, ..(*old).clone() }).await?;
-            return self.finish_host_operation(&turn).await.map_err(still_open);
+            return self
+                .finish_host_operation(&turn, Try::after(old.operation))
+                .await
+                .map_err(still_open);
         }
         self.edit_storage(StorageEdit::RemoveHost(key)).await
     }
@@ -190,8 +193,8 @@ impl Server {
         self.edit_storage(StorageEdit::DeleteStickyClaim { namespace, id }).await
     }
 
-    /// Tries the operation that the volume's row names. A plugin's refusal undoes the order.
-    pub(super) async fn finish_host_operation(&self, turn: &Turn) -> Result<(), Error> {
+    /// Tries the operation that the volume's row names.
+    pub(super) async fn finish_host_operation(&self, turn: &Turn, which: Try) -> Result<(), Error> {
         let key = turn.key().clone();
         let Some(row) = self.state().host_volume(&key).cloned() else { return Ok(()) };
         let Some(operation) = row.operation else { return Ok(()) };
@@ -218,6 +221,7 @@ impl Server {
                 let done = DynamicVolume { spec, path, capacity, operation: None, ..row };
                 return self.put_host_row(done).await;
             }
+            Err(error) if operation == Operation::Delete => which.judge(error),
             Err(error) => error,
         };
         // The node has undone a first creation that its plugin refused.

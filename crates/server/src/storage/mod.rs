@@ -14,7 +14,7 @@ mod secrets;
 use std::sync::Arc;
 
 use smol_str::SmolStr;
-use waggon_model::storage::{StepError, StepErrors, VolumeKey, VolumeStep};
+use waggon_model::storage::{Operation, StepError, StepErrors, VolumeKey, VolumeStep};
 use waggon_protocol::{Error, ErrorKind};
 use waggon_state::{Command, State, StorageEdit};
 
@@ -28,6 +28,26 @@ pub(crate) fn has_work(state: &State, key: &VolumeKey) -> bool {
     state.csi_volume(key).is_some_and(|volume| volume.operation.is_some())
         || state.host_volume(key).is_some_and(|volume| volume.operation.is_some())
         || attachments.any(|attachment| state.next_step(attachment).is_some())
+}
+
+/// Which try of an operation this is. A refusal of the first shows that nothing was done, so the
+/// order is undone. After a try whose answer was lost, it shows no such thing.
+#[derive(Clone, Copy, PartialEq)]
+enum Try {
+    First,
+    Again,
+}
+
+impl Try {
+    /// Gives the try that follows when a row with the operation `before` gets an order.
+    fn after(before: Option<Operation>) -> Self {
+        if before.is_some() { Self::Again } else { Self::First }
+    }
+
+    /// Turns a refusal that settles nothing into a failure like any other.
+    fn judge(self, error: Error) -> Error {
+        if self == Self::Again { Error::interrupted(error) } else { error }
+    }
 }
 
 /// Tells whether a plugin has said no, so that the step did not happen and will not.
@@ -54,8 +74,8 @@ impl Server {
     pub(crate) async fn advance_volume(&self, key: &VolumeKey) -> Result<(), Error> {
         let turn = self.volume_turns.take(key).await;
         let attachments = self.advance_attachments(&turn).await;
-        let csi = self.finish_csi_operation(&turn).await;
-        attachments.and(csi).and(self.finish_host_operation(&turn).await)
+        let csi = self.finish_csi_operation(&turn, Try::Again).await;
+        attachments.and(csi).and(self.finish_host_operation(&turn, Try::Again).await)
     }
 
     /// Waits for a volume's turn, and gives the state from which an order goes on.

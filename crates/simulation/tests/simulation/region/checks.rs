@@ -15,6 +15,7 @@ use waggon_state::{State, Table};
 use super::CLIENTS;
 use super::client::Machine;
 use super::operator::Operator;
+use super::storage::Array;
 use crate::World;
 use crate::server::variable;
 
@@ -27,13 +28,14 @@ fn newest_state(world: &World) -> Option<Arc<State>> {
     world.running().iter().map(|(_, it)| it.0.state()).max_by_key(|state| state.index())
 }
 
-/// Checks capacity, ports and indexes whenever a server shows newer allocations than any before.
+/// Checks capacity, ports, claims and indexes whenever a server shows newer ones than any before.
 pub(crate) fn soundness() -> impl FnMut(&World) {
     let mut checked = 0;
     move |world| {
         let Some(state) = newest_state(world) else { return };
-        if state.table_index(Table::Allocs) > checked {
-            checked = state.table_index(Table::Allocs);
+        let newest = state.table_index(Table::Allocs).max(state.table_index(Table::Volumes));
+        if newest > checked {
+            checked = newest;
             assert_sound(&state);
         }
     }
@@ -54,14 +56,22 @@ pub(crate) fn variables_open(world: &mut World, written: &[u64]) {
     }
 }
 
-pub(crate) fn jobs_converge(world: &mut World, machines: &[Arc<Machine>], operator: &Operator) {
+pub(crate) fn jobs_converge(
+    world: &mut World,
+    machines: &[Arc<Machine>],
+    array: &Array,
+    operator: &Operator,
+) {
     let deadline = world.sim.elapsed() + CONVERGES_WITHIN;
     loop {
         let state = newest_state(world).unwrap();
         let why = (operator.is_busy(&state).then(|| "the operator has chores".to_owned()))
             .or_else(|| state.jobs().find_map(|job| unsettled(&state, job)))
-            .or_else(|| out_of_step(&state, machines));
-        let Some(why) = why else { return };
+            .or_else(|| out_of_step(&state, machines))
+            .or_else(|| array.out_of_step(&state));
+        let Some(why) = why else {
+            return machines.iter().for_each(|machine| machine.assert_has_its_volumes());
+        };
         assert!(world.sim.elapsed() < deadline, "no convergence: {why}\n{}", describe(&state));
         world.pass(Duration::from_millis(100));
     }

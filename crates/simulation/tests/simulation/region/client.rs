@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -19,8 +20,10 @@ use waggon_model::{
 use waggon_protocol::node_link::{
     Assignment, Heartbeat, RegisterNode, ReportAllocs, WatchAssignment,
 };
-use waggon_protocol::{Error, Options, Service};
+use waggon_protocol::storage_link::{AwaitMount, CallController, MountVerdict, UnmountVolume};
+use waggon_protocol::{Answer, Call, Error, ErrorKind, Options, Request, Service};
 
+use super::storage::{Array, plugin_on};
 use crate::World;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -30,6 +33,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) struct Machine {
     info: Arc<NodeInfo>,
     memory: Mutex<Memory>,
+    array: Arc<Array>,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ struct Task {
     is_wanted: bool,
     /// The servers gave it up while the node was down, so they may have given its room away.
     was_lost: bool,
+    /// Its volume is mounted, and was attached at this index.
+    mount: Option<u64>,
     report: Report,
 }
 
@@ -58,7 +64,7 @@ async fn in_time<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, E
 }
 
 impl Machine {
-    pub(crate) fn add(world: &mut World, host: u8) -> Arc<Self> {
+    pub(crate) fn add(world: &mut World, host: u8, array: Arc<Array>) -> Arc<Self> {
         let mut info = NodeInfo::bare(node_id(host), &format!("c{host}"));
         info.total = Capacity::new(1000, 1000, 1_000_000);
         let driver = DriverStatus { healthy: true, ..DriverStatus::default() };
@@ -66,9 +72,13 @@ impl Machine {
         let rule = NetworkRule { network: "default".into(), ..NetworkRule::default() };
         let (interface, mac) = ("eth0".into(), Default::default());
         info.networks.addresses.push(HostAddress { ip: ip(host), interface, mac, rule });
-        let machine = Arc::new(Self { info: Arc::new(info), memory: Mutex::default() });
+        info.storage = plugin_on(&info.name);
+        let machine = Arc::new(Self { info: Arc::new(info), memory: Mutex::default(), array });
         let booted = machine.clone();
-        world.add_client(host, move |link, seed| booted.clone().boot(link, seed));
+        world.add_client(host, move |link, seed| {
+            link.serve(booted.clone());
+            booted.clone().boot(link, seed)
+        });
         machine
     }
 
@@ -78,6 +88,31 @@ impl Machine {
 
     pub(crate) fn running(&self) -> Vec<AllocId> {
         self.memory.lock().running().map(|task| task.alloc.id).collect()
+    }
+
+    /// A controller must not take a volume from under a task that the servers believe in.
+    pub(crate) fn assert_has_its_volumes(&self) {
+        for claim in self.memory.lock().running().flat_map(|task| &task.alloc.held.volumes) {
+            assert!(self.array.is_attached(&claim.volume, &self.info.name), "{claim:?} was taken");
+        }
+    }
+
+    async fn mount_volumes(&self, servers: &dyn Service) {
+        let waiting = Vec::from_iter(self.memory.lock().tasks.values().filter_map(|task| {
+            let claim = task.alloc.held.volumes.first()?;
+            let waits = task.mount.is_none() && !task.report.status.has_ended();
+            waits.then(|| (task.alloc.id, claim.key(&task.alloc.job)))
+        }));
+        for (alloc, volume) in waiting {
+            let (node, secret, id) = (self.info.id, Secret::new("secret"), volume.id.clone());
+            let request = AwaitMount { node, secret, alloc, volume, known_reason: None };
+            if let Ok(Ok(MountVerdict::Mount(grant))) =
+                timeout(10 * TICK, servers.ask(request)).await
+                && self.array.is_attached(&id, &self.info.name)
+            {
+                self.memory.lock().mount(alloc, &id, grant.attached_at);
+            }
+        }
     }
 
     async fn boot(self: Arc<Self>, servers: Arc<dyn Service>, seed: u64) {
@@ -98,7 +133,13 @@ impl Machine {
                 sleep(4 * TICK).await;
             }
         };
-        tokio::select! { biased; () = work => {}, () = stay_connected => {} }
+        let mounts = async {
+            loop {
+                sleep(TICK).await;
+                self.mount_volumes(&*servers).await;
+            }
+        };
+        tokio::select! { biased; () = work => {}, () = stay_connected => {}, () = mounts => {} }
     }
 
     async fn session(&self, servers: &dyn Service) -> Result<Infallible, Error> {
@@ -153,7 +194,40 @@ impl Machine {
     }
 }
 
+impl Service for Machine {
+    fn call(&self, call: Call) -> BoxFuture<'_, Result<Answer, Error>> {
+        Box::pin(async move {
+            if call.name == CallController::NAME {
+                let request: CallController = call.body.take()?;
+                return self.array.answer(request.call).await.map(Answer::new);
+            } else if call.name != UnmountVolume::NAME {
+                return Err(Error::new(ErrorKind::Unsupported, call.name));
+            }
+            let UnmountVolume { allocs, .. } = call.body.take()?;
+            let memory = self.memory.lock();
+            let mut tasks = allocs.iter().filter_map(|id| memory.tasks.get(id));
+            match tasks.all(|task| task.report.status.has_ended()) {
+                true => Ok(Answer::new(())),
+                false => Err(Error::unavailable("a task still has the volume")),
+            }
+        })
+    }
+}
+
 impl Memory {
+    /// As the real client does, it first waits for what was mounted before the volume was away.
+    fn mount(&mut self, alloc: AllocId, volume: &str, attached_at: u64) {
+        let is_user = |task: &&Task| {
+            task.alloc.held.volumes.iter().any(|claim| claim.volume == volume)
+                && !task.report.status.has_ended()
+        };
+        let other = self.tasks.values().filter(is_user).find_map(|task| task.mount);
+        assert_ne!(other, Some(attached_at), "two writers have {volume}");
+        if let Some(task) = self.tasks.get_mut(&alloc).filter(|_| other.is_none()) {
+            task.mount = Some(attached_at);
+        }
+    }
+
     fn running(&self) -> impl Iterator<Item = &Task> {
         self.tasks.values().filter(|task| task.report.status == ClientStatus::Running)
     }
@@ -178,6 +252,7 @@ impl Memory {
                 is_batch: assignment.jobs[&alloc.revision].open().unwrap().kind.is_batch(),
                 is_wanted: true,
                 was_lost: false,
+                mount: None,
                 report: (alloc.report.as_deref().filter(|it| it.status.has_ended()).cloned())
                     .unwrap_or_default(),
             });
@@ -192,7 +267,8 @@ impl Memory {
         let unended: BTreeSet<_> = unended.map(|(id, _)| *id).collect();
         for task in self.tasks.values_mut().filter(|task| unended.contains(&task.alloc.id)) {
             if rng.random_ratio(1, 4) {
-                let waits = task.alloc.awaits.iter().any(|id| unended.contains(id));
+                let waits = task.alloc.awaits.iter().any(|id| unended.contains(id))
+                    || (task.mount.is_none() && !task.alloc.held.volumes.is_empty());
                 task.advance(waits, !self.is_reliable && rng.random_ratio(1, 150));
             }
         }

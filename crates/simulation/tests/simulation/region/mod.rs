@@ -1,10 +1,12 @@
-//! A region in one thread: real servers with their scheduler, simulated clients, an operator, and
-//! writers and readers, all under random faults.
+//! A region in one thread: real servers with their scheduler, simulated clients, a storage array, an
+//! operator, and writers and readers, all under random faults.
 
 mod checks;
 mod client;
 mod operator;
+mod storage;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rand::RngExt;
@@ -12,6 +14,7 @@ use waggon_cluster::simulation::{Faults, History};
 
 use self::client::Machine;
 use self::operator::Operator;
+use self::storage::Array;
 use crate::World;
 
 const CLIENTS: [u8; 4] = [11, 12, 13, 14];
@@ -21,7 +24,8 @@ pub(crate) fn simulate(seed: u64) -> String {
     let size = [3, 3, 5, 1][seed as usize % 4];
     let mut world = World::cluster(seed, size);
     (1..=size).for_each(|n| drop(world.server(n)));
-    let machines = CLIENTS.map(|n| Machine::add(&mut world, n));
+    let array = Arc::new(Array::new(seed));
+    let machines = CLIENTS.map(|n| Machine::add(&mut world, n, array.clone()));
     world.watch(checks::soundness());
     let operator = Operator::start(&mut world);
     let history = History::start(&mut world, size);
@@ -34,12 +38,13 @@ pub(crate) fn simulate(seed: u64) -> String {
     }
     faults.stop(&mut world);
     machines.iter().for_each(|machine| machine.stop_failing());
+    array.stop_failing();
     operator.tidy_up();
 
     let written = history.check(&mut world, size);
     checks::variables_open(&mut world, &written);
-    checks::jobs_converge(&mut world, &machines, &operator);
+    checks::jobs_converge(&mut world, &machines, &array, &operator);
     let state = checks::replicas_agree(&mut world);
     operator.assert_kept(&state);
-    checks::summary(&world, &state, written.len())
+    format!("{}, {} attachments", checks::summary(&world, &state, written.len()), array.moves())
 }

@@ -11,18 +11,23 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use waggon_cluster::simulation::ip;
+use waggon_model::storage::VolumeKey;
 use waggon_model::{ClientStatus, DeploymentStatus, Eligibility, JobId, JobKey, Namespace, Region};
 use waggon_protocol::jobs::{RegisterJob, StopJob};
 use waggon_protocol::nodes::{NodeAction, UpdateNode};
+use waggon_protocol::volumes::{CsiWrite, DeleteCsiVolume, PutCsiVolumes};
 use waggon_protocol::{Error, Service};
 use waggon_state::State;
 
 use super::CLIENTS;
 use super::client::node_id;
+use super::storage::PLUGIN;
 use crate::World;
 
-/// The first four always fit together. The last fills the nodes, so that the others have to wait.
-const JOBS: [&str; 5] = ["web", "edge", SYSTEM, "report", FILLER];
+/// The first five always fit together. The last fills the nodes, so that the others have to wait.
+const JOBS: [&str; 6] = ["web", "edge", SYSTEM, "report", "db", FILLER];
+/// The job "db" has the first two. The last is only made and deleted.
+const VOLUMES: [&str; 3] = ["db[0]", "db[1]", "scratch"];
 const SYSTEM: &str = "agent";
 const FILLER: &str = "filler";
 
@@ -43,6 +48,7 @@ struct Notes {
 #[derive(Clone, Copy, Debug)]
 enum Chore {
     StopFiller,
+    CreateVolume(&'static str),
     EndDrain(u8),
     /// A deployment that has failed waits for a new submission, and so does a system job's task.
     Release(&'static str),
@@ -50,6 +56,10 @@ enum Chore {
 
 fn key(name: &str) -> JobKey {
     JobKey::new(Namespace::default(), JobId::new(name))
+}
+
+fn volume(id: &str) -> VolumeKey {
+    VolumeKey::new(Namespace::default(), id)
 }
 
 fn job(name: &str, rng: &mut SmallRng) -> Value {
@@ -70,6 +80,11 @@ fn job(name: &str, rng: &mut SmallRng) -> Value {
             let count = rng.random_range(1..=2);
             let group = json!({"Count": count, "Networks": networks, "Disconnect": disconnect});
             ("service", 50, 200, group)
+        }
+        "db" => {
+            let volume = json!({"Type": "csi", "Source": "db", "PerAlloc": true,
+                "AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
+            ("service", 50, 50, json!({"Count": 2, "Volumes": {"data": volume}}))
         }
         SYSTEM => ("system", 80, 100, json!({})),
         "report" => ("batch", 50, 100, json!({"Count": 2})),
@@ -115,10 +130,12 @@ impl Operator {
             state.node(node_id(*host)).is_some_and(|it| it.eligibility != Eligibility::Eligible)
         };
         let fills = state.job(&key(FILLER)).is_some_and(|job| !job.current.stop);
+        let is_missing = |id: &&str| state.csi_volume(&volume(id)).is_none();
         let mut notes = self.0.lock();
         notes.chore = (fills.then_some(Chore::StopFiller))
+            .or(VOLUMES[..2].iter().copied().find(is_missing).map(Chore::CreateVolume))
             .or(CLIENTS.into_iter().find(is_closed).map(Chore::EndDrain))
-            .or(JOBS[..4].iter().copied().find(has_failed).map(Chore::Release))
+            .or(JOBS[..5].iter().copied().find(has_failed).map(Chore::Release))
             .or(lacks_an_agent.then_some(Chore::Release(SYSTEM)));
         notes.chore.is_some() || !notes.has_stopped_meddling
     }
@@ -134,6 +151,9 @@ impl Operator {
         for name in JOBS {
             self.register(&*servers, name, &mut rng).await.unwrap();
         }
+        for id in &VOLUMES[..2] {
+            let _ = create_volume(&*servers, id).await;
+        }
         while !self.0.lock().is_tidying {
             sleep(Duration::from_millis(rng.random_range(0..1200))).await;
             let _ = self.meddle(&*servers, &mut rng).await;
@@ -145,6 +165,7 @@ impl Operator {
             let chore = self.0.lock().chore.take();
             let _ = match chore {
                 Some(Chore::StopFiller) => self.stop(&*servers, FILLER).await,
+                Some(Chore::CreateVolume(id)) => create_volume(&*servers, id).await,
                 Some(Chore::EndDrain(host)) => end_drain(&*servers, host).await,
                 Some(Chore::Release(name)) => self.register(&*servers, name, &mut rng).await,
                 None => Ok(()),
@@ -154,7 +175,8 @@ impl Operator {
 
     async fn meddle(&self, servers: &dyn Service, rng: &mut SmallRng) -> Result<(), Error> {
         let (name, host) = (*JOBS.choose(rng).unwrap(), *CLIENTS.choose(rng).unwrap());
-        match rng.random_range(0..10) {
+        let id = *VOLUMES.choose(rng).unwrap();
+        match rng.random_range(0..13) {
             0 => self.stop(servers, name).await,
             1 => {
                 let deadline = Some(waggon_model::Duration::from_secs(rng.random_range(0..5)));
@@ -163,6 +185,11 @@ impl Operator {
                 servers.ask(UpdateNode { node: node_id(host), action }).await.map(drop)
             }
             2 | 3 => end_drain(servers, host).await,
+            4 | 5 => create_volume(servers, id).await,
+            6 => {
+                let request = DeleteCsiVolume { volume: volume(id), secrets: Default::default() };
+                servers.ask(request).await.map(drop)
+            }
             _ => self.register(servers, name, rng).await,
         }
     }
@@ -199,4 +226,13 @@ impl Operator {
 async fn end_drain(servers: &dyn Service, host: u8) -> Result<(), Error> {
     let action = NodeAction::CancelDrain { mark_eligible: true, meta: BTreeMap::new() };
     servers.ask(UpdateNode { node: node_id(host), action }).await.map(drop)
+}
+
+async fn create_volume(servers: &dyn Service, id: &str) -> Result<(), Error> {
+    let capability = json!({"AccessMode": "single-node-writer", "AttachmentMode": "file-system"});
+    let definition = json!({"ID": id, "Name": id, "PluginID": PLUGIN,
+        "RequestedCapabilities": [capability], "Secrets": {"key": "sesame"}});
+    let volumes = vec![serde_json::from_value(definition).unwrap()];
+    let request = PutCsiVolumes { namespace: Namespace::default(), how: CsiWrite::Create, volumes };
+    servers.ask(request).await.map(drop)
 }
