@@ -152,10 +152,12 @@ impl Agent {
         std::future::pending().await
     }
 
-    /// Takes the log's level and the certificates from the configuration as it is now.
+    /// Takes the log's level and the certificates from the configuration as it is now, and looks
+    /// for host volume plugins.
     pub(crate) fn reloader(&self) -> impl Fn(&AgentSettings) -> Result<()> + use<> {
-        let certificates = self.certificates.clone();
+        let (certificates, client) = (self.certificates.clone(), self.client().cloned());
         move |settings| {
+            client.iter().for_each(|client| client.find_host_volume_plugins());
             logging::configure(&settings.config);
             certificates.reload(settings)
         }

@@ -29,6 +29,7 @@ pub(crate) fn of(settings: &AgentSettings) -> Vec<PathBuf> {
         &config.vault.key_file,
         &config.server.data_dir,
         &config.server.license_path,
+        &config.client.host_volumes_dir,
     ];
     let named = named.into_iter().chain(config.consul.as_ref().map(|consul| &consul.key_file));
     let mut paths: Vec<PathBuf> = named.map(PathBuf::from).collect();

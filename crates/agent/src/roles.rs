@@ -265,6 +265,11 @@ pub(crate) fn client(settings: &AgentSettings) -> Result<Option<waggon_client::C
                 (name.into(), HostVolume { path: volume.path.clone(), read_only: volume.read_only })
             })
             .collect(),
+        host_volumes_dir: unless_default(client.host_volumes_dir.clone())
+            .map_or(defaults.host_volumes_dir, PathBuf::from),
+        host_volume_plugin_dir: unless_default(client.host_volume_plugin_dir.clone())
+            .map_or(defaults.host_volume_plugin_dir, PathBuf::from),
+        gc_volumes_on_node_gc: client.gc_volumes_on_node_gc,
         cgroup_parent: unless_default(client.cgroup_parent.clone()).or(defaults.cgroup_parent),
         task_pids_limit: client.task_pids_limit,
         enforce_ephemeral_disk: client.enforce_ephemeral_disk,

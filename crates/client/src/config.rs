@@ -61,6 +61,11 @@ pub struct Config {
     /// The file and line of settings, by their keys, for `explain`.
     pub origins: Attributes,
     pub host_volumes: BTreeMap<SmolStr, HostVolume>,
+    /// Where plugins make dynamic host volumes.
+    pub host_volumes_dir: PathBuf,
+    pub host_volume_plugin_dir: PathBuf,
+    /// The servers forget the node's dynamic host volumes when they collect the node.
+    pub gc_volumes_on_node_gc: bool,
 
     /// The cgroup that holds tasks' cgroups. `None` runs tasks with no cgroups, and so with no
     /// limits.
@@ -112,7 +117,7 @@ pub struct ConsulConfig {
 }
 
 impl Config {
-    /// The defaults, with both directories below `data_dir`.
+    /// The defaults, with every directory below `data_dir`.
     pub fn new(data_dir: &Path) -> Self {
         Self {
             state_dir: data_dir.join("client"),
@@ -145,6 +150,9 @@ impl Config {
             cloud: None,
             origins: Attributes::new(),
             host_volumes: BTreeMap::new(),
+            host_volumes_dir: data_dir.join("host_volumes"),
+            host_volume_plugin_dir: data_dir.join("host_volume_plugins"),
+            gc_volumes_on_node_gc: false,
             cgroup_parent: Some("waggon.slice".to_owned()),
             task_pids_limit: None,
             enforce_ephemeral_disk: true,

@@ -58,6 +58,7 @@ pub(crate) struct Session {
     pub join_token: Option<JoinToken>,
     /// What the servers last said of themselves.
     pub servers_use_acls: Arc<AtomicBool>,
+    pub servers_have_storage: Arc<AtomicBool>,
 }
 
 /// Why a session has ended.
@@ -187,6 +188,7 @@ async fn connect(session: &Session) -> Result<Infallible, SessionError> {
     let asked = Instant::now();
     let Registered { stamp, lease, dns_label, uses_acls } = register(session, info).await?;
     lease.time.into_iter().for_each(|time| session.link.clock.set(time, asked));
+    session.servers_have_storage.store(lease.has_storage, Ordering::Relaxed);
     follow_acls(session, uses_acls).await;
     let mut seen = adopt(session, stamp, dns_label).await?;
 
@@ -318,6 +320,7 @@ async fn open_jobs(
 
 async fn send_heartbeats(session: &Session, mut lease: Lease) -> Result<Infallible, SessionError> {
     loop {
+        session.servers_have_storage.store(lease.has_storage, Ordering::Relaxed);
         session.lease_end.send_replace(Instant::now() + lease.ttl);
         sleep(jitter(lease.ttl.mul_f64(0.6))).await;
         let request = Heartbeat { node: session.link.node, secret: session.link.secret.clone() };

@@ -49,6 +49,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("conntrack_tuple", waggon_network::fuzz::conntrack_tuple),
     ("csi_reply", |input| waggon_csi::fuzz::reply(input) > 0),
     ("csi_journal", waggon_csi::fuzz::journal),
+    ("host_volume", waggon_host_volumes::fuzz),
     ("resolv_conf", |input| as_text(input, text::resolv_conf)),
     ("archive", disk::archive),
     ("sticky_disk", disk::sticky_disk),

@@ -121,6 +121,12 @@ impl Client {
         self.handlers.allocs.get(alloc).is_ok()
     }
 
+    /// Looks again for host volume plugins, in the background.
+    pub fn find_host_volume_plugins(&self) {
+        let volumes = self.handlers.host_volumes.clone();
+        self.background.spawn(async move { volumes.find_plugins().await });
+    }
+
     /// Whether the node uses a real Consul.
     pub fn has_consul(&self) -> bool {
         self.consul.registrar().is_some()

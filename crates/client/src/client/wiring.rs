@@ -15,8 +15,10 @@ use waggon_csi::{Layout, Plugins, Volumes};
 use waggon_drivers::RunId;
 use waggon_host::networks::{Leases, OwnAddresses, set_networks};
 use waggon_host::stats::HostMeter;
+use waggon_host_volumes::HostVolumes;
 use waggon_model::DNS_LABEL;
 use waggon_model::job::Vault;
+use waggon_model::storage::GC_VOLUMES_ATTRIBUTE;
 use waggon_network::Networks;
 use waggon_node::{Background, NodeDescription, ServerLink, ServersClock};
 use waggon_protocol::Service;
@@ -45,8 +47,8 @@ use crate::requests::{self, Handlers};
 use crate::runner::Runners;
 use crate::session::{self, Session};
 use crate::steps::{
-    AnyStep, ArtifactStep, CredentialStep, CsiPluginStep, CsiVolumeStep, MeshStep, NetworkStep,
-    PayloadStep, TaskDirStep, TemplateStep, VolumeStep,
+    AnyStep, ArtifactStep, CredentialStep, CsiPluginStep, CsiVolumeStep, DynamicVolumeStep,
+    MeshStep, NetworkStep, PayloadStep, TaskDirStep, TemplateStep, VolumeStep,
 };
 use crate::sticky_disks::StickyDisks;
 use crate::store::{self, Store, Stored};
@@ -72,6 +74,8 @@ struct Parts {
     credentials: Arc<CredentialStore>,
     dns: Arc<TaskDns>,
     watcher: Arc<Watcher>,
+    host_volumes: Arc<HostVolumes>,
+    servers_have_storage: Arc<AtomicBool>,
     csi_layout: Layout,
     csi_plugins: Arc<Plugins>,
     csi_volumes: Arc<Volumes>,
@@ -84,7 +88,8 @@ pub(super) async fn start(
     more_steps: Vec<Box<dyn AnyStep>>,
 ) -> Result<Client, StartError> {
     // Supervisors and tasks work in other directories than the agent's.
-    for dir in [&mut config.state_dir, &mut config.alloc_dir] {
+    let Config { state_dir, alloc_dir, host_volumes_dir, host_volume_plugin_dir, .. } = &mut config;
+    for dir in [state_dir, alloc_dir, host_volumes_dir, host_volume_plugin_dir] {
         *dir = std::path::absolute(&*dir).map_err(StartError::at(dir))?;
     }
     let store = Arc::new(Store::open(&config.state_dir, platform.disk.clone())?);
@@ -167,6 +172,7 @@ impl Parts {
                 credentials: self.credentials.clone(),
             }),
             Box::new(CsiVolumeStep(self.csi_volumes.clone())),
+            Box::new(DynamicVolumeStep(self.host_volumes.clone())),
             Box::new(VolumeStep { host_volumes: config.host_volumes.clone() }),
         ]
     }
@@ -197,6 +203,8 @@ impl Parts {
         let networks = Arc::new(networks.map_err(StartError::at(&dir))?);
         info.networks.modes = networks.modes().into_iter().map(Into::into).collect();
         info.attributes.extend(identity.dns_label.map(|label| (DNS_LABEL.into(), label)));
+        let collects = config.gc_volumes_on_node_gc;
+        info.attributes.extend(collects.then(|| (GC_VOLUMES_ATTRIBUTE.into(), "true".into())));
         let drivers = Arc::new(Drivers::new(runtime.drivers(&config, &info), &config));
         let addresses = watch::Sender::new(OwnAddresses::of(&info, &interfaces, leases));
         let description = NodeDescription::new(info);
@@ -249,7 +257,15 @@ impl Parts {
         let csi_volumes =
             Volumes::open(csi_layout.clone(), csi_plugins.clone(), link.clone(), boot);
         let csi_volumes = Arc::new(csi_volumes.map_err(StartError::at(&config.state_dir))?);
+        let dirs = waggon_host_volumes::Dirs {
+            volumes: config.host_volumes_dir.clone(),
+            plugins: config.host_volume_plugin_dir.clone(),
+            records: config.state_dir.join("host_volumes"),
+        };
+        let host_volumes = HostVolumes::start(dirs, description.clone(), background.clone()).await;
         Ok(Self {
+            host_volumes: host_volumes.map_err(StartError::at(&config.state_dir))?,
+            servers_have_storage: Arc::default(),
             csi_layout,
             csi_plugins,
             csi_volumes,
@@ -326,6 +342,8 @@ impl Parts {
             background: self.background.clone(),
             csi_plugins: self.csi_plugins.clone(),
             csi_volumes: self.csi_volumes.clone(),
+            host_volumes: self.host_volumes.clone(),
+            servers_have_storage: self.servers_have_storage.clone(),
             disable_remote_exec: self.config.disable_remote_exec,
         }
     }
@@ -416,6 +434,7 @@ impl Parts {
             has_own_acls: self.config.uses_acls,
             join_token: self.config.join_token,
             servers_use_acls,
+            servers_have_storage: self.servers_have_storage.clone(),
         });
         let hang_up = CancellationToken::new();
         let connected = session::keep_connected(session.clone());

@@ -2,6 +2,7 @@
 
 mod csi;
 mod exec;
+mod host_volumes;
 pub(crate) mod stats;
 
 use std::sync::Arc;
@@ -44,6 +45,8 @@ pub(crate) struct Handlers {
     pub background: Background,
     pub csi_plugins: Arc<waggon_csi::Plugins>,
     pub csi_volumes: Arc<waggon_csi::Volumes>,
+    pub host_volumes: Arc<waggon_host_volumes::HostVolumes>,
+    pub servers_have_storage: Arc<std::sync::atomic::AtomicBool>,
     pub disable_remote_exec: bool,
 }
 
@@ -103,6 +106,7 @@ pub(crate) fn router() -> Router<Handlers> {
     });
     router.on(apply_meta);
     csi::route(&mut router);
+    host_volumes::route(&mut router);
     router
 }
 

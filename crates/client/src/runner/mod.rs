@@ -406,7 +406,7 @@ impl Runner {
             history: self.life.tasks.get(&task).cloned().unwrap_or_default(),
             variables: Default::default(),
             rendered: Vec::new(),
-            csi_mounts: Vec::new(),
+            claimed: Vec::new(),
         };
         let runners = self.runners.clone();
         let name = task.clone();

@@ -1,9 +1,8 @@
-//! The CSI volumes that an allocation has claimed, and its tasks' `volume_mount` blocks for them.
+//! The CSI volumes that an allocation has claimed.
 //!
 //! Promise: no task starts until every volume of its group is mounted, and it is not charged a
 //! restart for the wait. The allocation's end is reported whatever the plugin does.
 
-use std::os::unix::fs::FileTypeExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,11 +10,9 @@ use futures::FutureExt;
 use futures::future::join_all;
 use waggon_csi::{MountRequest, Volumes};
 use waggon_drivers::TaskSpec;
-use waggon_model::job::AttachmentMode;
 use waggon_model::storage::{Claim, Source};
 use waggon_task::{Failure, TaskContext, TaskEnv, events};
 
-use super::volumes::task_mount;
 use super::{Preparation, ReleaseError, Run, Step, Updates};
 use crate::allocs::{Desired, LocalAlloc};
 use crate::lifecycle::Wanted;
@@ -74,25 +71,16 @@ impl Step for CsiVolumeStep {
             }
         };
         let of_csi = claims.iter().filter(|claim| claim.source != Source::Host);
-        start.csi_mounts = of_csi.cloned().zip(paths).collect();
+        start.claimed.extend(of_csi.cloned().zip(paths));
         Ok(())
     }
 
     async fn configure(
         &self,
-        start: &Preparation,
-        env: &TaskEnv,
-        spec: &mut TaskSpec,
+        _: &Preparation,
+        _: &TaskEnv,
+        _: &mut TaskSpec,
     ) -> Result<(), Failure> {
-        for (claim, path) in &start.csi_mounts {
-            let blocks = env.resolved(&start.task.task().volume_mounts);
-            let is_device = claim.usage.capability.attachment == AttachmentMode::BlockDevice
-                && path.metadata().is_ok_and(|found| found.file_type().is_block_device());
-            for block in blocks.iter().filter(|block| block.volume == claim.label) {
-                let mount = task_mount(block, path.clone(), claim.usage.read_only);
-                if is_device { &mut spec.block_devices } else { &mut spec.mounts }.push(mount);
-            }
-        }
         Ok(())
     }
 

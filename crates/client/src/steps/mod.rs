@@ -13,6 +13,7 @@ mod artifacts;
 mod credentials;
 mod csi_plugin;
 mod csi_volumes;
+mod dynamic_volumes;
 mod erased;
 mod mesh;
 mod network;
@@ -36,6 +37,7 @@ pub(crate) use self::artifacts::ArtifactStep;
 pub(crate) use self::credentials::CredentialStep;
 pub(crate) use self::csi_plugin::CsiPluginStep;
 pub(crate) use self::csi_volumes::CsiVolumeStep;
+pub(crate) use self::dynamic_volumes::DynamicVolumeStep;
 pub(crate) use self::erased::AnyStep;
 pub(crate) use self::mesh::MeshStep;
 pub(crate) use self::network::{NetworkStep, served_alloc};
@@ -92,8 +94,8 @@ pub(crate) struct Preparation {
     pub variables: TextMap,
     /// What the task's templates have written, which the runner stores.
     pub rendered: Vec<Rendered>,
-    /// The group's CSI volumes, each with the host's path at which it is mounted.
-    pub csi_mounts: Vec<(Claim, PathBuf)>,
+    /// The group's CSI volumes and dynamic host volumes, each with its path on the host.
+    pub claimed: Vec<(Claim, PathBuf)>,
 }
 
 impl Preparation {

@@ -1,12 +1,14 @@
-//! A task's `volume_mount` blocks, from the host volumes in the node's config.
+//! A task's `volume_mount` blocks, from the volumes that earlier steps have made ready and from
+//! the host volumes in the node's config.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 
 use smol_str::SmolStr;
 use waggon_drivers::{Mount, Propagation, TaskSpec};
 use waggon_model::HostVolume;
-use waggon_model::job::{PropagationMode, VolumeMount};
+use waggon_model::job::{AttachmentMode, PropagationMode, VolumeMount};
 use waggon_task::{Failure, TaskContext, TaskEnv};
 
 use super::{Preparation, ReleaseError, Run, Step, Updates};
@@ -41,7 +43,7 @@ impl VolumeStep {
 }
 
 /// Returns what a `volume_mount` block makes of a volume at `host_path`.
-pub(super) fn task_mount(block: &VolumeMount, host_path: PathBuf, read_only: bool) -> Mount {
+fn task_mount(block: &VolumeMount, host_path: PathBuf, read_only: bool) -> Mount {
     Mount {
         host_path,
         task_path: block.destination.clone().into(),
@@ -73,9 +75,15 @@ impl Step for VolumeStep {
         spec: &mut TaskSpec,
     ) -> Result<(), Failure> {
         for mount in &env.resolved(&start.task.task().volume_mounts) {
-            if !start.csi_mounts.iter().any(|(claim, _)| claim.label == mount.volume) {
+            let Some((claim, path)) = start.claimed.iter().find(|it| it.0.label == mount.volume)
+            else {
                 spec.mounts.push(self.mount(&start.task, mount, env)?);
-            }
+                continue;
+            };
+            let is_device = claim.usage.capability.attachment == AttachmentMode::BlockDevice
+                && path.metadata().is_ok_and(|found| found.file_type().is_block_device());
+            let mount = task_mount(mount, path.clone(), claim.usage.read_only);
+            if is_device { &mut spec.block_devices } else { &mut spec.mounts }.push(mount);
         }
         Ok(())
     }
