@@ -7,6 +7,7 @@ A new kind of object goes into `fill`, and a new command that leaves no object i
 import base64
 import json
 import signal
+import sys
 import tarfile
 
 from jobs import (
@@ -26,6 +27,7 @@ from jobs import (
 )
 from lab import until
 from leases import change_lease
+from storage.csi_helpers import PLUGIN, WRITER, Storage
 from stored import FIXTURES
 
 GOSSIP_KEY, SECOND_GOSSIP_KEY = (base64.b64encode(it * 32).decode() for it in (b"1", b"2"))
@@ -37,6 +39,7 @@ READS = """
     job/web/submission?version=0 job/web/scale operator/scheduler/configuration namespaces quotas
     acl/policy/read acl/roles acl/tokens acl/auth-method/ci acl/binding-rules vars var/old var/new
     var/nomad/jobs/web service/web connect/intentions operator/keyring/keys
+    volumes?type=csi volumes?type=host volumes/claims
 """
 
 
@@ -94,7 +97,23 @@ def fill_jobs(agent):
     agent.wait_allocs(child, status="complete")
 
 
-def fill(agent):
+def fill_volumes(lab, agent):
+    # The job names only a script, so that the fixture has no path of the machine that made it.
+    storage = Storage(lab, agent, [])
+    script = agent.host.write("plugin.sh", f"exec {sys.executable} {PLUGIN} {storage.root} old")
+    base = str(agent.data_dir / "client/csi/monolith/folders")
+    plugin = block("csi_plugin", id="folders", type="monolith", stage_publish_base_dir=base)
+    start(agent, "plugin", task(f". {script}", plugin, memory=200))
+    storage.wait_healthy()
+    storage.create("db", block("secrets", key="sesame"))
+    volume = 'type = "host"\nname = "cache"\nplugin_id = "mkdir"\n'
+    agent.cli("volume", "create", agent.host.write("host.hcl", volume))
+    csi = block('volume "db"', type="csi", source="db", **WRITER)
+    sticky = block('volume "cache"', type="host", source="cache", sticky=True)
+    start(agent, "db", csi, sticky, task())
+
+
+def fill(lab, agent):
     """Leaves one of each kind of object."""
     fill_access(agent)
     agent.cli("var", "put", "old", "word=one")
@@ -108,6 +127,7 @@ def fill(agent):
     agent.cli("operator", "autopilot", "set-config", "-max-trailing-logs=300")
     agent.cli("node", "meta", "apply", "rack=r7")
     agent.put("/v1/node/pools", {"Name": "spare", "Meta": {"a": "b"}})
+    fill_volumes(lab, agent)
     fill_jobs(agent)
 
 
@@ -164,7 +184,7 @@ def exercise(lab, agent):
 def test_record(lab):
     agent = start_agent(lab)
     exercise(lab, agent)
-    fill(agent)
+    fill(lab, agent)
     catalog = agent.data_dir / "client/catalog.json"
     until(lambda: '"web"' in catalog.read_text(), "the catalog's copy")
     agent.cli("operator", "snapshot", "save", agent.host.folder / "saved.snap")

@@ -56,7 +56,7 @@ def test_a_client_keeps_its_node_its_logs_and_its_work(lab, fixture):
     agent.token = token
     allocs = said["allocations?resources=true"]
     [done] = [alloc for alloc in allocs if alloc["JobID"] == "done"]
-    [web] = [alloc for alloc in allocs if alloc["ClientStatus"] == "running"]
+    [web] = [it for it in allocs if (it["JobID"], it["ClientStatus"]) == ("web", "running")]
     until(lambda: len(events(agent, web, "Started")) == 2, "a second start", 60)
     assert (agent.node()["ID"], agent.node()["Meta"]["rack"]) == (done["NodeID"], "r7")
     assert agent.stdout(done, "main") == "kept\n"
@@ -70,7 +70,7 @@ def kinds(paths):
 
 
 def test_the_fixtures_hold_every_kind_of_file_that_an_agent_writes(lab):
-    fill(agent := start_agent(lab))
+    fill(lab, agent := start_agent(lab))
     files = (path for path in agent.data_dir.glob("[sc]*/**/*") if path.is_file())
     written = kinds(str(path.relative_to(agent.data_dir)) for path in files)
     held = set()
