@@ -19,6 +19,7 @@ from jobs import (
     inside,
     job,
     port,
+    start,
     task,
     update,
     wait_status,
@@ -27,6 +28,7 @@ from jobs import (
 from lab import IS_NOMAD, Lab, until
 from playwright.sync_api import expect, sync_playwright
 from regions import federate, two_regions
+from storage.csi_helpers import Storage, single, user
 
 pytestmark = pytest.mark.skipif(IS_NOMAD, reason="Nomad's pages are its own")
 expect.set_options(timeout=30_000)
@@ -193,6 +195,43 @@ def test_every_page_shows_users_text_as_text_on_any_screen(dev, page):
         expect(page.get_by_role("main")).to_contain_text(text)
         assert page.locator("main img, a[href^=javascript]").count() == 0, path
         on_any_screen(page, name)
+
+
+def test_a_volume_shows_who_holds_it_and_why_it_cannot_leave(lab, page):
+    agent = single(lab)
+    storage = Storage(lab, agent, [agent])
+    storage.create("db", block("parameters", note=MARKUP), block("secrets", key="sesame"))
+    agent.put("/v1/volume/host/create", {"Volume": {"Name": MARKUP}})
+    [alloc] = start(agent, "db", *user("db"))
+    main = page.get_by_role("main")
+
+    def check(name, *texts):
+        for text in texts:
+            expect(main).to_contain_text(text)
+        assert page.locator("main img").count() == 0 and "sesame" not in page.content()
+        on_any_screen(page, name)
+
+    page.goto(agent.url + "/ui/jobs")
+    page.get_by_role("link", name="Storage").click()
+    check("volumes", "folders")
+    follow(page, "db")
+    check("volume", "attached", alloc["ID"][:8], "disk-db")
+    storage.fail("ControllerUnpublishVolume", MARKUP)
+    agent.cli("job", "stop", "-detach", "db")
+    check("volume-stuck", "detaching", re.compile("detach: .*onerror"))
+    follow(page, "folders")
+    check("plugin", "1 of 1 healthy", "CREATE_DELETE_VOLUME")
+    follow(page, "Storage")
+    check("plugins", "folders.example.com")
+    follow(page, "Host volumes")
+    check("host-volumes", "mkdir")
+    follow(page, MARKUP)
+    check("host-volume", "host_volumes/")
+    page.goto(agent.url + "/ui/search?q=onerror")
+    follow(page, MARKUP)
+    expect(main).to_contain_text("host_volumes/")
+    page.goto(agent.url + "/ui/csi/volumes/db@default")
+    expect(main).to_contain_text("disk-db")
 
 
 def meshed(name, *upstreams, proxy="", **job_keys):

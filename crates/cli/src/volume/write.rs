@@ -107,12 +107,12 @@ impl Write {
     }
 
     fn host_definition(&self, agent: &Connection, file: HostFile) -> Result<HostDefinition> {
-        let mut id = file.id.into();
+        let mut id = smol_str::SmolStr::from(file.id);
         if let Some(prefix) = &self.id {
             let own =
                 (!file.namespace.as_str().is_empty()).then(|| agent.in_namespace(&file.namespace));
             let found = own.as_ref().unwrap_or(agent).find_host_volume_by_id(prefix)?.id;
-            ensure!(id == "" || id == found, "-id names another volume than the file's `id`");
+            ensure!(id.is_empty() || id == found, "-id names another volume than the file's `id`");
             id = found;
         }
         Ok(HostDefinition {

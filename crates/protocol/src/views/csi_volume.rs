@@ -115,7 +115,6 @@ impl TopologyView {
 impl CsiDefinition {
     /// Describes what a volume's file asks for, but for its secrets.
     pub fn asking(spec: &CsiSpec, mount_flags: Vec<Secret>) -> Self {
-        let has_options = !spec.fs_type.is_empty() || !mount_flags.is_empty();
         let has_topology = spec.topology != TopologyRequest::default();
         Self {
             id: spec.key.id.clone(),
@@ -125,8 +124,7 @@ impl CsiDefinition {
             requested_capabilities: spec.capabilities.iter().map(Into::into).collect(),
             requested_capacity_min: spec.size.min,
             requested_capacity_max: spec.size.max,
-            mount_options: has_options
-                .then(|| MountOptionsView { fs_type: spec.fs_type.clone(), mount_flags }),
+            mount_options: Some(MountOptionsView { fs_type: spec.fs_type.clone(), mount_flags }),
             parameters: spec.parameters.clone(),
             requested_topologies: has_topology.then(|| TopologyRequestView {
                 required: TopologyView::of_each(&spec.topology.required),

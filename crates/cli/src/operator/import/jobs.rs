@@ -70,6 +70,8 @@ impl Importer<'_> {
             .ok();
         // A batch job that has finished there must not do its work again.
         let starts = self.start && job["Stop"] == false && job["Status"] != "dead";
+        let held = self.volume_in_use(&job).filter(|_| starts);
+        let starts = starts && held.is_none();
         additions::remove(&mut job);
         let (will_run, why) = self.obstacles(&here, job.clone())?;
         let index = known.as_ref().and_then(|job| job["JobModifyIndex"].as_u64());
@@ -85,7 +87,10 @@ impl Importer<'_> {
                 verdict = Verdict::Same;
             }
         }
-        let state = if starts { "started" } else { "stopped" };
+        let state = match held {
+            Some(volume) => format!("stopped, as its volume {volume:?} is in use at the source"),
+            None => if starts { "started" } else { "stopped" }.to_owned(),
+        };
         Ok(match will_run {
             true => (verdict, format!(", {state}; it will run here{why}")),
             false => {

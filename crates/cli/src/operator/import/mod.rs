@@ -144,6 +144,8 @@ struct Importer<'a> {
     forced: BTreeMap<String, bool>,
     /// The paths of the records that stay deleted here. What needs one of them is not brought.
     gone: RefCell<BTreeSet<String>>,
+    /// The namespace and ID of each CSI volume that an allocation of the source has.
+    in_use: RefCell<BTreeSet<(String, String)>>,
     tally: BTreeMap<Verdict, usize>,
 }
 
@@ -199,8 +201,8 @@ impl Command for Import {
         let (start, is_dry) = (self.start, self.dry_run);
         let now = source.0.time().context("the source")?;
         let forced = self.force.into_iter().map(|name| (name, false)).collect();
-        let (gone, tally) = Default::default();
-        let mut run = Importer { source, here: agent, start, is_dry, forced, gone, tally };
+        let (gone, in_use, tally) = Default::default();
+        let mut run = Importer { source, here: agent, start, is_dry, forced, gone, in_use, tally };
         run.import_records(now);
         run.import_variables();
         run.import_volumes();

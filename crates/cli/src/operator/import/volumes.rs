@@ -58,6 +58,12 @@ impl Importer<'_> {
         }
         let path = path_of(GET_CSI_VOLUME, [&id]);
         let at_source = self.source.read(&path, Some(namespace))?;
+        let is_in_use = ["WriteAllocs", "ReadAllocs"]
+            .iter()
+            .any(|users| at_source[users].as_object().is_some_and(|users| !users.is_empty()));
+        if is_in_use {
+            self.in_use.borrow_mut().insert((namespace.to_owned(), id.to_owned()));
+        }
         let here = self.here.in_namespace(&Namespace::new(namespace));
         let (theirs, known) = (csi_essence(&at_source), find(&here, &path)?);
         let own_flags = known.as_ref().filter(|known| has_mount_flags(known));
@@ -80,13 +86,27 @@ impl Importer<'_> {
             more +=
                 "; if it has secrets, which the source hides, run `volume register` with its file";
         }
-        let is_in_use = ["WriteAllocs", "ReadAllocs"]
-            .iter()
-            .any(|users| at_source[users].as_object().is_some_and(|users| !users.is_empty()));
         if is_in_use && verdict != Verdict::Kept {
             more += "; it is in use at the source, so stop its job there before it starts here";
         }
         Ok((verdict, more))
+    }
+
+    /// Names a CSI volume of a job that is in use at the source. Neither cluster knows of the other's
+    /// claims, so to start the job here could give the volume two writers.
+    pub(super) fn volume_in_use(&self, job: &Value) -> Option<String> {
+        let groups = job["TaskGroups"].as_array().into_iter().flatten();
+        let blocks = groups.filter_map(|group| group["Volumes"].as_object()).flatten();
+        let sources = Vec::from_iter(
+            blocks.filter(|(_, it)| it["Type"] == "csi").map(|(_, it)| text(it, "Source")),
+        );
+        let is_named = |id: &str, source: &str| match source.split_once("${") {
+            Some((known, _)) => id.starts_with(known),
+            None => id.strip_prefix(source).is_some_and(|it| it.is_empty() || it.starts_with('[')),
+        };
+        let in_use = self.in_use.borrow();
+        let mut own = in_use.iter().filter(|(namespace, _)| namespace == text(job, "Namespace"));
+        own.find(|(_, id)| sources.iter().any(|source| is_named(id, source))).map(|it| it.1.clone())
     }
 
     /// Finds the node here that has the ID of a node of the source, or else its name.
