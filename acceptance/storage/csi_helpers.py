@@ -8,7 +8,8 @@ from jobs import IDLE, SMALL_ROOT, block, constraint, group, job, task
 from lab import until
 
 PLUGIN = Path(__file__).with_name("csi_plugin.py")
-CONFIG = f"client {{\n{SMALL_ROOT}\n}}\n"
+# The logs of ended work are read, however full the machine's disk is.
+CONFIG = block("client", SMALL_ROOT, gc_disk_usage_threshold=100)
 WRITER = {"access_mode": "single-node-writer", "attachment_mode": "file-system"}
 RESTART_AT_ONCE = block("restart", attempts=20, delay="0s")
 

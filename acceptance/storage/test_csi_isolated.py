@@ -46,6 +46,8 @@ def with_container(name, script, driver, image, modes):
 def start_in_containers(lab, driver, image):
     """The node plugin may mount, and no more: not every test machine can run `privileged`."""
     host = lab.host("one")
+    # runc makes the mount that holds a container's root private, and `vfs` gives it none of its own.
+    host.run("sh", "-ec", "mkdir docker; mount -t tmpfs lab docker")
     (Docker if driver == "docker" else Podman)(host)
     allowed = {"allow_caps": ["all"]} if driver == "docker" else {}
     options = block("config", block("volumes", enabled=True), **allowed)
@@ -55,7 +57,9 @@ def start_in_containers(lab, driver, image):
     storage.root.mkdir()
     volumes = [f"{path}:{path}:ro" for path in BORROWED] + [f"{storage.root}:{storage.root}"]
     keys = {"image": image, "volumes": volumes, "network_mode": "none"}
-    agent.submit(on_node(agent, "node", plugin(storage, driver, "node", cap_add=["sys_admin"], **keys)))
+    agent.submit(
+        on_node(agent, "node", plugin(storage, driver, "node", cap_add=["sys_admin"], **keys))
+    )
     agent.submit(on_node(agent, "controller", plugin(storage, driver, "controller", **keys)))
     storage.wait_healthy()
     return storage
@@ -94,6 +98,7 @@ def test_a_plugin_under_exec_mounts_for_the_host_only_if_it_may_mount(lab):
     client = block(
         "client", block("chroot_env", shown), block('host_volume "root"', path=str(root))
     )
+    client += 'client {\n options { "user.denylist" = "" }\n}\n'
     allowed = block('plugin "exec"', block("config", allow_caps=["all"]))
     agent = host.agent(client + allowed, server=True, client=True).wait_ready()
     storage = Storage(lab, agent, [])

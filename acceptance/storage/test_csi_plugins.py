@@ -198,6 +198,22 @@ def test_a_volumes_id_stays_one_part_of_a_path(storage):
     assert "/node/folders/staging/default/..%2F..%2Fa%20b%2C%24%28c%29/" in staged
 
 
+def test_a_plugin_that_neither_attaches_nor_stages_is_only_asked_to_publish(storage):
+    agent, lacks = storage.agent, ["--without=CONTROLLER_SERVICE", "--without=STAGE_UNSTAGE_VOLUME"]
+    plugin = plugin_task(storage.root, agent, *lacks, type="node", id="plain")
+    agent.submit(on_node(agent, "plain-plugin", plugin))
+    storage.wait_healthy(controllers=0, id="plain")
+    (folder := storage.root / "volumes/disk-plain").mkdir()
+    folder.chmod(0o777)
+    keys = 'id = "plain"\nname = "plain"\ntype = "csi"\nplugin_id = "plain"\n'
+    spec = keys + 'external_id = "disk-plain"\n' + block("capability", **SHARED)
+    agent.cli("volume", "register", agent.host.write("plain.hcl", spec))
+    batch(agent, "plain", *user("plain", "touch /data/ran", **SHARED))
+    storage.wait_free("plain")
+    calls = {call["call"] for call in storage.calls("plain")}
+    assert (folder / "ran").exists() and calls == {"NodePublishVolume", "NodeUnpublishVolume"}
+
+
 def test_a_plugin_that_never_answers_is_stopped_after_its_health_timeout(storage):
     mute = task(IDLE, block("csi_plugin", id="mute", type="node", health_timeout="1s"))
     alloc = submit(storage.agent, "mute", mute)
@@ -236,6 +252,11 @@ def test_a_plugin_works_below_a_deep_data_directory_on_a_private_mount(lab):
     assert (folder / "ran").exists()
     storage.wait_free("db")
     agent.cli("job", "stop", "-detach", "plugin")
+    # A plugin of another user can make its socket too, though the agent's directory is private.
+    script = 'touch "$(echo $CSI_ENDPOINT | cut -c8-)"'
+    batch(
+        agent, "other", task(script, block("csi_plugin", id="b", type="controller"), user="nobody")
+    )
     until(lambda: not host.run("ls", "/run/waggon-csi").stdout, "removal of the socket")
 
 
@@ -243,7 +264,9 @@ def test_a_plugin_works_below_a_deep_data_directory_on_a_private_mount(lab):
 def test_a_dev_agent_that_ends_leaves_the_data_of_a_volume_that_it_cannot_unmount(lab):
     """It stops the plugin last, so a volume that can be unmounted is."""
     host = lab.host("laptop")
-    agent = Agent(host, CONFIG, server=True, client=True).start("-dev").wait_ready()
+    agent = (
+        Agent(host, CONFIG, server=True, client=True).start("-dev", f"-bind={host.ip}").wait_ready()
+    )
     storage = Storage(lab, agent, [agent])
     folders = [storage.create(name) for name in ("stuck", "free")]
     for name in ("stuck", "free"):
