@@ -333,3 +333,25 @@ fn the_nodes_limit_on_processes_gives_way_to_a_pids_limit() {
         assert_eq!(body["HostConfig"]["PidsLimit"], expected);
     }
 }
+
+#[test]
+fn only_a_storage_plugin_that_may_mount_shares_its_mounts_and_sees_the_hosts_devices() {
+    let alloc = tempfile::tempdir().unwrap();
+    let mounts = |mut config: Value| {
+        config["image"] = "app".into();
+        let dir = crate::Mount { task_path: "/local/csi".into(), ..super::volumes::host_devices() };
+        let plugin_dir = Some(crate::Mount { host_path: "/csi/node/disks".into(), ..dir });
+        let task = TaskSpec { plugin_dir, ..task(alloc.path(), &config) };
+        let allowed = json!({"allow_privileged": true, "allow_caps": ["all"]});
+        let body = request(Flavor::Docker, &allowed, &task).unwrap();
+        let all = body["HostConfig"]["Mounts"].as_array().unwrap();
+        let at = |target: &str| all.iter().find(|mount| mount["Target"] == target);
+        (at("/local/csi").unwrap()["BindOptions"]["Propagation"].clone(), at("/dev").is_some())
+    };
+    assert_eq!(mounts(json!({})), (json!("rslave"), false));
+    assert_eq!(mounts(json!({"privileged": true})), (json!("rshared"), true));
+    assert_eq!(mounts(json!({"cap_add": ["sys_admin"]})), (json!("rshared"), true));
+    // The job's own mount of `/dev` stands alone, since the engine refuses two.
+    let own = json!({"privileged": true, "volumes": ["local:/dev"]});
+    assert_eq!(mounts(own), (json!("rshared"), false));
+}
