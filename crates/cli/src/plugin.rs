@@ -8,7 +8,7 @@ use waggon_api::endpoints::{GET_PLUGIN, LIST_PLUGINS};
 use waggon_model::NodeId;
 use waggon_protocol::views::{
     CONTROLLER_CAPABILITIES, CapabilityFlags, NODE_CAPABILITIES, PluginOnNode, PluginStub,
-    PluginView,
+    PluginView, TopologyView,
 };
 
 use crate::alloc;
@@ -16,7 +16,6 @@ use crate::command::{Command, Exit};
 use crate::connection::{Call, Connection};
 use crate::format::{Format, Paging};
 use crate::output::{self, Detail};
-use crate::volume::status::segments;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum PluginCommand {
@@ -141,6 +140,10 @@ fn show_capabilities(part: &str, names: &[(&str, &str)], copies: Vec<&Capability
         output::heading(format_args!("{part} Capabilities"));
         names.iter().filter(|(member, _)| has(member)).for_each(|(_, name)| say!("  {name}"));
     }
+}
+
+pub(crate) fn segments(place: &TopologyView) -> String {
+    Vec::from_iter(place.segments.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
 fn show_topologies(nodes: &BTreeMap<NodeId, PluginOnNode>, detail: Detail) {

@@ -13,6 +13,7 @@ use crate::alloc;
 use crate::connection::{Call, Connection};
 use crate::format::{Format, Paging};
 use crate::output::{self, Detail};
+use crate::plugin::{self, segments};
 
 #[derive(Default, clap::Args)]
 pub(crate) struct Status {
@@ -133,7 +134,7 @@ fn list_host(volumes: &[HostVolumeStub], detail: Detail) {
 
 /// Shows what each plugin that can list its volumes has, registered or not.
 fn list_external(agent: &Connection) -> Result<()> {
-    for plugin in crate::plugin::with_capability(agent, "SupportsListVolumes")? {
+    for plugin in plugin::with_capability(agent, "SupportsListVolumes")? {
         let (mut rows, mut token) = (Vec::new(), String::new());
         loop {
             let call = agent.call(LIST_EXTERNAL_VOLUMES, []).with("plugin_id", &plugin);
@@ -182,10 +183,6 @@ fn csi_facts(CsiVolumeView { definition: it, status, provider_version, .. }: &Cs
         row!["Attachment Mode", status.usage.attachment_mode],
         row!["Mount Options", mount_options(it.mount_options.as_ref())],
     ]);
-}
-
-pub(crate) fn segments(place: &TopologyView) -> String {
-    Vec::from_iter(place.segments.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
 fn show_topologies(places: &[TopologyView]) {
