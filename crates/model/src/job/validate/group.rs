@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::DiskMb;
-use crate::storage::VolumeUse;
 
 const LEAST_DISK: DiskMb = DiskMb(10);
 
@@ -97,7 +96,8 @@ fn volume(at: &mut At, volume: &Volume, group: &Group, kind: JobType) {
 }
 
 fn csi_volume(at: &mut At, volume: &Volume, group: &Group) {
-    let (usage, mode) = (VolumeUse::of(volume), volume.access_mode);
+    use AccessMode::*;
+    let mode = volume.access_mode;
     let has_options =
         volume.mount_options.as_ref().is_some_and(|it| *it != MountOptions::default());
     at.refuse_key(
@@ -107,14 +107,19 @@ fn csi_volume(at: &mut At, volume: &Volume, group: &Group) {
     );
     at.refuse_key(
         Volume::READ_ONLY,
-        usage.read_only && !volume.read_only,
+        matches!(mode, SingleNodeReaderOnly | MultiNodeReaderOnly) && !volume.read_only,
         format_args!("must be true with the access mode {mode}"),
     );
+    let admits_one = match mode {
+        SingleNodeReaderOnly | SingleNodeWriter | SingleNodeSingleWriter => true,
+        MultiNodeSingleWriter => !volume.read_only,
+        Unset | SingleNodeMultiWriter | MultiNodeReaderOnly | MultiNodeMultiWriter => false,
+    };
     // A reference may give each allocation a volume of its own.
     let is_shared = group.count > 1 && !volume.per_alloc && !has_reference(&volume.source);
     at.refuse_key(
         Volume::ACCESS_MODE,
-        is_shared && mode != AccessMode::Unset && usage.conflicts_with(usage, VolumeType::Csi, true),
+        is_shared && admits_one,
         format_args!(
             "{mode} admits one such allocation, and the count is {}; per_alloc gives each its own volume",
             group.count
