@@ -6,13 +6,24 @@ import struct
 from typing import Any, BinaryIO
 
 from cinder.volume import driver  # type: ignore[import-not-found]
+from os_brick.initiator.connectors.local import LocalConnector  # type: ignore[import-not-found]
 
-LOOP_CTL_GET_FREE, LOOP_CONFIGURE, AUTOCLEAR = 0x4C82, 0x4C0A, 4
+LOOP_CTL_GET_FREE, LOOP_CONFIGURE, LOOP_SET_CAPACITY, AUTOCLEAR = 0x4C82, 0x4C0A, 0x4C07, 4
 DEVICES: dict[str, BinaryIO] = {}
 
 
 def path(thing: Any) -> str:
     return f"{os.environ['DISKS']}/{thing.id}"
+
+
+def grow_device(_: Any, connection: dict[str, str]) -> int:
+    with open(connection["device_path"], "rb") as device:
+        fcntl.ioctl(device, LOOP_SET_CAPACITY)
+        return device.seek(0, os.SEEK_END)
+
+
+# Ember's library leaves this out for local devices.
+LocalConnector.extend_volume = grow_device
 
 
 class Driver(driver.BaseVD):  # type: ignore[misc]

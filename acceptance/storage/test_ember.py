@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 from jobs import batch, block, group, job, task, wait_output
-from lab import until
+from lab import IS_NOMAD, until
 
 from storage.csi_helpers import CONFIG, WRITER
 
 PEERS = Path(os.environ.get("PEERS_DIR", Path.home() / ".cache/waggon/peers"))
+# A new file system is root's.
+AS_ROOT = 'client { options = { "user.denylist" = "none" } }'
 SNAPSHOT = {"SourceVolumeID": "notes", "PluginID": "ember", "Name": "monday"}
 
 
@@ -52,12 +54,12 @@ def ember_job(agent):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.beyond("`volume create` does not grow a volume that exists")
+@pytest.mark.skipif(IS_NOMAD, reason="its exec tasks cannot always run as root in the lab")
 def test_ember_creates_mounts_snapshots_grows_and_deletes_a_volume(lab):
     host = lab.host("one")
     host.overlay("/etc")
     host.run("sh", "-c", "echo 127.0.0.1 one >> /etc/hosts")
-    agent = host.agent(CONFIG, server=True, client=True).wait_ready()
+    agent = host.agent(CONFIG + AS_ROOT, server=True, client=True).wait_ready()
     agent.submit(ember_job(agent))
 
     def healthy():
@@ -68,6 +70,10 @@ def test_ember_creates_mounts_snapshots_grows_and_deletes_a_volume(lab):
 
     def create(name, size, more=""):
         keys = f'id = "{name}"\nname = "{name}"\ntype = "csi"\nplugin_id = "ember"\n{more}\n'
+        # Ember's library can restore only a volume that has some setting of its own.
+        keys += block("parameters", xtra_tier="any")
+        # Growing ext4 takes CAP_SYS_RESOURCE, which a machine for tests may lack.
+        keys += block("mount_options", fs_type="xfs")
         keys += f'capacity_min = "{size}"\ncapacity_max = "{size}"\n'
         agent.cli("volume", "create", host.write("v.hcl", keys + block("capability", **WRITER)))
 
@@ -80,7 +86,7 @@ def test_ember_creates_mounts_snapshots_grows_and_deletes_a_volume(lab):
         return output
 
     create("notes", "1GiB")
-    assert " ext4 " in run("author", "notes", "echo first > /data/log; grep /data /proc/mounts")
+    assert " xfs " in run("author", "notes", "echo first > /data/log; grep /data /proc/mounts")
     taken = agent.put("/v1/volumes/snapshot", {"Snapshots": [SNAPSHOT]})["Snapshots"][0]["ID"]
     assert run("reader", "notes", "echo second >> /data/log; cat /data/log").startswith(
         "first\nsec"

@@ -52,10 +52,10 @@ pub use ordered::{Ordered, Walk};
 pub use outcome::{AdmissionRefusal, Applied, Outcome, Receipt, Refusal};
 pub use plan::{Conclusion, Placement, Plan, RolloutStep, Step};
 pub use services::instances_to_give;
-pub use storage::{AttachmentEvent, AttachmentStep, Claimant, Claims, Obstacle, StorageEdit};
+pub use storage::{AttachmentEvent, AttachmentStep, Claimant, Obstacle, StorageEdit};
 pub use tables::{
-    Change, Delta, EvalStage, Header, Identity, NodeRecord, Record, Restorer, Revision, State,
-    Table,
+    Change, Claims, Delta, EvalStage, Header, Identity, NodeRecord, Record, Restorer, Revision,
+    State, Table,
 };
 pub use variables::{RootKeyEdit, VariableEdit};
 pub use waggon_resources::Usage;

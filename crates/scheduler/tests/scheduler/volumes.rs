@@ -25,7 +25,10 @@ fn capability(mode: &str) -> VolumeCapability {
 fn user(name: &str, count: u32, source: &str, block: Value) -> Job {
     let mut volume = json!({"Type": "csi", "Source": source, "AccessMode": WRITER, "AttachmentMode": "file-system"});
     block.as_object().into_iter().flatten().for_each(|(key, value)| volume[key] = value.clone());
-    job(name, NONE, json!({"Count": count, "Volumes": {"data": volume}}), NONE)
+    // Validation refuses a count that the mode does not admit, and the scheduler must not rely on that.
+    let mut job = job(name, NONE, json!({"Volumes": {"data": volume}}), NONE);
+    job.groups[0].count = count;
+    job
 }
 
 fn host_user(name: &str, count: u32, mode: &str, sticky: bool) -> Job {

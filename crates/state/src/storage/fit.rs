@@ -7,8 +7,7 @@ use waggon_model::{
     Alloc, AllocId, GroupName, JobKey, Namespace, NodeId, NodeInfo, Rejection, VolumeObjection,
 };
 
-use super::Claims;
-use crate::State;
+use crate::{Claims, State};
 
 /// The allocation that is to be placed.
 #[derive(Clone, Copy)]

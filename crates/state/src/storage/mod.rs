@@ -4,11 +4,9 @@
 //! resources. What takes time at a plugin is journalled in rows that say which step is next.
 
 mod attachments;
-mod claims;
 mod fit;
 pub(crate) mod invariants;
 mod read;
-mod rows;
 mod sticky;
 mod volumes;
 
@@ -17,9 +15,7 @@ use waggon_model::storage::{CsiVolume, DynamicVolume, VolumeKey};
 use waggon_model::{ClaimId, Namespace, NodeId};
 
 pub use self::attachments::{AttachmentEvent, AttachmentStep, Obstacle};
-pub use self::claims::Claims;
 pub use self::fit::Claimant;
-pub(crate) use self::rows::StorageIndexes;
 use crate::Refusal;
 use crate::txn::Txn;
 

@@ -11,9 +11,8 @@ use waggon_model::storage::{
 };
 use waggon_model::{Alloc, AllocId, JobId, JobKey, Namespace, Node, NodeId, NodeStatus};
 
-use super::Claims;
-use super::rows::UserKey;
-use crate::State;
+use crate::tables::UserKey;
+use crate::{Claims, State};
 
 /// Gives a key that is before every volume's.
 pub(super) fn least_key() -> VolumeKey {

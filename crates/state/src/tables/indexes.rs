@@ -13,8 +13,8 @@ use waggon_model::{
 };
 use waggon_resources::Usage;
 
+use super::storage::StorageIndexes;
 use super::timers::{Timed, Timer};
-use crate::storage::StorageIndexes;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Indexes {

@@ -4,11 +4,13 @@
 //! that loaded a snapshot agree. A row of an indexed table is written only through `State::store`.
 
 mod change;
+mod claims;
 mod declare;
 mod header;
 mod indexes;
 mod records;
 mod rows;
+mod storage;
 pub(crate) mod timers;
 
 use std::sync::Arc;
@@ -25,6 +27,7 @@ use waggon_model::{
 };
 
 pub use self::change::Delta;
+pub use self::claims::Claims;
 pub(crate) use self::declare::{Announced, Row};
 use self::declare::{Listed, Saved, tables};
 pub use self::header::{Header, Identity};
@@ -33,6 +36,7 @@ pub use self::indexes::EvalStage;
 use self::indexes::Indexes;
 pub use self::records::{NodeRecord, Restorer};
 pub use self::rows::Revision;
+pub(crate) use self::storage::UserKey;
 
 // A snapshot has the tables in this order, and a row comes after those that it refers to. The names
 // of records and indexes are stored, and so is the order of the indexes' numbers.

@@ -7,20 +7,20 @@ use waggon_model::storage::{Source, VolumeKey, VolumeUse};
 use waggon_model::{Alloc, AllocId, NodeId};
 
 /// A volume of either kind.
-pub(super) type AnyVolume = (VolumeType, VolumeKey);
+pub(crate) type AnyVolume = (VolumeType, VolumeKey);
 /// An allocation, after its node.
-pub(super) type User = (NodeId, AllocId);
+pub(crate) type User = (NodeId, AllocId);
 
 /// The users of each volume, by how they use it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Users(OrdMap<AnyVolume, OrdMap<VolumeUse, OrdSet<User>>>);
+pub(crate) struct Users(OrdMap<AnyVolume, OrdMap<VolumeUse, OrdSet<User>>>);
 
 impl Users {
-    pub(super) fn add(&mut self, volume: AnyVolume, usage: VolumeUse, user: User) {
+    pub(crate) fn add(&mut self, volume: AnyVolume, usage: VolumeUse, user: User) {
         self.0.entry(volume).or_default().entry(usage).or_default().insert(user);
     }
 
-    pub(super) fn remove(&mut self, volume: &AnyVolume, usage: VolumeUse, user: User) {
+    pub(crate) fn remove(&mut self, volume: &AnyVolume, usage: VolumeUse, user: User) {
         let Some(uses) = self.0.get_mut(volume) else { return };
         if uses
             .get_mut(&usage)
@@ -33,7 +33,7 @@ impl Users {
         }
     }
 
-    pub(super) fn of(
+    pub(crate) fn of(
         &self,
         volume: &AnyVolume,
     ) -> impl Iterator<Item = (User, VolumeUse)> + use<'_> {
@@ -43,7 +43,7 @@ impl Users {
 
     /// Finds a user but `except` for which a new use on `node` must wait. Without a node, it finds
     /// one that is in the way on every node.
-    pub(super) fn rival(
+    pub(crate) fn rival(
         &self,
         volume: &AnyVolume,
         usage: VolumeUse,
@@ -72,9 +72,9 @@ impl Users {
 /// adds its own placements to one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Claims {
-    pub(super) users: Users,
+    pub(crate) users: Users,
     /// How many claims each volume has, by its node and its CSI plugin.
-    pub(super) by_plugin: OrdMap<(NodeId, SmolStr), OrdMap<VolumeKey, u32>>,
+    pub(crate) by_plugin: OrdMap<(NodeId, SmolStr), OrdMap<VolumeKey, u32>>,
 }
 
 impl Claims {

@@ -11,31 +11,30 @@ use waggon_model::storage::{
 use waggon_model::{AllocId, Node, NodeId};
 
 use super::claims::{Claims, Users};
-use crate::State;
-use crate::tables::Row;
+use super::{Row, State};
 
-pub(super) type UserKey = (VolumeKey, NodeId, AllocId);
+pub(crate) type UserKey = (VolumeKey, NodeId, AllocId);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct StorageIndexes {
     pub(crate) claims: Claims,
     /// The users that have been allowed to mount a CSI volume.
-    pub(super) mounts: Users,
+    pub(crate) mounts: Users,
     /// The users that have not.
-    pub(super) waiting: OrdSet<UserKey>,
+    pub(crate) waiting: OrdSet<UserKey>,
     /// The users whose allocations have ended, and whose nodes have yet to confirm the unmount.
-    pub(super) ended: OrdSet<UserKey>,
-    pub(super) attachments_on: OrdSet<(NodeId, VolumeKey)>,
+    pub(crate) ended: OrdSet<UserKey>,
+    pub(crate) attachments_on: OrdSet<(NodeId, VolumeKey)>,
     /// The attachments whose own row calls for a step.
-    pub(super) unfinished: OrdSet<(VolumeKey, NodeId)>,
+    pub(crate) unfinished: OrdSet<(VolumeKey, NodeId)>,
     /// CSI volumes by their plugin and their name, and by their plugin and their external ID.
-    pub(super) by_name: OrdSet<(SmolStr, SmolStr, VolumeKey)>,
-    pub(super) by_external_id: OrdSet<(SmolStr, SmolStr, VolumeKey)>,
+    pub(crate) by_name: OrdSet<(SmolStr, SmolStr, VolumeKey)>,
+    pub(crate) by_external_id: OrdSet<(SmolStr, SmolStr, VolumeKey)>,
     /// Host volumes by their node and their name.
-    pub(super) host_names: OrdMap<(NodeId, SmolStr), VolumeKey>,
+    pub(crate) host_names: OrdMap<(NodeId, SmolStr), VolumeKey>,
     /// The places that are bound to each host volume.
-    pub(super) sticky_places: OrdMap<VolumeKey, OrdSet<StickyKey>>,
-    pub(super) plugin_nodes: OrdSet<(SmolStr, NodeId)>,
+    pub(crate) sticky_places: OrdMap<VolumeKey, OrdSet<StickyKey>>,
+    pub(crate) plugin_nodes: OrdSet<(SmolStr, NodeId)>,
 }
 
 /// Replaces a row's entry in an index.
