@@ -58,6 +58,7 @@ pub(crate) struct Session {
     pub join_token: Option<JoinToken>,
     /// What the servers last said of themselves.
     pub servers_use_acls: Arc<AtomicBool>,
+    pub csi_volumes: Arc<waggon_csi::Volumes>,
     pub servers_have_storage: Arc<AtomicBool>,
 }
 
@@ -229,7 +230,8 @@ fn cluster_of_work(session: &Session) -> Option<ClusterId> {
 async fn register(session: &Session, info: Arc<NodeInfo>) -> Result<Registered, SessionError> {
     let holds_work_of = cluster_of_work(session);
     let (secret, join_token) = (session.link.secret.clone(), session.join_token);
-    let request = RegisterNode { info, secret, holds_work_of, join_token };
+    let mounts = session.store.stamp().map(|stamp| (stamp.epoch, session.csi_volumes.mounts()));
+    let request = RegisterNode { info, secret, holds_work_of, join_token, mounts };
     match (call("register", session.link.servers.ask(request)).await, holds_work_of) {
         (Err(SessionError::Call { cause, .. }), Some(ours))
             if cause.kind == ErrorKind::Conflict =>

@@ -10,6 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 use waggon_model::job::Job;
+use waggon_model::storage::NodeMount;
 use waggon_model::{
     Alloc, AllocId, ClockOffset, ClusterId, Epoch, NodeId, NodeInfo, Report, RevisionId, RpcAddr,
     RunningClientId, Secret, Timestamp,
@@ -36,6 +37,10 @@ pub struct RegisterNode {
     /// This is for `client_introduction`, where the cluster has no authority of its own to enrol with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub join_token: Option<waggon_model::admission::JoinToken>,
+    /// The history that the client last followed, and the CSI volumes that it has mounted. Servers
+    /// with another history take those up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mounts: Option<(Epoch, Vec<NodeMount>)>,
 }
 
 /// The reply to a node's registration. Only the leader gives it, so its epoch may be taken.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use waggon_model::job::{Constraint, Group, Job, Volume, VolumeType};
 use waggon_model::storage::Claim;
-use waggon_model::{AllocId, IdPrefix, JobKey, NodeId, NodeInfo, Rejection};
+use waggon_model::{Alloc, AllocId, IdPrefix, JobKey, NodeId, NodeInfo, Rejection};
 use waggon_resources::Operand;
 use waggon_state::{Claimant, Claims, STORAGE_LEVEL, State};
 
@@ -102,9 +102,12 @@ impl<'a> Volumes<'a> {
     }
 
     /// Gives the only node that will do, if a sticky claim binds the allocation's place.
-    pub(crate) fn bound_node(&self, seeker: Seeker) -> Option<NodeId> {
+    pub(crate) fn bound_node(&self, seeker: Seeker, previous: Option<&Alloc>) -> Option<NodeId> {
         let mut sticky = self.plain_blocks(seeker.index).filter(|(block, _)| block.sticky);
-        sticky.find_map(|(_, name)| self.state.sticky_node(self.claimant(seeker), &name))
+        sticky.find_map(|(_, name)| {
+            let bound = self.state.sticky_node(self.claimant(seeker), &name);
+            bound.or_else(|| self.state.node_before_sticky(previous?, &name))
+        })
     }
 }
 

@@ -211,6 +211,7 @@ impl SimulatedFleet {
                     secret: secret.clone(),
                     holds_work_of: None,
                     join_token: None,
+                    mounts: None,
                 })
                 .await;
             drop(turn);

@@ -17,6 +17,7 @@ use futures::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock, mpsc, watch};
 use waggon_allocdir::AllocDir;
+use waggon_model::storage::{Source, VolumeKey, VolumeUse};
 use waggon_model::{Alloc, AllocId, ClientStatus, DiskClaim, Report};
 use waggon_network::Networks;
 use waggon_node::Clock;
@@ -195,6 +196,20 @@ impl Allocs {
 
     pub(crate) fn all(&self) -> Vec<Arc<LocalAlloc>> {
         self.table.lock().present.values().cloned().collect()
+    }
+
+    /// Lists the allocations that have a claim on a host volume and have not ended.
+    pub(crate) fn users_of_host_volume(
+        &self,
+        key: &VolumeKey,
+    ) -> Vec<(Arc<LocalAlloc>, VolumeUse)> {
+        let usage_of = |local: &LocalAlloc| {
+            let alloc = local.assigned().alloc;
+            let mut claims = alloc.held.volumes.iter().filter(|claim| claim.source == Source::Host);
+            claims.find(|claim| claim.key(&alloc.job) == *key).map(|claim| claim.usage)
+        };
+        let running = self.all().into_iter().filter(|local| !local.has_ended());
+        running.filter_map(|local| usage_of(&local).map(|usage| (local, usage))).collect()
     }
 
     pub(crate) fn has_work(&self) -> bool {

@@ -172,7 +172,10 @@ impl Parts {
                 credentials: self.credentials.clone(),
             }),
             Box::new(CsiVolumeStep(self.csi_volumes.clone())),
-            Box::new(DynamicVolumeStep(self.host_volumes.clone())),
+            Box::new(DynamicVolumeStep {
+                volumes: self.host_volumes.clone(),
+                allocs: self.allocs.clone(),
+            }),
             Box::new(VolumeStep { host_volumes: config.host_volumes.clone() }),
         ]
     }
@@ -434,6 +437,7 @@ impl Parts {
             has_own_acls: self.config.uses_acls,
             join_token: self.config.join_token,
             servers_use_acls,
+            csi_volumes: self.csi_volumes.clone(),
             servers_have_storage: self.servers_have_storage.clone(),
         });
         let hang_up = CancellationToken::new();

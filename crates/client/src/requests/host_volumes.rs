@@ -14,6 +14,13 @@ pub(super) fn route(router: &mut Router<Handlers>) {
     });
     router.on(|client, allowed: Allowed<RemoveHostVolume>| async move {
         check_servers(&client)?;
+        // An allocation that the servers gave up as lost may still be stopping.
+        if let Some((user, _)) = client.allocs.users_of_host_volume(&allowed.key).first() {
+            return Err(Error::unavailable(format!(
+                "allocation {} still uses it",
+                user.id.short()
+            )));
+        }
         client.host_volumes.remove(&allowed.key).await
     });
 }

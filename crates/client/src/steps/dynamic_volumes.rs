@@ -6,13 +6,17 @@ use std::sync::Arc;
 
 use waggon_drivers::TaskSpec;
 use waggon_host_volumes::HostVolumes;
+use waggon_model::job::VolumeType;
 use waggon_model::storage::Source;
 use waggon_task::{Failure, TaskContext, TaskEnv, events};
 
 use super::{Preparation, ReleaseError, Run, Step, Updates};
-use crate::allocs::LocalAlloc;
+use crate::allocs::{Allocs, LocalAlloc};
 
-pub(crate) struct DynamicVolumeStep(pub Arc<HostVolumes>);
+pub(crate) struct DynamicVolumeStep {
+    pub volumes: Arc<HostVolumes>,
+    pub allocs: Arc<Allocs>,
+}
 
 impl Step for DynamicVolumeStep {
     const NAME: &'static str = "dynamic_volumes";
@@ -26,7 +30,18 @@ impl Step for DynamicVolumeStep {
         let alloc = &task.assigned.alloc;
         for claim in alloc.held.volumes.iter().filter(|claim| claim.source == Source::Host) {
             let key = claim.key(&alloc.job);
-            let path = self.0.path_of(&key, |news| task.note(events::setup(news))).await;
+            // The servers count an allocation as ended once it is lost, and its task may still run.
+            for (other, usage) in self.allocs.users_of_host_volume(&key) {
+                let is_earlier = other.assigned().alloc.create_index < alloc.create_index;
+                if is_earlier && claim.usage.conflicts_with(usage, VolumeType::Host, true) {
+                    let (id, other_id) = (&key.id, other.id.short());
+                    let why =
+                        format!("Waiting for host volume {id}: allocation {other_id} still writes");
+                    task.note(events::setup(why));
+                    other.ended().await;
+                }
+            }
+            let path = self.volumes.path_of(&key, |news| task.note(events::setup(news))).await;
             start
                 .claimed
                 .push((claim.clone(), path.map_err(|error| Failure::permanent(error.message))?));

@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 use waggon_model::AllocId;
 use waggon_model::job::MountOptions;
-use waggon_model::storage::{VolumeKey, VolumeUse};
+use waggon_model::storage::{NodeMount, VolumeKey, VolumeUse};
 use waggon_node::ServerLink;
 
 use self::journal::Record;
@@ -69,6 +69,20 @@ impl Volumes {
         let records = Mutex::new(records.map(|record| (record.volume.clone(), record)).collect());
         let (locks, ended, retried) = Default::default();
         Ok(Self { layout, plugins, link, boot, locks, records, ended, retried })
+    }
+
+    /// Lists what is mounted, or may be.
+    pub fn mounts(&self) -> Vec<NodeMount> {
+        let records = self.records.lock();
+        let all = records.values().flat_map(|record| {
+            let volume = || record.volume.clone();
+            (record.publications.iter()).map(move |it| NodeMount {
+                volume: volume(),
+                alloc: it.alloc,
+                usage: it.usage,
+            })
+        });
+        all.collect()
     }
 
     async fn lock(&self, volume: &VolumeKey) -> Held {

@@ -89,10 +89,10 @@ impl Volumes {
     async fn undo_ended_now(&self, volume: &VolumeKey) -> Result<(), CsiError> {
         let Some(ended) = self.ended.lock().get(volume).cloned() else { return Ok(()) };
         if let Some(record) = self.record(volume) {
-            let is_from_earlier_boot = record.boot.is_some() && record.boot != self.boot;
             match self.undo(record, &|it| ended.contains(&it.alloc)).await {
-                // The reboot has unmounted it. Its plugin is still told, if it ever comes back.
-                Err(CsiError::Absent(_)) if is_from_earlier_boot => {
+                // The plugin may never return, as to a node that is ineligible, and the volume must be
+                // able to leave. The plugin is still told if it does return.
+                Err(CsiError::Absent(_)) => {
                     return self.unmount_leftovers(volume, &ended).await;
                 }
                 undone => undone?,

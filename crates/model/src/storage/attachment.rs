@@ -22,6 +22,9 @@ pub struct Attachment {
     /// The volume has grown, and the node has yet to grow its file system.
     #[serde(default)]
     pub must_expand: bool,
+    /// A mount has failed, so the controller is asked once more to attach the volume.
+    #[serde(default)]
+    pub must_attach_again: bool,
     #[serde(default)]
     pub errors: StepErrors,
     pub create_index: u64,
@@ -29,9 +32,15 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// Drops the steps that only an attached volume can take.
+    pub fn at_rest(self) -> Self {
+        Self { must_expand: false, must_attach_again: false, ..self }
+    }
+
     /// Tells whether a plugin has yet to do something, whatever the users do.
     pub fn is_unfinished(&self) -> bool {
         self.must_expand
+            || self.must_attach_again
             || matches!(self.phase, AttachmentPhase::Attaching | AttachmentPhase::Detaching)
     }
 }
@@ -81,4 +90,12 @@ pub struct VolumeUser {
     pub may_mount: bool,
     /// The allocation has ended, or was lost with its node.
     pub has_ended: bool,
+}
+
+/// A volume that a node has mounted for an allocation, or has begun to.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeMount {
+    pub volume: VolumeKey,
+    pub alloc: AllocId,
+    pub usage: VolumeUse,
 }

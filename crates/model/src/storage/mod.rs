@@ -15,7 +15,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use smol_str::SmolStr;
 
-pub use self::attachment::{Attachment, AttachmentPhase, VolumeUser};
+pub use self::attachment::{Attachment, AttachmentPhase, NodeMount, VolumeUser};
 pub use self::claim::{Claim, Source, StickyClaim, StickyKey, VolumeCapability, VolumeUse};
 pub use self::csi::{CsiSpec, CsiVolume, Provisioned, Topology, TopologyRequest, VolumeSecrets};
 pub use self::host::{

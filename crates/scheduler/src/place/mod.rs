@@ -113,11 +113,10 @@ impl<'a> Placer<'a> {
             slot.previous.filter(|alloc| alloc.is_live() && slot.stops_previous.is_some());
         leaving.into_iter().for_each(|alloc| self.count_copies(alloc.node, -1));
         let luck = ids.number();
-        let mut choice =
-            match slot.node.or_else(|| self.requirements.volumes.bound_node(slot.seeker())) {
-                Some(node) => self.try_node(fleet, slot, node, luck),
-                None => self.search(fleet, slot, remaining, luck),
-            };
+        let mut choice = match self.only_node(slot) {
+            Some(node) => self.try_node(fleet, slot, node, luck),
+            None => self.search(fleet, slot, remaining, luck),
+        };
         if choice.is_none() && self.may_preempt && !self.is_exhausted {
             choice = self.preempt(fleet, slot, luck);
         }
@@ -143,6 +142,10 @@ impl<'a> Placer<'a> {
         if let Some(changed) = self.neighbours.add(self.state, node, copies) {
             self.shortlist.regroup(&self.neighbours, &changed);
         }
+    }
+
+    fn only_node(&self, slot: &Slot<'a>) -> Option<NodeId> {
+        slot.node.or_else(|| self.requirements.volumes.bound_node(slot.seeker(), slot.previous))
     }
 
     fn varies_by_index(&self) -> bool {

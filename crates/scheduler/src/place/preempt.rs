@@ -22,7 +22,18 @@ fn priority_of(state: &State, alloc: &Alloc) -> u32 {
 }
 
 fn yields_to(state: &State, alloc: &Alloc, job: &Job) -> bool {
-    alloc.is_live() && priority_of(state, alloc) + PRIORITY_GAP <= job.priority
+    alloc.is_live()
+        && priority_of(state, alloc) + PRIORITY_GAP <= job.priority
+        && !is_plugin(state, alloc)
+}
+
+/// A CSI plugin is never evicted, since volumes of any priority depend on it.
+fn is_plugin(state: &State, alloc: &Alloc) -> bool {
+    state.node(alloc.node).is_some_and(|node| {
+        let storage = &node.info.storage;
+        storage.nodes.values().any(|plugin| plugin.alloc == alloc.id)
+            || storage.controllers.values().any(|plugin| plugin.alloc == alloc.id)
+    })
 }
 
 /// No less than the job could gain on the host by eviction.
@@ -33,7 +44,7 @@ pub(crate) fn evictable_on(state: &State, host: &Host, job: &Job) -> Capacity {
 
 impl<'a> Placer<'a> {
     pub(super) fn preempt(&self, fleet: &Fleet, slot: &Slot<'a>, luck: u64) -> Option<Choice<'a>> {
-        let hosts: Box<dyn Iterator<Item = &Host>> = match slot.node {
+        let hosts: Box<dyn Iterator<Item = &Host>> = match self.only_node(slot) {
             Some(node) => Box::new(fleet.host(node).into_iter()),
             None => Box::new(fleet.hosts()),
         };

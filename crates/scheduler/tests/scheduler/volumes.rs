@@ -350,7 +350,10 @@ fn a_volume_in_use_is_not_deleted_and_keeps_its_capability_and_has_no_second_row
         "{deleted}"
     );
     assert!(refusal("v", "multi-node-multi-writer", |_| {}).contains("cannot be removed while"));
-    let twin = refusal("w", WRITER, |row| row.provisioned.external_id = "v".into());
+    let twin = refusal("w", WRITER, |row| {
+        row.provisioned.external_id = "v".into();
+        row.provisioned.context.insert("other".into(), "context".into());
+    });
     assert!(twin.contains("registered as another volume"), "{twin}");
     let namesake = refusal("w", WRITER, |row| {
         (row.spec.name, row.operation) = ("v".into(), Some(Operation::Create));
@@ -396,6 +399,79 @@ fn a_sticky_place_waits_for_its_own_volume_until_its_claim_is_deleted() {
     assert_eq!(world.nodes_of("db"), "b");
     world.stop("db", true).unwrap();
     assert_eq!(world.state.sticky_claims(None).count(), 0);
+}
+
+#[test]
+fn a_block_that_becomes_sticky_is_bound_to_the_volume_that_has_its_data() {
+    let mut world = World::new(1, 2);
+    world.add_host_volume(0, WRITER);
+    world.submit(host_user("db", 1, WRITER, false));
+    world.add_host_volume(1, WRITER);
+    let on_b = json!({"Constraints": [{"LTarget": "${node.unique.name}", "RTarget": "b"}]});
+    world.submit(job("fuller", on_b, NONE, crate::world::memory(700)));
+    world.run(true);
+    world.submit(host_user("db", 1, WRITER, true));
+    world.run(true);
+    assert_eq!((world.versions("db"), world.nodes_of("db")), ("1".into(), "a".into()));
+}
+
+#[test]
+fn a_creation_that_gives_a_registered_volume_is_refused_whatever_its_modes() {
+    const SHARED: &str = "multi-node-multi-writer";
+    let mut world = World::new(1, 0);
+    world.add_volume("v", SHARED);
+    let pending = |row: &mut CsiVolume| {
+        (row.operation, row.provisioned) = (Some(Operation::Create), Provisioned::default());
+    };
+    world.put_volume("w", SHARED, pending).unwrap();
+    let refusal = world.put_volume("w", SHARED, |row| row.provisioned.external_id = "v".into());
+    assert!(refusal.unwrap_err().to_string().contains("is registered already"));
+}
+
+#[test]
+fn a_failed_mount_has_the_controller_attach_once_more() {
+    let mut world = running(true);
+    let failure = AttachmentEvent::Tried { step: VolumeStep::Mount, error: Some("no disk".into()) };
+    world.tell(&world.attachment("v", A), failure).unwrap();
+    assert_eq!(world.state.next_step(&world.attachment("v", A)), Some(AttachmentStep::Attach));
+    world.run_with_plugins();
+    assert_eq!(world.places("v"), ["a attached m"]);
+}
+
+#[test]
+fn a_mount_that_a_restore_forgot_is_undone_before_another_node_gets_the_volume() {
+    let mut world = World::with_plugin(1, 2, true);
+    world.add_volume("v", WRITER);
+    world.state.replace_with(world.state.clone(), Epoch::MAX);
+    world.change_leader();
+    let usage = VolumeUse { capability: capability(WRITER), read_only: false };
+    let mounts = vec![NodeMount { volume: volume("v"), alloc: AllocId::MAX, usage }];
+    world.apply(Command::Storage(StorageEdit::Adopt { node: A, mounts })).unwrap();
+    let other = world.state.node_unheard_since_restore("p").unwrap().info.id;
+    assert_eq!(other, World::node_id(1));
+    world.apply(Command::Storage(StorageEdit::Adopt { node: other, mounts: Vec::new() })).unwrap();
+    assert!(world.state.node_unheard_since_restore("p").is_none());
+    world.apply(Command::SetEligibility { node: A, eligibility: Eligibility::Ineligible }).unwrap();
+    world.submit(user("db", 1, "v", NONE));
+    assert_eq!(world.places("v"), ["a attached m", "b waiting w"]);
+    world.run_with_plugins();
+    assert_eq!(world.places("v"), ["b attached m"]);
+}
+
+#[test]
+fn a_plugin_is_never_evicted() {
+    for is_plugin in [false, true] {
+        let mut world = World::with_plugin(1, 1, true);
+        world.submit(job("plugin", NONE, NONE, crate::world::memory(900)));
+        let mut info = (*world.state.node(A).unwrap().info).clone();
+        if is_plugin {
+            info.storage.nodes.get_mut("p").unwrap().alloc = world.live("plugin")[0].id;
+        }
+        world.add_node(0, |node| *node = info);
+        let urgent = json!({"Type": "system", "Priority": 90});
+        world.submit(job("urgent", urgent, NONE, crate::world::memory(500)));
+        assert_eq!(world.live("plugin").len(), usize::from(is_plugin));
+    }
 }
 
 #[test]

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use waggon_model::{ALL_POOLS, DNS_LABEL, NodeId, NodeInfo, NodeStatus};
+use waggon_model::storage::NodeMount;
+use waggon_model::{ALL_POOLS, DNS_LABEL, Epoch, NodeId, NodeInfo, NodeStatus};
 use waggon_protocol::node_link::{
     Assignment, Heartbeat, IdentifyClient, Lease, RegisterNode, Registered, ReportAllocs,
     ReportClock, WatchAssignment,
 };
 use waggon_protocol::recent_jobs::SentJobs;
 use waggon_protocol::{Allowed, Caller, Error, ErrorKind, Items, Router, Service};
-use waggon_state::{ADMISSION_LEVEL, Command, STORAGE_LEVEL, State};
+use waggon_state::{ADMISSION_LEVEL, Command, STORAGE_LEVEL, State, StorageEdit};
 
 use crate::Server;
 use crate::store::assignments::{assignments, stamp, wait_for_room};
@@ -31,7 +32,7 @@ async fn register(
     server: Arc<Server>,
     request: Allowed<RegisterNode>,
 ) -> Result<Registered, Error> {
-    let RegisterNode { mut info, secret, holds_work_of, join_token } = request.request;
+    let RegisterNode { mut info, secret, holds_work_of, join_token, mounts } = request.request;
     info.check_size().map_err(Error::invalid)?;
     server.cluster.read_barrier().await?;
     let state = server.raise_feature_level().await?;
@@ -51,6 +52,11 @@ async fn register(
     }
     let id = info.id;
     server.check_introduction(&info, &secret, join_token).await?;
+    let mut adoption = adoption(&state, id, mounts);
+    // The node's stored row has what its plugins said of it, which a restarted agent lacks so far.
+    if let Some(edit) = adoption.take_if(|_| state.is_node_secret(id, &secret)) {
+        server.edit_storage(edit).await?;
+    }
     let is_known =
         state.node(id).is_some_and(|node| node.status == NodeStatus::Ready && node.info == info);
     if !is_known || !state.is_node_secret(id, &secret) {
@@ -59,6 +65,9 @@ async fn register(
         }
         let secret = if state.has_reached(ADMISSION_LEVEL) { secret.hashed() } else { secret };
         server.commit(Command::RegisterNode { info, secret }).await?;
+    }
+    if let Some(edit) = adoption {
+        server.edit_storage(edit).await?;
     }
     let state = server.state();
     let stamp = stamp(&state).ok_or_else(|| Error::unavailable("No cluster leader"))?;
@@ -69,6 +78,19 @@ async fn register(
         dns_label,
         uses_acls: server.uses_acls(),
     })
+}
+
+/// Gives the edit that tells a restored state of a node's mounts, if it needs one.
+fn adoption(
+    state: &State,
+    node: NodeId,
+    told: Option<(Epoch, Vec<NodeMount>)>,
+) -> Option<StorageEdit> {
+    let (epoch, mounts) = told.filter(|_| state.has_reached(STORAGE_LEVEL))?;
+    let had_plugins = state.node(node).is_some_and(|node| !node.info.storage.is_empty());
+    let is_restored = state.identity()?.epoch != epoch;
+    (is_restored && (had_plugins || !mounts.is_empty()))
+        .then_some(StorageEdit::Adopt { node, mounts })
 }
 
 /// A node that has restarted or moved looks just like a copy of its data directory, but for one

@@ -10,7 +10,7 @@ use waggon_protocol::storage_link::{AwaitMount, MountGrant, MountVerdict, Report
 use waggon_protocol::{Allowed, Error, Router};
 
 use crate::Server;
-use crate::storage::explain::reason_to_wait;
+use crate::storage::explain::{doubt_after_restore, reason_to_wait};
 use crate::store::Subject;
 
 /// This is well within the time that a node gives a call.
@@ -34,10 +34,12 @@ async fn await_mount(
     loop {
         let state = server.state();
         let user = state.volume_user(key, *node, *alloc).filter(|user| !user.has_ended);
+        let doubt = user.and_then(|user| doubt_after_restore(&state, user));
         let phase = state.attachment(key, *node).map(|attachment| &attachment.phase);
         if let (Some(AttachmentPhase::Attached { context, since, .. }), Some(volume)) =
             (phase, state.csi_volume(key))
             && user.is_some_and(|user| user.may_mount)
+            && doubt.is_none()
         {
             // A leader that has been replaced may not know that the volume has moved on.
             server.cluster.read_barrier().await?;
@@ -52,15 +54,18 @@ async fn await_mount(
             })));
         }
         let reason = match user {
+            Some(user) if user.may_mount => doubt.clone(),
             Some(user) => reason_to_wait(&state, user),
-            None => Some(format!("Volume {} is no longer this allocation's", key.id)),
+            None => Some("it is no longer this allocation's".into()),
         };
         let left = end.saturating_duration_since(tokio::time::Instant::now());
         if reason != *known_reason || left.is_zero() {
             return Ok(MountVerdict::Wait(reason));
         }
+        // A node that registers changes no volume.
+        let subject = if doubt.is_some() { &Subject::Everything } else { &subject };
         let index = subject.index(&state);
         drop(state);
-        server.store.wait_past(&subject, index, left).await;
+        server.store.wait_past(subject, index, left).await;
     }
 }

@@ -16,23 +16,36 @@ use crate::Server;
 use crate::server::volume_turns::Turn;
 
 impl Server {
-    /// Takes each attachment as far as it goes. One that fails does not hold up the others.
+    /// Takes each attachment as far as it goes, so that an order finds the volume at rest.
     pub(super) async fn advance_attachments(&self, turn: &Turn) -> Result<(), Error> {
         let mut outcome = Ok(());
         for node in BTreeSet::from_iter(self.state().nodes_in_motion(turn.key())) {
-            outcome = outcome.and(self.advance_attachment(turn, node).await);
+            outcome = outcome.and(self.advance_attachment(turn.key(), node, Some(turn)).await);
         }
         outcome
     }
 
-    async fn advance_attachment(&self, turn: &Turn, node: NodeId) -> Result<(), Error> {
+    /// Takes an attachment as far as it goes. It waits for the volume's turn before a call to a
+    /// controller, unless the caller has that.
+    pub(crate) async fn advance_attachment(
+        &self,
+        key: &VolumeKey,
+        node: NodeId,
+        held: Option<&Turn>,
+    ) -> Result<(), Error> {
+        let mut turn = None;
         loop {
             let state = self.state();
-            let Some(attachment) = state.attachment(turn.key(), node).cloned() else {
-                return Ok(());
-            };
+            let Some(attachment) = state.attachment(key, node).cloned() else { return Ok(()) };
             let Some(step) = state.next_step(&attachment) else { return Ok(()) };
             drop(state);
+            if !matches!(step, AttachmentStep::Attach | AttachmentStep::Detach) {
+                turn = None;
+            } else if held.is_none() && turn.is_none() {
+                // The step may be another by then.
+                turn = Some(self.volume_turns.take(key).await);
+                continue;
+            }
             let name = match step {
                 AttachmentStep::Attach => VolumeStep::Attach,
                 AttachmentStep::Unmount(_) => VolumeStep::Unmount,
@@ -41,6 +54,8 @@ impl Server {
             };
             match self.take_step(&attachment, step).await {
                 Ok(event) => self.tell_of(&attachment, event).await?,
+                // A task is still stopping there, which is no fault and needs no operator.
+                Err(error) if error.kind == ErrorKind::Conflict => return Err(error),
                 Err(error) => {
                     self.note_try(&attachment, name, Some(&error.message)).await?;
                     return Err(error);
@@ -137,7 +152,9 @@ impl Server {
         self.cluster.read_barrier().await?;
         let state = self.state();
         state.csi_volume(&key).ok_or_else(|| Error::not_found("volume"))?;
-        let Some(attachment) = state.attachment(&key, node).cloned() else { return Ok(()) };
+        let Some(attachment) = state.attachment(&key, node).cloned() else {
+            return self.detach_unknown(&key, node).await;
+        };
         let is_up = state.node(node).is_some_and(|node| node.status == NodeStatus::Ready);
         state.check_unused_on(&attachment).map_err(Error::invalid)?;
         drop(state);
@@ -146,8 +163,32 @@ impl Server {
         } else if !is_up {
             self.tell_of(&attachment, AttachmentEvent::Abandoned).await?;
         }
-        let turn = self.volume_turns.take(&key).await;
-        let outcome = self.advance_attachment(&turn, node).await;
+        let outcome = self.advance_attachment(&key, node, None).await;
         outcome.map_err(|error| still_open(Error::interrupted(error)))
+    }
+
+    /// Has a controller undo an attachment of which the servers have no record, as after a restore.
+    async fn detach_unknown(&self, key: &VolumeKey, node: NodeId) -> Result<(), Error> {
+        let (_turn, state) = self.begin_order(key).await?;
+        if state.attachment(key, node).is_some() {
+            return Err(Error::invalid("an allocation on that node has just claimed the volume"));
+        }
+        let VolumeHandle { spec, provisioned, secrets } = self.handle_of(key).await?;
+        let info = &state.node(node).ok_or_else(|| Error::not_found("node"))?.info;
+        let instance = info.storage.nodes.get(&spec.plugin).filter(|it| !it.provider.is_empty());
+        let instance = instance.ok_or_else(|| {
+            Error::invalid(format!(
+                "the volume is not known to be on that node, which has no CSI plugin {:?} to say \
+                 what its controller calls the node",
+                spec.plugin
+            ))
+        })?;
+        if instance.needs_controller {
+            let (external_id, external_node) =
+                (provisioned.external_id, instance.service.external_id.clone());
+            let call = ControllerCall::Detach { external_id, external_node, secrets };
+            self.call_controller(&spec.plugin, call).await?;
+        }
+        Ok(())
     }
 }

@@ -154,6 +154,10 @@ impl Server {
             if !given.context.is_empty() {
                 new.provisioned.context = given.context;
             }
+            if !given.topologies.is_empty() {
+                new.provisioned.topologies = given.topologies;
+            }
+            new.provisioned.capacity = new.provisioned.capacity.max(given.capacity);
         }
         match growth_of(old, &spec)? {
             // The size is stored as the volume's only once the plugin has agreed to it.

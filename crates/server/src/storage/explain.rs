@@ -64,7 +64,7 @@ fn holdup(state: &State, attachment: &Attachment) -> Option<String> {
 /// Says what a user that may not mount yet waits for. A step that is under way is no reason.
 pub(crate) fn reason_to_wait(state: &State, user: &VolumeUser) -> Option<String> {
     let own = || holdup(state, state.attachment(&user.volume, user.node)?);
-    let reason = match state.obstacle_of(user) {
+    Some(match state.obstacle_of(user) {
         None => own()?,
         Some(Obstacle::Attachment(other)) => holdup(state, other)?,
         Some(Obstacle::Mount(other)) if other.has_ended => {
@@ -77,8 +77,25 @@ pub(crate) fn reason_to_wait(state: &State, user: &VolumeUser) -> Option<String>
         Some(Obstacle::Predecessor(other)) => {
             format!("allocation {} has yet to end", other.id.short())
         }
-    };
-    Some(format!("Waiting for volume {}: {reason}", user.volume.id))
+    })
+}
+
+/// Says why a user that may mount must still wait, if the state has been restored.
+pub(crate) fn doubt_after_restore(state: &State, user: &VolumeUser) -> Option<String> {
+    let plugin = &state.attachment(&user.volume, user.node)?.plugin;
+    if let Some(node) = state.node_unheard_since_restore(plugin) {
+        let place = node_name(state, node.info.id);
+        return Some(format!(
+            "the servers were restored, and {place} has yet to tell of its mounts"
+        ));
+    }
+    let place = node_name(state, state.forgotten_rival_of(user)?.node);
+    Some(format!("it has yet to be unmounted on {place}"))
+}
+
+fn waiting(state: &State, user: &VolumeUser) -> String {
+    reason_to_wait(state, user)
+        .map_or("it is on its way to the node".into(), |why| format!("waiting: {why}"))
 }
 
 /// Describes each volume that an allocation holds.
@@ -91,8 +108,8 @@ pub(crate) fn facts_of_alloc(state: &State, alloc: &Alloc, prefix: &str) -> Vec<
             Some(format!("its node cannot mount it: {}", error.message))
         };
         let trouble = user.and_then(|user| match user.may_mount {
-            true => mount_error(),
-            false => reason_to_wait(state, user).or_else(|| Some("it is being attached".into())),
+            true => doubt_after_restore(state, user).or_else(mount_error),
+            false => Some(waiting(state, user)),
         });
         let usual = || format!("a {} volume, as {}", claim.kind(), claim.usage.capability);
         fact(
@@ -131,7 +148,7 @@ fn holders(state: &State, kind: VolumeType, key: &VolumeKey) -> Vec<Fact> {
         let verb = if usage.read_only { "reads" } else { "writes" };
         let usual =
             || format!("it {verb} on {}, as {}", node_name(state, alloc.node), usage.capability);
-        let origin = user.and_then(|user| reason_to_wait(state, user)).unwrap_or_else(usual);
+        let origin = user.map_or_else(usual, |user| waiting(state, user));
         fact("held by", format!("{} {}", alloc.id.short(), alloc.name()), origin)
     });
     std::iter::once(all).chain(each).collect()

@@ -1,6 +1,8 @@
 //! The leader's side of volumes: operators' orders, and the steps that carry them out at plugins.
 //!
-//! Promise: a step is in the log before a plugin hears of it, and one volume has one step in flight.
+//! Promise: a step is in the log before a plugin hears of it, and one volume has one call in flight
+//! at controllers. Each node keeps its own calls about a volume apart.
+//!
 //! An order takes its volume's turn and tries its step once. Whatever is left open, by that or by an
 //! earlier leader, is taken up by the leader's loop.
 
@@ -21,14 +23,6 @@ use waggon_state::{Command, State, StorageEdit};
 pub(crate) use self::host::HostVolumeOrder;
 use crate::Server;
 use crate::server::volume_turns::Turn;
-
-/// Tells whether a volume of either kind has a step that can be tried now.
-pub(crate) fn has_work(state: &State, key: &VolumeKey) -> bool {
-    let mut attachments = state.nodes_in_motion(key).filter_map(|node| state.attachment(key, node));
-    state.csi_volume(key).is_some_and(|volume| volume.operation.is_some())
-        || state.host_volume(key).is_some_and(|volume| volume.operation.is_some())
-        || attachments.any(|attachment| state.next_step(attachment).is_some())
-}
 
 /// Which try of an operation this is. A refusal of the first shows that nothing was done, so the
 /// order is undone. After a try whose answer was lost, it shows no such thing.
@@ -70,12 +64,11 @@ fn still_open(error: Error) -> Error {
 }
 
 impl Server {
-    /// Tries each step of a volume that is due, once. It fails if any of them does.
-    pub(crate) async fn advance_volume(&self, key: &VolumeKey) -> Result<(), Error> {
+    /// Tries once more the operation of a volume of either kind.
+    pub(crate) async fn finish_operation(&self, key: &VolumeKey) -> Result<(), Error> {
         let turn = self.volume_turns.take(key).await;
-        let attachments = self.advance_attachments(&turn).await;
         let csi = self.finish_csi_operation(&turn, Try::Again).await;
-        attachments.and(csi).and(self.finish_host_operation(&turn, Try::Again).await)
+        csi.and(self.finish_host_operation(&turn, Try::Again).await)
     }
 
     /// Waits for a volume's turn, and gives the state from which an order goes on.

@@ -10,7 +10,7 @@ use smol_str::SmolStr;
 use waggon_model::job::VolumeType;
 use waggon_model::storage::{
     Attachment, AttachmentPhase as Phase, Claim, Parameters, Source, StepError, StepErrors,
-    VolumeKey, VolumeStep, VolumeUser,
+    VolumeCapability, VolumeKey, VolumeStep, VolumeUser,
 };
 use waggon_model::{Alloc, AllocId, NodeId, NodeStatus, Trigger};
 
@@ -62,10 +62,11 @@ pub enum Obstacle<'a> {
 }
 
 impl State {
-    /// Lists the CSI volumes that have a step to take. Some are listed more than once.
-    pub fn volumes_in_motion(&self) -> impl Iterator<Item = &VolumeKey> {
+    /// Lists the attachments that may have a step to take. Some are listed more than once.
+    pub fn attachments_in_motion(&self) -> impl Iterator<Item = (&VolumeKey, NodeId)> {
         let indexes = &self.indexes.storage;
-        indexes.unfinished.iter().map(|entry| &entry.0).chain(indexes.ended.iter().map(|it| &it.0))
+        let ended = indexes.ended.iter().map(|(volume, node, _)| (volume, *node));
+        indexes.unfinished.iter().map(|(volume, node)| (volume, *node)).chain(ended)
     }
 
     /// Lists the nodes on which a volume may have a step to take. Some are listed more than once.
@@ -87,6 +88,7 @@ impl State {
                 let keys = user_keys(&attachment.volume, Some(attachment.node));
                 let ended = Vec::from_iter(self.indexes.storage.ended.range(keys).map(|it| it.2));
                 match ended.is_empty() {
+                    true if attachment.must_attach_again => Some(AttachmentStep::Attach),
                     true => attachment.must_expand.then_some(AttachmentStep::Expand),
                     false => Some(AttachmentStep::Unmount(ended)),
                 }
@@ -117,6 +119,14 @@ impl State {
             others.find(|other| other.node != user.node && other.phase != Phase::Waiting)?;
         let is_alone = other.capability.is_single_node() || user.usage.capability.is_single_node();
         is_alone.then_some(Obstacle::Attachment(other))
+    }
+
+    /// Finds a mount that a restore had forgotten, and that conflicts with a user that may mount.
+    pub fn forgotten_rival_of(&self, user: &VolumeUser) -> Option<&VolumeUser> {
+        let (volume, mounts) =
+            ((VolumeType::Csi, user.volume.clone()), &self.indexes.storage.mounts);
+        let (node, alloc) = mounts.rival(&volume, user.usage, Some(user.node), Some(user.alloc))?;
+        self.volume_user(&user.volume, node, alloc).map(AsRef::as_ref).filter(|it| it.has_ended)
     }
 
     /// Tells whether a draining node must keep this allocation, because it is a plugin that the
@@ -172,25 +182,35 @@ impl Txn<'_> {
         }
     }
 
+    pub(super) fn new_attachment(
+        &self,
+        volume: VolumeKey,
+        node: NodeId,
+        plugin: &SmolStr,
+        capability: VolumeCapability,
+    ) -> Attachment {
+        let instance = self.state.node(node).and_then(|it| it.info.storage.nodes.get(plugin));
+        Attachment {
+            volume,
+            node,
+            plugin: plugin.clone(),
+            external_node: instance.map(|it| it.service.external_id.clone()).unwrap_or_default(),
+            needs_controller: instance.is_some_and(|it| it.needs_controller),
+            capability,
+            phase: Phase::Waiting,
+            must_expand: false,
+            must_attach_again: false,
+            errors: StepErrors::new(),
+            create_index: self.index,
+            modify_index: self.index,
+        }
+    }
+
     fn add_user(&mut self, alloc: &Alloc, claim: &Claim, plugin: &SmolStr) {
         let (volume, node) = (claim.key(&alloc.job), alloc.node);
         if self.state.attachment(&volume, node).is_none() {
-            let instance = self.state.node(node).and_then(|it| it.info.storage.nodes.get(plugin));
-            self.put_attachment(Attachment {
-                volume: volume.clone(),
-                node,
-                plugin: plugin.clone(),
-                external_node: instance
-                    .map(|it| it.service.external_id.clone())
-                    .unwrap_or_default(),
-                needs_controller: instance.is_some_and(|it| it.needs_controller),
-                capability: claim.usage.capability,
-                phase: Phase::Waiting,
-                must_expand: false,
-                errors: StepErrors::new(),
-                create_index: self.index,
-                modify_index: self.index,
-            });
+            let new = self.new_attachment(volume.clone(), node, plugin, claim.usage.capability);
+            self.put_attachment(new);
         }
         // Of two blocks with one volume, the one that writes counts.
         if self.state.volume_user(&volume, node, alloc.id).is_none_or(|it| it.usage.read_only) {
@@ -247,6 +267,12 @@ impl Txn<'_> {
                 attachment.phase = self.attached(context);
                 VolumeStep::Attach
             }
+            (Attached(new), &Phase::Attached { is_by_controller, since, .. }) => {
+                let context = new.unwrap_or_default();
+                attachment.phase = Phase::Attached { context, is_by_controller, since };
+                attachment.must_attach_again = false;
+                VolumeStep::Attach
+            }
             (Unmounted(allocs), _) => {
                 let users =
                     allocs.iter().filter_map(|id| self.state.volume_user(volume, node, *id));
@@ -263,6 +289,9 @@ impl Txn<'_> {
             }
             (Tried { step, error: None }, _) => step,
             (Tried { step, error: Some(message) }, _) => {
+                // The storage may have dropped the attachment, as some do when a host reboots.
+                attachment.must_attach_again |= step == VolumeStep::Mount
+                    && matches!(attachment.phase, Phase::Attached { is_by_controller: true, .. });
                 attachment.errors.insert(step, StepError { message, time: self.now });
                 self.put_attachment(attachment);
                 return Ok(());
@@ -294,7 +323,7 @@ impl Txn<'_> {
         Ok(())
     }
 
-    fn attached(&self, context: Option<Parameters>) -> Phase {
+    pub(super) fn attached(&self, context: Option<Parameters>) -> Phase {
         let is_by_controller = context.is_some();
         Phase::Attached {
             context: context.unwrap_or_default(),
@@ -364,7 +393,7 @@ impl Txn<'_> {
             Phase::Attached { is_by_controller: false, .. } => self.end_attachment(&attachment),
             _ => {
                 let phase = Phase::Detaching;
-                self.put_attachment(Attachment { phase, must_expand: false, ..attachment });
+                self.put_attachment(Attachment { phase, ..attachment.at_rest() });
             }
         }
     }
@@ -377,8 +406,7 @@ impl Txn<'_> {
         self.touched_volumes.insert((old.volume.clone(), None));
         if self.state.users_of(old).next().is_some() {
             let (phase, errors, create_index) = (Phase::Waiting, StepErrors::new(), self.index);
-            let anew =
-                Attachment { phase, errors, create_index, must_expand: false, ..old.clone() };
+            let anew = Attachment { phase, errors, create_index, ..old.clone().at_rest() };
             return self.put_attachment(anew);
         }
         self.remove::<Attachment>(&old.key());

@@ -3,6 +3,7 @@
 //! No command makes or ends a claim: an allocation has its claims for as long as it holds its other
 //! resources. What takes time at a plugin is journalled in rows that say which step is next.
 
+mod adoption;
 mod attachments;
 mod fit;
 pub(crate) mod invariants;
@@ -11,7 +12,7 @@ mod sticky;
 mod volumes;
 
 use serde::{Deserialize, Serialize};
-use waggon_model::storage::{CsiVolume, DynamicVolume, VolumeKey};
+use waggon_model::storage::{CsiVolume, DynamicVolume, NodeMount, VolumeKey};
 use waggon_model::{ClaimId, Namespace, NodeId};
 
 pub use self::attachments::{AttachmentEvent, AttachmentStep, Obstacle};
@@ -40,6 +41,11 @@ pub enum StorageEdit {
         created: u64,
         event: AttachmentEvent,
     },
+    /// All that a node has mounted, at its first registration after a restore.
+    Adopt {
+        node: NodeId,
+        mounts: Vec<NodeMount>,
+    },
     DeleteStickyClaim {
         namespace: Namespace,
         id: ClaimId,
@@ -56,6 +62,7 @@ impl Txn<'_> {
             StorageEdit::Attachment { volume, node, created, event } => {
                 self.advance_attachment(&volume, node, created, event)
             }
+            StorageEdit::Adopt { node, mounts } => self.adopt_mounts(node, mounts),
             StorageEdit::DeleteStickyClaim { namespace, id } => {
                 self.delete_sticky_claim(&namespace, id)
             }

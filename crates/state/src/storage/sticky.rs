@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use waggon_model::storage::{Claim, Source, StickyClaim, StickyKey, VolumeKey};
-use waggon_model::{Alloc, ClaimId, JobKey, Namespace};
+use waggon_model::{Alloc, ClaimId, JobKey, Namespace, NodeId};
 
 use super::Claimant;
 use super::fit::sticky_key;
@@ -20,6 +20,15 @@ impl State {
         let group = job.and_then(|job| job.group(alloc.group.as_str()));
         let block = group.and_then(|group| group.volumes.get(claim.label.as_str()));
         claim.source == Source::Host && block.is_some_and(|block| block.sticky)
+    }
+
+    /// Gives the node of the volume with this name that an allocation had before its block became
+    /// `sticky`. Its heir must be bound to that volume, where its data is.
+    pub fn node_before_sticky(&self, alloc: &Alloc, name: &str) -> Option<NodeId> {
+        let claims = alloc.held.volumes.iter().filter(|claim| claim.source == Source::Host);
+        let unbound = claims.filter(|claim| !self.is_sticky(alloc, claim));
+        let mut volumes = unbound.filter_map(|claim| self.host_volume(&claim.key(&alloc.job)));
+        volumes.find(|volume| volume.spec.name == name).map(|volume| volume.node)
     }
 
     /// Lists the places that are bound to a host volume.

@@ -98,14 +98,9 @@ impl State {
         }
     }
 
-    /// Some plugins ignore the external ID, and find a share by the context alone.
     fn twins_of<'a>(&'a self, volume: &'a CsiVolume) -> impl Iterator<Item = &'a Arc<CsiVolume>> {
-        let own = &volume.provisioned;
-        self.csi_volumes_known_as(&volume.spec.plugin, &own.external_id).filter(move |other| {
-            let theirs = &other.provisioned.context;
-            other.spec.key != volume.spec.key
-                && (own.context.is_empty() || theirs.is_empty() || own.context == *theirs)
-        })
+        let all = self.csi_volumes_known_as(&volume.spec.plugin, &volume.provisioned.external_id);
+        all.filter(|other| other.spec.key != volume.spec.key)
     }
 
     /// Names a volume that keeps its namespace from being deleted.
@@ -138,7 +133,14 @@ impl Txn<'_> {
                     return Err(in_use(&key, why.into()));
                 }
             }
-            _ if was_created || old.is_none() => state.check_no_rival_row(&new)?,
+            // The plugin has given a volume that it had, which may be another namespace's.
+            None if was_created && state.twins_of(&new).next().is_some() => {
+                return Err(Refusal::Volume(format!(
+                    "the plugin's volume with the name {:?} is registered already; choose another `name`",
+                    new.spec.name
+                )));
+            }
+            _ if old.is_none() => state.check_no_rival_row(&new)?,
             _ if old.as_ref().is_some_and(|old| old.spec != new.spec) => {
                 state.check_no_rival_row(&new)?
             }

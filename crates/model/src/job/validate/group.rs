@@ -81,6 +81,19 @@ fn volume(at: &mut At, volume: &Volume, group: &Group, kind: JobType) {
         is_unusable,
         "cannot be used with canaries, or in a system job",
     );
+    let (usage, is_csi) = (VolumeUse::of(volume), volume.kind == VolumeType::Csi);
+    at.refuse_key(Volume::STICKY, volume.sticky && is_csi, "is only for host volumes");
+    let has_one_user = usage.conflicts_with(usage, volume.kind, true);
+    at.warn_key(
+        Volume::ACCESS_MODE,
+        has_canaries && has_one_user && (is_csi || volume.sticky),
+        "admits no canary beside the allocation that it is to replace, so an update will wait",
+    );
+    at.warn_key(
+        Volume::STICKY,
+        has_canaries && volume.sticky && !has_one_user && !usage.read_only,
+        "gives a canary the volume of the allocation that it is to replace, and both will write",
+    );
     match volume.kind {
         VolumeType::Host => at.refuse_key(
             Volume::MOUNT_OPTIONS,

@@ -149,6 +149,7 @@ impl Machine {
             secret: secret(),
             holds_work_of: None,
             join_token: None,
+            mounts: None,
         };
         let registered = in_time(servers.ask(request)).await?;
         self.memory.lock().hear(registered.stamp.index);

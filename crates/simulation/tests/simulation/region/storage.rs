@@ -97,7 +97,7 @@ impl Array {
             nodes.map(|node| (volume.provisioned.external_id.clone(), node))
         });
         let (ours, theirs) = (Vec::from_iter(attached), Vec::from_iter(shelves.attached.clone()));
-        let is_moving = state.volumes_in_motion().next().is_some();
+        let is_moving = state.attachments_in_motion().next().is_some();
         (is_moving || (&known, &ours) != (&shelves.volumes, &theirs)).then(|| {
             format!(
                 "the servers have {known:?} {ours:?}, and the array {:?} {theirs:?}",
