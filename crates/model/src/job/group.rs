@@ -130,6 +130,20 @@ pub struct Volume {
     pub sticky: bool,
 }
 
+impl Volume {
+    /// Tells whether two allocations with this block cannot have one volume at the same time.
+    pub fn admits_one(&self) -> bool {
+        use AccessMode::*;
+        match (self.kind, self.access_mode) {
+            (VolumeType::Csi, SingleNodeReaderOnly | SingleNodeWriter | SingleNodeSingleWriter) => {
+                true
+            }
+            (_, SingleNodeSingleWriter | MultiNodeSingleWriter) => !self.read_only,
+            _ => false,
+        }
+    }
+}
+
 words!(VolumeType { Host = "host", Csi = "csi" });
 
 words!(AccessMode {

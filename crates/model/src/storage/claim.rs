@@ -163,6 +163,8 @@ mod tests {
                 usage(mode, it.0).conflicts_with(usage(mode, false), VolumeType::Csi, it.1)
             });
             assert_eq!(found, expected, "{mode}");
+            let block = Volume { kind: VolumeType::Csi, access_mode: mode, ..Volume::default() };
+            assert_eq!(block.admits_one(), expected[0], "{mode}");
         }
     }
 

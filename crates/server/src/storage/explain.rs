@@ -195,7 +195,8 @@ pub(crate) fn facts_of_volume(
             ready().filter_map(|it| it.info.storage.nodes.get(plugin)).filter(|it| it.healthy);
         let controllers = ready().filter_map(|it| it.info.storage.controllers.get(plugin));
         let controllers = controllers.filter(|it| it.healthy).count();
-        let health = format!("healthy on {} nodes, with {controllers} controllers", nodes.count());
+        let health =
+            format!("healthy nodes: {}; healthy controllers: {controllers}", nodes.count());
         facts.push(fact("plugin", plugin, health));
         facts.push(fact(
             "external ID",

@@ -81,9 +81,9 @@ fn volume(at: &mut At, volume: &Volume, group: &Group, kind: JobType) {
         is_unusable,
         "cannot be used with canaries, or in a system job",
     );
-    let (usage, is_csi) = (VolumeUse::of(volume), volume.kind == VolumeType::Csi);
+    let is_csi = volume.kind == VolumeType::Csi;
     at.refuse_key(Volume::STICKY, volume.sticky && is_csi, "is only for host volumes");
-    let has_one_user = usage.conflicts_with(usage, volume.kind, true);
+    let has_one_user = volume.admits_one();
     at.warn_key(
         Volume::ACCESS_MODE,
         has_canaries && has_one_user && (is_csi || volume.sticky),
@@ -91,7 +91,7 @@ fn volume(at: &mut At, volume: &Volume, group: &Group, kind: JobType) {
     );
     at.warn_key(
         Volume::STICKY,
-        has_canaries && volume.sticky && !has_one_user && !usage.read_only,
+        has_canaries && volume.sticky && !has_one_user && !volume.read_only,
         "gives a canary the volume of the allocation that it is to replace, and both will write",
     );
     match volume.kind {
@@ -123,16 +123,11 @@ fn csi_volume(at: &mut At, volume: &Volume, group: &Group) {
         matches!(mode, SingleNodeReaderOnly | MultiNodeReaderOnly) && !volume.read_only,
         format_args!("must be true with the access mode {mode}"),
     );
-    let admits_one = match mode {
-        SingleNodeReaderOnly | SingleNodeWriter | SingleNodeSingleWriter => true,
-        MultiNodeSingleWriter => !volume.read_only,
-        Unset | SingleNodeMultiWriter | MultiNodeReaderOnly | MultiNodeMultiWriter => false,
-    };
     // A reference may give each allocation a volume of its own.
     let is_shared = group.count > 1 && !volume.per_alloc && !has_reference(&volume.source);
     at.refuse_key(
         Volume::ACCESS_MODE,
-        is_shared && admits_one,
+        is_shared && volume.admits_one(),
         format_args!(
             "{mode} admits one such allocation, and the count is {}; per_alloc gives each its own volume",
             group.count
