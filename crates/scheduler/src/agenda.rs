@@ -3,7 +3,7 @@
 //! Reconciling reads all of a job's allocations, so doing it for each slice would cost their square.
 //! The next slice instead goes on with the [`Rest`] of the agenda, while nothing has happened to the job
 //! but its own plans. That is no more stale than a plan that races with other commands, because
-//! whatever may change what should run writes an evaluation.
+//! whatever may change what should run writes an evaluation. The end of a drain does not, and is looked for.
 //!
 //! Promise: an evaluation is concluded only by a slice that has reconciled.
 
@@ -20,7 +20,7 @@ use crate::place::{CopiesByNode, Readings};
 use crate::reconcile::{GroupWanted, Slot, Spec, Wanted};
 use crate::slice::SLICE_STEPS;
 
-/// The bytes that all jobs together may have left over, which is about a million steps. A job that finds
+/// About the bytes that all jobs together may have left over, which is about a million steps. A job that finds
 /// no room here is reconciled again.
 const MAX_KEPT: usize = 128 << 20;
 /// About what one step or one count takes.
@@ -110,6 +110,18 @@ impl Agenda {
                 slots: Vec::from_iter(slots.iter_mut().map(SlotRef::of)).into_iter(),
             })));
         }
+    }
+
+    /// Tells whether each allocation that it stops for a drain is still on a draining node.
+    fn drains_go_on(&self, budget: &Budget, state: &State) -> bool {
+        self.chores.iter().all(|chore| {
+            let Chore::Step(Step::Stop { alloc, reason: StopReason::Drained }) = chore else {
+                return true;
+            };
+            budget.spend(cost::ITEM);
+            let node = state.alloc(*alloc).and_then(|alloc| state.node(alloc.node));
+            node.is_some_and(|node| node.active_drain().is_some())
+        })
     }
 
     fn count_steps(&self) -> usize {
@@ -221,7 +233,8 @@ impl Rest {
             && self.job_index == state.job(&eval.job).map(|record| record.current.index)
             && self.deployment == deployment
             && state.evals_in(&eval.job, EvalStage::Due).all(|due| due.modify_index <= self.seen)
-            && self.placed.iter().all(|(alloc, node)| state.is_on(*alloc, *node));
+            && self.placed.iter().all(|(alloc, node)| state.is_on(*alloc, *node))
+            && self.agenda.drains_go_on(budget, state);
         holds.then_some(self.agenda)
     }
 

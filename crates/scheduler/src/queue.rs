@@ -208,7 +208,8 @@ impl Scheduler {
             let Planned { plan, rest } =
                 outcome.unwrap_or_else(|overrun| given_up(&self.state, &eval, overrun));
             self.rests.keep(&self.state, &job, rest);
-            self.wasted = match eval.status == EvalStatus::Blocked && is_still_blocked(&plan) {
+            self.wasted = match eval.status == EvalStatus::Blocked && is_still_blocked(&eval, &plan)
+            {
                 true => self.wasted + TURN + spent,
                 false => self.wasted.saturating_sub(TURN + spent),
             };
@@ -253,7 +254,7 @@ impl Scheduler {
     /// `gains` is from when the plan was begun.
     fn add_plan(&mut self, batch: &mut Batch, eval: &Eval, plan: Plan, gains: u64) {
         if eval.status == EvalStatus::Blocked {
-            if is_still_blocked(&plan) {
+            if is_still_blocked(eval, &plan) {
                 batch.misfits += 1;
                 self.waiting.note_misfit();
                 // Under new rules the job may no longer be like those behind it.
@@ -389,8 +390,11 @@ impl Scheduler {
 }
 
 /// Whether the plan leaves its job blocked as it was. Such a plan is not worth a write.
-fn is_still_blocked(plan: &Plan) -> bool {
-    let fails =
-        matches!(&plan.conclusion, Conclusion::Complete { failures } if !failures.is_empty());
+fn is_still_blocked(blocked: &Eval, plan: &Plan) -> bool {
+    let Conclusion::Complete { failures } = &plan.conclusion else { return false };
+    // Earlier slices may have placed some of what it waited for.
+    let [was, is] = [&blocked.failures, failures]
+        .map(|failures| failures.iter().map(|(group, failure)| (group, failure.unplaced)));
+    let fails = !failures.is_empty() && was.eq(is);
     fails && plan.steps.is_empty() && plan.rollout.is_none()
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use waggon_model::job::Job;
 use waggon_model::{ClientStatus, DeploymentAction, Eligibility, EvalStatus};
 use waggon_state::invariants::assert_sound;
-use waggon_state::{Command, Step};
+use waggon_state::{Command, DrainOrder, Step};
 
 use crate::budgets::{ports, roomy};
 use crate::lifecycle::drain;
@@ -124,6 +124,31 @@ fn what_finds_no_room_in_an_early_slice_is_counted_by_the_last() {
     world.submit(two);
     let summary = &world.state.summary(&key("big")).unwrap().groups;
     assert_eq!((summary["huge"].queued, summary["g"].starting), (1000, 1000));
+}
+
+#[test]
+fn a_drain_that_is_cancelled_between_slices_stops_no_more() {
+    let mut world = roomy(1);
+    let group = json!({"Count": 4000, "Migrate": {"MaxParallel": 4000}});
+    world.submit(job("big", NONE, group, NONE));
+    let (node, meta) = (World::node_id(0), BTreeMap::new);
+    let order = DrainOrder::Start { deadline: None, ignore_system_jobs: false, meta: meta() };
+    world.apply(Command::Drain { node, order }).unwrap();
+    let stopped = slice(&mut world).len();
+    let order = DrainOrder::Cancel { mark_eligible: true, meta: meta() };
+    world.apply(Command::Drain { node, order }).unwrap();
+    assert_settled(&mut world, 4000);
+    assert_eq!((stopped, world.state.count_allocs_of(&key("big"))), (1000, 5000));
+}
+
+#[test]
+fn a_waiting_job_that_gets_part_of_its_room_counts_only_the_rest_as_queued() {
+    let mut world = roomy(0);
+    world.submit(job("big", NONE, json!({"Count": 6000}), NONE));
+    world.add_node(0, |node| node.total = waggon_model::Capacity::new(250_000, 250_000, 1 << 40));
+    world.schedule();
+    let summary = &world.state.summary(&key("big")).unwrap().groups["g"];
+    assert_eq!((summary.queued, summary.starting), (3500, 2500));
 }
 
 #[test]
