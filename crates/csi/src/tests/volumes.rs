@@ -163,11 +163,11 @@ async fn an_unmount_succeeds_only_when_nothing_is_mounted() {
     rig.order("NodeUnpublishVolume", Order::Answer(Vec::new()));
     assert!(unmount(&first, 1).await.unwrap_err().message.contains("is still mounted"));
     first.background.shut_down().await;
-    drop(open);
 
     let alone = rig.agent("first");
-    assert!(unmount(&alone, 1).await.unwrap_err().message.contains("does not run"));
+    assert!(unmount(&alone, 1).await.unwrap_err().message.contains("is still mounted"));
     alone.background.shut_down().await;
+    drop(open);
 
     fs::write(rig.layout().journal(&request(1, "db").volume), "damaged").unwrap();
     unmount(&rig.agent("first"), 1).await.unwrap();
@@ -175,17 +175,22 @@ async fn an_unmount_succeeds_only_when_nothing_is_mounted() {
 }
 
 #[tokio::test]
-async fn after_a_reboot_a_volume_leaves_without_its_plugin_which_is_told_later() {
-    let Some(rig) = Rig::for_mounting() else { return };
-    let first = rig.agent("first");
-    let _plugin = rig.start_plugin(&first, 9).await;
-    mount(&first, 1).await;
-    rig.drop_mounts();
-    let second = rig.agent("second");
-    unmount(&second, 1).await.unwrap();
-    let _plugin = rig.start_plugin(&second, 9).await;
-    rig.until(|world| world.calls.len() == 4).await;
-    assert_eq!(rig.take_calls(), "Stage Publish Unpublish Unstage");
+async fn a_volume_leaves_without_its_plugin_which_is_told_later() {
+    for boot in ["first", "second"] {
+        let Some(rig) = Rig::for_mounting() else { return };
+        let first = rig.agent("first");
+        let _plugin = rig.start_plugin(&first, 9).await;
+        mount(&first, 1).await;
+        if boot == "second" {
+            rig.drop_mounts();
+        }
+        let second = rig.agent(boot);
+        unmount(&second, 1).await.unwrap();
+        assert!(rig.mounts().is_empty());
+        let _plugin = rig.start_plugin(&second, 9).await;
+        rig.until(|world| world.calls.len() == 4).await;
+        assert_eq!(rig.take_calls(), "Stage Publish Unpublish Unstage");
+    }
 }
 
 #[tokio::test]

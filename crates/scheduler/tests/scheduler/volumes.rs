@@ -490,6 +490,7 @@ fn csi_waits_until_every_server_can_store_it() {
 fn no_order_of_faults_leaves_a_claim_behind_or_keeps_a_user_waiting() {
     const MODES: [&str; 4] =
         [WRITER, "single-node-multi-writer", "multi-node-single-writer", "multi-node-multi-writer"];
+    #[allow(clippy::disallowed_methods, reason = "only a test reads it")]
     let seeds = std::env::var("SEEDS").map_or(40, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         let (mut ids, needs_controller) = (Ids::new([seed, 7]), seed % 3 > 0);
