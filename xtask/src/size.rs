@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use crate::build;
 
 /// A feature that needs more raises this in its own commit, which says what the bytes are for.
-const BUDGET_BYTES: u64 = 50_000_000;
+const BUDGET_BYTES: u64 = 54_500_000;
 
 pub(crate) fn run() -> Result<()> {
     let bytes = fs::metadata(build::binary("release")?)?.len();

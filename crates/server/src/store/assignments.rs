@@ -33,6 +33,11 @@ const BURST: u32 = 256;
 const LIGHT_BYTES: usize = 64 << 10;
 /// This sends such jobs at 100 MB a second.
 const PER_BYTE: Duration = Duration::from_nanos(10);
+/// A message that changes more allocations than this takes such a turn too. A large job changes many on
+/// every node at once, and encoding those would keep the threads that carry heartbeats busy.
+const LIGHT_ALLOCS: usize = 8;
+/// This is a few times what sending one allocation costs.
+const PER_ALLOC: Duration = Duration::from_micros(15);
 /// Revisions whose encoding is kept for the next node that needs it.
 const PACKED_JOBS: usize = 256;
 /// They weigh no more than this, since one may be all that keeps a purged job in memory.
@@ -177,16 +182,24 @@ pub(crate) fn assignments(store: Arc<Store>, node: NodeId) -> impl Stream<Item =
     })
 }
 
-/// Returns when a message with these jobs may be sent. Only other heavy ones go before it.
+/// Returns when this message may be sent. Only other heavy ones go before it.
 pub(crate) async fn wait_for_room(store: &Store, assignment: &Assignment) {
     let weight_in =
         |state: &State| assignment.jobs.keys().map(|id| state.revision_weight(*id)).sum();
-    let bytes: usize = weight_in(&store.current());
-    let length = PER_BYTE * u32::try_from(bytes).unwrap_or(u32::MAX);
-    let take_turn = || store.mailboxes.heavy_pace.lock().take_turn(Instant::now(), length);
-    if let Some(turn) = (bytes > LIGHT_BYTES).then(take_turn).flatten() {
+    // A node that connects can do nothing until it has its first message.
+    let changed = if assignment.whole { 0 } else { assignment.allocs.len() };
+    let length = heavy_turn(weight_in(&store.current()), changed);
+    let take_turn = |length| store.mailboxes.heavy_pace.lock().take_turn(Instant::now(), length);
+    if let Some(turn) = length.and_then(take_turn) {
         sleep_until(turn).await;
     }
+}
+
+/// Gives the length of a message's turn among the heavy ones, or `None` if it is light.
+fn heavy_turn(job_bytes: usize, allocs: usize) -> Option<Duration> {
+    let times = |count| u32::try_from(count).unwrap_or(u32::MAX);
+    let is_heavy = job_bytes > LIGHT_BYTES || allocs > LIGHT_ALLOCS;
+    is_heavy.then(|| PER_BYTE * times(job_bytes) + PER_ALLOC * times(allocs))
 }
 
 fn whole(store: &Store, node: NodeId) -> Option<Assignment> {
@@ -259,6 +272,14 @@ mod tests {
         assert_eq!(pace.take_turn(start, SPACING), Some(start + SPACING));
         assert_eq!(pace.take_turn(start, SPACING), Some(start + SPACING * 2));
         assert_eq!(pace.take_turn(start + SPACING * 3, SPACING), None);
+    }
+
+    #[test]
+    fn of_many_messages_with_many_allocations_few_go_at_once_and_a_small_one_is_not_behind_them() {
+        let (mut pace, now) = (SendPacer::default(), Instant::now());
+        let turns = (0..1000).map(|_| pace.take_turn(now, heavy_turn(0, 100).unwrap()));
+        assert_eq!(turns.filter(Option::is_none).count(), 34);
+        assert_eq!(heavy_turn(LIGHT_BYTES, LIGHT_ALLOCS), None);
     }
 
     #[test]
