@@ -81,7 +81,8 @@ def grow_calmly(fleet: Fleet, jobs: int, servers: list[Agent]) -> tuple[float, f
         require("missed its heartbeats" not in server.log(), "a node missed its heartbeats")
         # Such a server forgives the heartbeats that it missed.
         require("was stalled" not in server.log(), "a server was stalled")
-    require("will try again" not in fleet.said(), "a node lost its session")
+    lost = [line for line in fleet.said().splitlines() if "will try again" in line]
+    require(not lost, f"{len(lost)} nodes lost their sessions, as in {lost[:2]}")
     return seconds, max(waits.values())
 
 
