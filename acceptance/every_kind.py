@@ -103,14 +103,17 @@ def fill_volumes(lab, agent):
     script = agent.host.write("plugin.sh", f"exec {sys.executable} {PLUGIN} {storage.root} old")
     base = str(agent.data_dir / "client/csi/monolith/folders")
     plugin = block("csi_plugin", id="folders", type="monolith", stage_publish_base_dir=base)
-    start(agent, "plugin", task(f". {script}", plugin, memory=200))
+    start(agent, "plugin", update(), task(f". {script}", plugin, memory=200))
     storage.wait_healthy()
     storage.create("db", block("secrets", key="sesame"))
     volume = 'type = "host"\nname = "cache"\nplugin_id = "mkdir"\n'
     agent.cli("volume", "create", agent.host.write("host.hcl", volume))
     csi = block('volume "db"', type="csi", source="db", **WRITER)
     sticky = block('volume "cache"', type="host", source="cache", sticky=True)
-    start(agent, "db", csi, sticky, task())
+    start(agent, "db", csi, sticky, update(), task())
+    # A deployment that is still open would pass its deadline as the fixture ages.
+    for name in ("plugin", "db"):
+        deployment(agent, name, 0, "successful")
 
 
 def fill(lab, agent):
